@@ -1,0 +1,177 @@
+"""Saving the decoder as a checkpoint folder."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from qmoe.checkpoint import _compressed as compressed
+from qmoe.checkpoint._load import FORMAT_VERSION, expert_parts
+from qmoe.checkpoint._source import CONFIG, GENERATION_CONFIG, PathLike, parse_json, read_json
+from qmoe.checkpoint._staging import staged_folder, write_tensors
+from qmoe.checkpoint._tensors import INDEX, SINGLE, name_some
+from qmoe.formats._scheme import Scheme
+from qmoe.formats._weight import QuantWeight
+from qmoe.layers import QuantGroupedExperts, TopKRouter
+from qmoe.layers._base import QuantModule
+from qmoe.models import Decoder
+from qmoe.models._families import Json, family_of
+from qmoe.models._generation import Progress
+
+# int8 codes change on the way out, so a shard is a copy; small ones keep the peak memory low.
+_SHARD_BYTES = 256 * 10**6
+
+
+def save(model: Decoder, folder: PathLike, *, progress: Progress | None = None) -> None:
+    """Write `model` in the compressed-tensors layout, with its config and tokenizer files.
+
+    The folder appears whole or not at all. It may be new, empty, or one that `save` wrote before,
+    in which case files that are not part of the model are kept.
+
+    Args:
+        progress: called with the weights and tensors written so far, and their total.
+    """
+    if not isinstance(model, Decoder):
+        raise TypeError(
+            f"model: expected the Decoder that qmoe.load returns, got {type(model).__name__}; "
+            "save a model of your own with qmoe.save_weights"
+        )
+    target = check_target(folder)
+    contents = _contents(model)
+    files = model._side_files | _configs(model, contents)
+    with staged_folder(target, _is_weight_file) as staging:
+        _write_shards(staging, contents, progress)
+        for name, data in files.items():
+            (staging / name).write_bytes(data)
+
+
+def check_target(folder: PathLike) -> Path:
+    """Refuse a place where saving would destroy something, or could not finish."""
+    target = Path(folder).expanduser().resolve()
+    if not target.exists():
+        return target
+    if not target.is_dir():
+        raise NotADirectoryError(f"{folder}: is a file, not a folder")
+    if os.path.ismount(target) or Path.cwd().is_relative_to(target):
+        raise OSError(f"{folder}: is in use and cannot be replaced; save to a folder inside it")
+    ours = (target / CONFIG).is_file() and "qmoe" in read_json(target / CONFIG)
+    if not ours and any(target.iterdir()):
+        raise FileExistsError(f"{folder}: is not empty, and qmoe did not write it; choose another")
+    return target
+
+
+def _is_weight_file(name: str) -> bool:
+    return name in (SINGLE, INDEX) or bool(re.fullmatch(r"model-\d+-of-\d+\.safetensors", name))
+
+
+def _contents(model: Decoder) -> dict[str, Tensor | QuantWeight]:
+    """Float tensors by their names on disk, and quantized matrices by those of their modules."""
+    family = family_of(model.config.model_type)
+    with torch.device("meta"):
+        blank = Decoder(model.config).state_dict()
+    floats: dict[str, Tensor] = dict(model.state_dict())
+    if empty := [name for name, tensor in floats.items() if tensor.is_meta]:
+        raise ValueError(f"{name_some(empty)}: on the meta device, so there is nothing to save")
+
+    weights: dict[str, QuantWeight] = {}
+    for name, layer in model.named_modules(remove_duplicate=False):
+        if isinstance(layer, QuantModule) and layer.scheme is not None:
+            weights[name if name in blank else f"{name}.weight"] = layer.quant_weight
+            for part in QuantModule._exact:
+                floats.pop(f"{name}.{part}", None)
+    everything = weights | floats
+    if changed := {(n, tuple(t.shape)) for n, t in everything.items()} ^ {
+        (n, tuple(t.shape)) for n, t in blank.items()
+    }:
+        raise ValueError(
+            f"{name_some({name for name, _ in changed})}: not as model.config describes, so the "
+            "folder would not load; save a changed model with qmoe.save_weights"
+        )
+
+    contents: dict[str, Tensor | QuantWeight] = {}
+    for name, value in everything.items():
+        module = name.rpartition(".")[0]
+        on_disk, layer = family.disk_names(module)[0], model.get_submodule(module)
+        if isinstance(value, Tensor):
+            contents[family.disk_names(name)[0]] = value
+        elif not isinstance(layer, QuantGroupedExperts):
+            contents[on_disk] = value
+        elif value.scheme != layer.scheme:
+            raise ValueError(
+                f"{name}: expected {layer.scheme} like gate_up_proj, got {value.scheme}"
+            )
+        elif name.endswith("down_proj"):
+            contents |= expert_parts(on_disk, layer.gate_up_proj.quant_weight, value)
+    return contents
+
+
+def _configs(model: Decoder, contents: dict[str, Tensor | QuantWeight]) -> dict[str, bytes]:
+    family = family_of(model.config.model_type)
+    config, generation = (
+        parse_json(model._side_files.get(name, b"{}"), name) for name in (CONFIG, GENERATION_CONFIG)
+    )
+    config |= family.write_config(model.config)
+    dtype = str(model.dtype).removeprefix("torch.")
+    config["qmoe"] = {"format_version": FORMAT_VERSION, "activation_dtype": dtype}
+
+    schemes: dict[str, Scheme | None] = {
+        name: value.scheme for name, value in contents.items() if isinstance(value, QuantWeight)
+    }
+    config.pop("quantization_config", None)
+    if schemes:
+        for name, layer in model.named_modules():
+            if isinstance(layer, nn.Linear | TopKRouter):
+                schemes[family.disk_names(name)[0]] = None
+        schemes.setdefault("lm_head", None)  # a tied head has no tensors of its own
+        config["quantization_config"] = compressed.write_config(schemes)
+
+    stops = list(model.stop_tokens)
+    generation["eos_token_id"] = stops[0] if len(stops) == 1 else stops
+    return {CONFIG: _dump(config), GENERATION_CONFIG: _dump(generation)}
+
+
+def _dump(value: Json) -> bytes:
+    return (json.dumps(value, indent=2, sort_keys=True) + "\n").encode()
+
+
+def _shards(contents: dict[str, Tensor | QuantWeight]) -> Iterator[list[str]]:
+    names: list[str] = []
+    size = 0
+    for name, value in contents.items():
+        more = (value if isinstance(value, Tensor) else value.codes).nbytes
+        if names and size + more > _SHARD_BYTES:
+            yield names
+            names, size = [], 0
+        names.append(name)
+        size += more
+    yield names
+
+
+def _write_shards(
+    folder: Path, contents: dict[str, Tensor | QuantWeight], progress: Progress | None
+) -> None:
+    shards = list(_shards(contents))
+    weight_map: dict[str, str] = {}
+    size = done = 0
+    for i, names in enumerate(shards, 1):
+        file = SINGLE if len(shards) == 1 else f"model-{i:05}-of-{len(shards):05}.safetensors"
+        tensors: dict[str, Tensor] = {}
+        for name in names:
+            value = contents[name]
+            tensors |= (
+                {name: value} if isinstance(value, Tensor) else compressed.encode(name, value)
+            )
+        write_tensors(folder / file, tensors)
+        weight_map |= dict.fromkeys(tensors, file)
+        size += sum(tensor.nbytes for tensor in tensors.values())
+        done += len(names)
+        if progress:
+            progress(done, len(contents))
+    if len(shards) > 1:
+        (folder / INDEX).write_bytes(
+            _dump({"metadata": {"total_size": size}, "weight_map": weight_map})
+        )

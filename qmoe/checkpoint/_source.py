@@ -1,0 +1,85 @@
+"""Finding a checkpoint: a folder, or a model on huggingface.co."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from qmoe.models._families import Json, family_of
+
+PathLike = str | os.PathLike[str]
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+# What travels with the weights from the checkpoint that was loaded to the one that is saved.
+SIDE_FILES = (
+    CONFIG,
+    GENERATION_CONFIG,
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+
+
+def find_folder(source: PathLike) -> Path:
+    """The folder that holds `source`, which is downloaded if it is a name and not a path."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        if not (path / CONFIG).is_file():
+            raise FileNotFoundError(f"{source}: not a model folder, since it has no {CONFIG}")
+        return path
+    if path.exists():
+        raise NotADirectoryError(f"{source}: expected a model's folder, not a file")
+    if not (isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)):
+        raise FileNotFoundError(f"{source}: no such folder, and not a name like 'owner/model'")
+    return _download(source)
+
+
+def _download(name: str) -> Path:
+    try:
+        from huggingface_hub import hf_hub_download, snapshot_download
+    except ImportError as error:
+        raise ImportError(
+            f"{name}: no such folder, and downloading a model needs qmoe's hf extra"
+        ) from error
+    try:
+        config = hf_hub_download(name, CONFIG)
+    except OSError as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise FileNotFoundError(
+            f"{name}: no such folder, and it could not be fetched from huggingface.co ({reason})"
+        ) from error
+    family_of(read_json(Path(config)).get("model_type"))  # refuse before gigabytes arrive
+    wanted = [*SIDE_FILES, "model*.safetensors", "model.safetensors.index.json"]
+    return Path(snapshot_download(name, allow_patterns=wanted))
+
+
+def read_json(path: Path) -> Json:
+    return parse_json(path.read_bytes(), path)
+
+
+def parse_json(text: str | bytes, origin: object) -> Json:
+    """Bytes may be UTF-8, UTF-16 or UTF-32, with or without the BOM that an editor leaves."""
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"{origin}: not valid JSON ({error})") from error
+    if not isinstance(value, dict):
+        raise ValueError(f"{origin}: expected a JSON object, got {type(value).__name__}")
+    return value
+
+
+def check_format_version(record: Any, newest: int, origin: object) -> None:
+    version = record.get("format_version") if isinstance(record, dict) else None
+    if not isinstance(version, int) or not 1 <= version <= newest:
+        raise ValueError(
+            f"{origin}: has format version {version}, and this qmoe reads up to {newest}; "
+            "a newer release may read it"
+        )

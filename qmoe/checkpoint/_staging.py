@@ -1,0 +1,81 @@
+"""Writing beside the target and moving into place, so that a failure loses nothing."""
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+
+def _beside(path: Path, purpose: str) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path.with_name(f".{path.name}.{purpose}-{uuid.uuid4().hex[:8]}")
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], **metadata: str) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # safetensors would leave the file readable by its owner alone
+    ready = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    try:
+        save_file(ready, path, {"format": "pt", **metadata})
+    except SafetensorError as error:
+        raise OSError(f"{path}: could not be written ({error})") from error
+    path.chmod(mode)
+
+
+@contextlib.contextmanager
+def staged_file(path: Path) -> Iterator[Path]:
+    """A file that replaces `path` if the block succeeds."""
+    staging = _beside(path, "partial")
+    try:
+        yield staging
+        _flush(staging)
+        staging.replace(path)
+    finally:
+        staging.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def staged_folder(folder: Path, superseded: Callable[[str], bool]) -> Iterator[Path]:
+    """A folder that replaces `folder` if the block succeeds.
+
+    Entries of the old folder are carried over, unless they were written anew or are `superseded`.
+    """
+    staging, previous = _beside(folder, "partial"), _beside(folder, "previous")
+    staging.mkdir()
+    try:
+        yield staging
+        for path in staging.iterdir():
+            _flush(path)
+        if folder.exists():
+            written = {path.name for path in staging.iterdir()}
+
+            def dropped(directory: str, names: list[str]) -> list[str]:
+                top = Path(directory) == folder
+                return [name for name in names if top and (name in written or superseded(name))]
+
+            shutil.copytree(folder, staging, True, dropped, _link_or_copy, dirs_exist_ok=True)
+            folder.rename(previous)
+        staging.rename(folder)
+    finally:
+        if previous.exists() and not folder.exists():
+            previous.rename(folder)
+        shutil.rmtree(staging, ignore_errors=True)
+    shutil.rmtree(previous, ignore_errors=True)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)

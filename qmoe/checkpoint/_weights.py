@@ -1,0 +1,180 @@
+"""One safetensors file for a model that a user assembled: its tensors, schemes and ties."""
+
+import contextlib
+import copy
+import json
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from qmoe.checkpoint._source import PathLike, check_format_version, parse_json
+from qmoe.checkpoint._staging import staged_file, write_tensors
+from qmoe.checkpoint._tensors import TensorFiles, name_some
+from qmoe.formats._scheme import Scheme
+from qmoe.formats._weight import QuantWeight
+from qmoe.layers import LinearWeightQuant, QuantEmbedding, QuantGroupedExperts
+from qmoe.layers._base import ExactModule, QuantModule
+from qmoe.models._families import Json
+from qmoe.quantization._convert import CONVERTIBLE, converted, swap_modules
+
+FORMAT_VERSION = 1
+_SLOTS = ("_parameters", "_buffers", "_modules")
+
+
+def save_weights(module: nn.Module, path: PathLike) -> None:
+    """Write the state_dict of `module`, with each layer's scheme and which tensors are tied.
+
+    The file appears whole or not at all. Tied tensors are stored once.
+    """
+    target = Path(path).expanduser().resolve()
+    if target.is_dir():
+        raise IsADirectoryError(f"{path}: expected the name of a .safetensors file, not a folder")
+    tensors: dict[str, Tensor] = {}
+    ties: dict[str, str] = {}
+    first_names: dict[object, str] = {}
+    for name, tensor in module.state_dict().items():
+        if not isinstance(tensor, Tensor) or tensor.is_meta:
+            raise ValueError(f"{name}: expected a tensor with values, so there is nothing to save")
+        view = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        if tensor.numel() and first_names.setdefault(view, name) != name:
+            ties[name] = first_names[view]
+        else:
+            tensors[name] = tensor
+    # safetensors refuses tensors that overlap, as slices of one buffer may.
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
+    tensors = {
+        n: t.clone() if users[t.untyped_storage().data_ptr()] > 1 else t for n, t in tensors.items()
+    }
+
+    record = {"format_version": FORMAT_VERSION, "layers": _describe(module), "ties": ties}
+    with staged_file(target) as staging:
+        write_tensors(staging, tensors, qmoe=json.dumps(record))
+
+
+def _describe(module: nn.Module) -> dict[str, Json]:
+    layers: dict[str, Json] = {}
+    for name, layer in module.named_modules(remove_duplicate=False):
+        if isinstance(layer, QuantModule | QuantGroupedExperts) and layer.scheme is not None:
+            layers[name] = {"scheme": layer.scheme.name}
+            if isinstance(layer, QuantModule):
+                layers[name]["in_features"] = layer.quant_weight.in_features
+            if isinstance(layer, QuantEmbedding):
+                layers[name]["dtype"] = str(layer.dtype).removeprefix("torch.")
+    return layers
+
+
+def load_weights(module: nn.Module, path: PathLike) -> None:
+    """Load a file from `save_weights` into `module`, which may be float, quantized or on meta.
+
+    Layers that the file holds quantized become so, with the file's scheme, and tied tensors are
+    tied again. Float tensors keep the module's dtype and device, or on the meta device take the
+    file's dtype and go to the CPU. If anything does not fit, nothing is changed.
+    """
+    file = Path(path).expanduser()
+    with TensorFiles([file]) as files:
+        record: Json = {"layers": {}, "ties": {}}
+        if "qmoe" in files.metadata:
+            record = parse_json(files.metadata["qmoe"], file)
+            check_format_version(record, FORMAT_VERSION, file)
+        with _undone_on_error(module):
+            _adopt_schemes(module, record["layers"])
+            targets = _place(module, files, record["ties"])
+        with torch.no_grad():
+            for name, target in targets.items():
+                target.copy_(files.read(name))
+
+
+@contextlib.contextmanager
+def _undone_on_error(root: nn.Module) -> Iterator[None]:
+    """Restores which modules, tensors and attributes `root` has; not the tensors' values."""
+    before = [
+        (m, {k: copy.copy(v) if k in _SLOTS else v for k, v in vars(m).items()})
+        for m in root.modules()
+    ]
+    try:
+        yield
+    except BaseException:
+        for module, attributes in before:
+            vars(module).update(attributes)
+        raise
+
+
+def _adopt_schemes(root: nn.Module, described: dict[str, Json]) -> None:
+    """Give the layers the form that they have in the file, still without values."""
+    modules = dict(root.named_modules(remove_duplicate=False))
+    schemes = {name: Scheme.parse(layer["scheme"]) for name, layer in described.items()}
+    floats = {n: s for n, s in schemes.items() if n and type(modules.get(n)) in CONVERTIBLE}
+    swap_modules(
+        root, converted(modules, floats, lambda w, s: QuantWeight.zeros(w.shape, s, w.device))
+    )
+
+    modules = dict(root.named_modules(remove_duplicate=False))
+    for name, scheme in schemes.items():
+        layer = modules.get(name)
+        if isinstance(layer, QuantGroupedExperts):
+            continue  # its two projections are described too
+        if not isinstance(layer, QuantModule) or layer.scheme is None:
+            raise ValueError(
+                f"{name or 'module'}: the file has a {scheme} layer here, and the model has "
+                f"{'nothing' if layer is None else f'a {type(layer).__name__} that cannot take it'}"
+            )
+        weight = layer.quant_weight
+        if weight.in_features != (k := described[name]["in_features"]):
+            raise ValueError(f"{name}: expected {weight.in_features} input features, got {k}")
+        if layer.scheme != scheme:
+            layer._set_weight(QuantWeight.zeros(weight.shape, scheme, weight.codes.device))
+        if isinstance(layer, QuantEmbedding) and weight.codes.is_meta:
+            layer.dtype = getattr(torch, described[name]["dtype"])
+
+
+def _place(root: nn.Module, files: TensorFiles, ties: dict[str, str]) -> dict[str, Tensor]:
+    """Give `root` one tensor for each in the file, and return them by the file's names."""
+    state, stored = root.state_dict(keep_vars=True), files.unused | ties.keys()
+    if missing := state.keys() - stored:
+        hint = (
+            "; quantize after loading a float file"
+            if any("antiquant" in n for n in missing)
+            else ""
+        )
+        raise ValueError(f"{name_some(missing)}: in the model but not in the file{hint}")
+    if extra := stored - state.keys():
+        raise ValueError(f"{name_some(extra)}: in the file but not in the model")
+
+    targets: dict[str, Tensor] = {}
+    taken: set[int] = set()
+    for name, current in state.items():
+        path, _, attribute = name.rpartition(".")
+        owner, source = root.get_submodule(path), ties.get(name, name)
+        shape, dtype = files.shape(source), files.dtype(source)
+        exact = isinstance(owner, ExactModule) and attribute in owner._exact
+        # Users of Ascend's layer replace its floats by others of any shape; it checks them in use.
+        free = (
+            isinstance(owner, LinearWeightQuant) and owner.scheme is None and attribute != "weight"
+        )
+        if shape != current.shape and not free:
+            raise ValueError(f"{name}: expected shape {list(current.shape)}, got {list(shape)}")
+        if dtype != current.dtype and not (dtype.is_floating_point and current.is_floating_point()):
+            raise ValueError(f"{name}: expected dtype {current.dtype}, got {dtype}")
+
+        if source not in targets:
+            dtype = dtype if exact or current.is_meta else current.dtype
+            fits = (shape, dtype) == (current.shape, current.dtype) and not current.is_meta
+            if fits and id(current) not in taken:
+                targets[source] = current
+            else:
+                device = "cpu" if current.is_meta else current.device
+                targets[source] = torch.empty(shape, dtype=dtype, device=device)
+                if isinstance(current, nn.Parameter):
+                    targets[source] = nn.Parameter(targets[source], current.requires_grad)
+            taken.add(id(targets[source]))
+        setattr(owner, attribute, targets[source])
+
+    if empty := [name for name, buffer in root.named_buffers() if buffer.is_meta]:
+        raise ValueError(
+            f"{name_some(empty)}: on the meta device and not saved, since the buffer is not "
+            "persistent; create it on a real device"
+        )
+    return targets

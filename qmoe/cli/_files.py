@@ -1,0 +1,54 @@
+"""`qmoe quantize` and `qmoe inspect`."""
+
+from argparse import Namespace
+from pathlib import Path
+
+import qmoe
+from qmoe.checkpoint._load import read_config
+from qmoe.checkpoint._save import check_target
+from qmoe.checkpoint._source import find_folder
+from qmoe.checkpoint._summary import Part, summarize
+from qmoe.cli._console import load, progress_bar
+from qmoe.quantization._report import format_bytes
+
+
+def quantize(args: Namespace) -> None:
+    """Quantize a float checkpoint and save it."""
+    target = check_target(args.folder)  # before the long part
+    model = load(args.model, args.scheme)
+    with progress_bar("Saving") as progress:
+        qmoe.save(model, target, progress=progress)
+    _describe(args.folder, target)
+
+
+def inspect(args: Namespace) -> None:
+    """Show a checkpoint's formats and sizes, without loading it."""
+    _describe(args.model, find_folder(args.model))
+
+
+def _describe(name: str, folder: Path) -> None:
+    config = read_config(folder)
+    parts = summarize(folder, config)
+    parts["total"] = Part(
+        weights=sum(p.weights for p in parts.values()), nbytes=sum(p.nbytes for p in parts.values())
+    )
+    rows = [("part", "format", "weights", "bits/weight", "size")]
+    for kind, part in parts.items():
+        shared = kind == "embedding" and config.get("tie_word_embeddings") and "head" not in parts
+        rows.append(
+            (
+                "embedding and head" if shared else kind,
+                ", ".join(sorted(part.formats)),
+                f"{part.weights:,}",
+                f"{8 * part.nbytes / max(part.weights, 1):.2f}",
+                format_bytes(part.nbytes),
+            )
+        )
+    layout = (config.get("quantization_config") or {}).get("quant_method", "not quantized")
+    print(
+        f"{name}: {config.get('model_type')}, {config.get('num_hidden_layers')} layers, {layout}\n"
+    )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = zip(row, "<<>>>", widths, strict=True)
+        print("  ".join(f"{cell:{side}{width}}" for cell, side, width in cells))

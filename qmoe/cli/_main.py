@@ -1,0 +1,108 @@
+"""Arguments, and turning a failure into one line."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import torch
+
+import qmoe
+from qmoe.cli import _bench, _files, _text
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"qmoe: error: {message} (see '{self.prog} --help')\n")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
+    return int(text)
+
+
+def _scheme(text: str) -> qmoe.Scheme:
+    try:
+        return qmoe.Scheme.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="qmoe", description="Run and quantize Mixture-of-Experts models.")
+    parser.add_argument("--version", action="version", version=f"qmoe {qmoe.__version__}")
+    parser.set_defaults(threads=None, backend=None)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
+        sub = commands.add_parser(
+            name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
+        )
+        sub.add_argument("model", metavar="MODEL", help="a folder, or a name on huggingface.co")
+        sub.set_defaults(run=run)
+        return sub
+
+    generate = command("generate", _text.generate)
+    chat = command("chat", _text.chat)
+    quantize = command("quantize", _files.quantize)
+    command("inspect", _files.inspect)
+    bench = command("bench", _bench.bench)
+
+    generate.add_argument("--prompt", required=True, metavar="TEXT", help="or - for standard input")
+    generate.add_argument("--raw", action="store_true", help="continue the text: no chat template")
+    quantize.add_argument("folder", metavar="FOLDER", help="where to write the quantized model")
+    for sub in (generate, chat, quantize, bench):
+        default = "w8a8" if sub is quantize else None
+        sub.add_argument(
+            "--scheme",
+            type=_scheme,
+            default=default,
+            help=f"w8a8, w4a8, w8a16 or w4a16 (default: {default or 'the model as it is stored'})",
+        )
+        sub.add_argument("--threads", type=_positive, metavar="N", help="default: torch's")
+    for sub in (generate, chat, bench):
+        sub.add_argument("--backend", choices=["avx2", "torch"], help="default: the fastest")
+    for sub in (generate, chat):
+        sub.add_argument("--system", metavar="TEXT", help="a system message")
+        sub.add_argument(
+            "--max-new-tokens", type=_positive, default=512, metavar="N", help="default: 512"
+        )
+        sub.add_argument("--temperature", type=float, metavar="T", help="default: greedy")
+        sub.add_argument("--top-k", type=_positive, metavar="K", help="sample among K tokens")
+        sub.add_argument("--top-p", type=float, metavar="P", help="sample within probability P")
+        sub.add_argument("--seed", type=int, metavar="N", help="for repeatable sampling")
+    for flag, count in (("--prompt-tokens", 512), ("--new-tokens", 64), ("--repeats", 3)):
+        bench.add_argument(
+            flag, type=_positive, default=count, metavar="N", help=f"default: {count}"
+        )
+    bench.add_argument("--json", action="store_true", help="print every run's figures as JSON")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit status. QMOE_DEBUG=1 shows tracebacks."""
+    args = _parser().parse_args(argv)
+    try:
+        if args.threads:
+            torch.set_num_threads(args.threads)
+        with qmoe.use_backend(args.backend), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(
+                f"warning: {message}", file=sys.stderr
+            )
+            args.run(args)
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Without this, Python complains again on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        if os.environ.get("QMOE_DEBUG"):
+            raise
+        print(f"qmoe: error: {' '.join(str(error).split()) or repr(error)}", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,94 @@
+"""Data-free rounding of float weights to codes."""
+
+import torch
+from einops import rearrange
+from torch import Tensor
+from torch.nn.functional import pad
+
+from qmoe.formats._packing import pack_int4
+from qmoe.formats._scheme import Scheme
+from qmoe.formats._weight import QuantWeight, copy_into
+
+_CHUNK = 1 << 18  # weights rounded at once: the float temporaries stay small, and in cache
+_INT4_PEAK_CODES = (-8.0, -7.0, -7.5, -8.5, -9.0)
+
+
+@torch.no_grad()
+def quantize_weight(weight: Tensor, scheme: str | Scheme) -> QuantWeight:
+    """Round a float ``[..., N, K]`` weight. One on the meta device gives an empty result there."""
+    scheme = Scheme.parse(scheme)
+    if not weight.is_floating_point() or weight.ndim < 2 or not weight.numel():
+        raise ValueError(
+            f"weight: expected floats of shape [..., N, K], got {weight.dtype} {list(weight.shape)}"
+        )
+    result = QuantWeight.zeros(weight.shape, scheme, weight.device)
+    if not weight.is_meta:
+        _fill(result, weight)
+    return result
+
+
+def _fill(result: QuantWeight, weight: Tensor) -> None:
+    if weight.ndim > 2:
+        for i, matrix in enumerate(weight):
+            _fill(result.select(i), matrix)
+        return
+    step = max(1, _CHUNK // weight.shape[1])
+    for first in range(0, len(weight), step):
+        rows = slice(first, first + step)
+        copy_into(result.select(rows), _round_rows(weight[rows].float(), result.scheme))
+
+
+def _round_rows(rows: Tensor, scheme: Scheme) -> QuantWeight:
+    k = rows.shape[1]
+    size = min(scheme.group_size or k, k)
+    groups = rearrange(pad(rows, (0, -k % size)), "n (g size) -> n g size", size=size)
+    lowest, highest = -(2 ** (scheme.bits - 1)), 2 ** (scheme.bits - 1) - 1
+    low = groups.amin(-1, keepdim=True).clamp(max=0)
+    high = groups.amax(-1, keepdim=True).clamp(min=0)
+    if not (low.isfinite().all() and high.isfinite().all()):
+        raise ValueError("weight: holds NaN or infinity, so it cannot be quantized")
+
+    if scheme.offsets:
+        scale = (high - low) / (highest - lowest)
+    elif scheme.bits == 4:
+        scale = _search_int4_scale(groups, peak=torch.where(high >= -low, high, low))
+    else:
+        scale = torch.maximum(high, -low) / highest
+    scale = _storable(scale, scheme.scale_dtype)
+
+    # Codes are rounded against the scale as it is stored, so its own rounding costs nothing.
+    q, offset = (groups / scale).round_(), None
+    if scheme.offsets:
+        offset = (low / scale - lowest).round().clamp(-highest, -lowest)
+        q, offset = q - offset, offset.squeeze(-1)
+    q = q.clamp_(lowest, highest).to(torch.int8).flatten(1)[:, :k]
+    return QuantWeight(
+        pack_int4(q) if scheme.bits == 4 else q, scale.squeeze(-1), offset, scheme, k
+    )
+
+
+def _search_int4_scale(groups: Tensor, peak: Tensor) -> Tensor:
+    """Map each group's signed peak to about -8, refit by least squares, and keep the best try.
+
+    The sign lets the peak use -8, the code that has no positive twin, so scales may be negative.
+    """
+    unit = groups / peak.masked_fill(peak == 0, 1)
+    best_scale, best_fit = torch.zeros_like(peak), torch.zeros_like(peak)
+    for code in _INT4_PEAK_CODES:
+        q = (unit * code).round_().clamp_(-8, 7)
+        overlap = (q * unit).sum(-1, keepdim=True)
+        scale = overlap / q.square_().sum(-1, keepdim=True).clamp(min=1)
+        fit = scale * overlap  # the squared error is |unit|^2 - fit
+        best_scale = torch.where(fit > best_fit, scale, best_scale)
+        best_fit = torch.maximum(fit, best_fit)
+    return best_scale * peak
+
+
+def _storable(scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round scales to `dtype`. An all-zero group gets 1, and no other is flushed to zero."""
+    limits = torch.finfo(dtype)
+    size = scale.abs().clamp(min=limits.tiny * limits.eps).masked_fill(scale == 0, 1)
+    stored = size.copysign(scale + 0.0).to(dtype).float()  # adding zero clears the sign of -0
+    if not stored.isfinite().all():
+        raise ValueError(f"weight: too large for {dtype} scales")
+    return stored

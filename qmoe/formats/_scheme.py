@@ -1,0 +1,124 @@
+"""A description of how a layer is quantized."""
+
+from __future__ import annotations
+
+import functools
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+BLOCK = 32  # the run of channels that the integer kernels sum before they scale
+
+_SCALE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_PRESET_WEIGHTS: dict[str, dict[str, Any]] = {
+    "int8": {"group_size": 0, "scale_dtype": torch.float32},
+    # bf16 rather than fp16: no weight is too small or too large for it.
+    "int4": {"group_size": BLOCK, "scale_dtype": torch.bfloat16},
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scheme:
+    """How weights and activations are coded. ``Scheme.parse("w4a8")`` gives a preset.
+
+    Attributes:
+        weights: ``"int8"`` or ``"int4"``.
+        group_size: input channels that share a scale; 0 means one scale per output channel.
+        offsets: whether each group has an offset too, ``W = (q + offset) * scale``.
+        scale_dtype: the type of scales and offsets.
+        activations: ``"int8"``, quantized as they arrive, or ``"float"``.
+        per_token: int8 activations get one scale per token instead of one per 32 channels.
+        name: the string that `parse` turns back into this scheme.
+    """
+
+    weights: str = "int8"
+    group_size: int = 0
+    offsets: bool = False
+    scale_dtype: torch.dtype = torch.float32
+    activations: str = "float"
+    per_token: bool = False
+    name: str = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        for option, allowed in (
+            ("weights", list(_PRESET_WEIGHTS)),
+            ("activations", ["int8", "float"]),
+            ("scale_dtype", list(_SCALE_DTYPES.values())),
+        ):
+            if getattr(self, option) not in allowed:
+                raise ValueError(
+                    f"{option}: expected one of {allowed}, got {getattr(self, option)!r}"
+                )
+        if not isinstance(self.group_size, int) or self.group_size < 0:
+            raise ValueError(f"group_size: expected 0 or a positive int, got {self.group_size!r}")
+        if self.activations == "int8" and self.group_size % BLOCK:
+            raise ValueError(
+                f"group_size: int8 activations need a multiple of {BLOCK}, got {self.group_size}"
+            )
+        if self.per_token and self.activations != "int8":
+            raise ValueError("per_token: applies to int8 activations only")
+        object.__setattr__(self, "name", self._spell())
+
+    @staticmethod
+    def parse(scheme: str | Scheme) -> Scheme:
+        """Read a preset and its options, as in ``"w8a8-token"`` or ``"w4a16-g128-asym"``."""
+        if isinstance(scheme, Scheme):
+            return scheme
+        if not isinstance(scheme, str):
+            raise TypeError(f"scheme: expected a name such as 'w4a8' or a Scheme, got {scheme!r}")
+        return _parse(scheme)
+
+    @property
+    def bits(self) -> int:
+        """Bits in one weight's code."""
+        return 4 if self.weights == "int4" else 8
+
+    def __str__(self) -> str:
+        return self.name
+
+    def _spell(self) -> str:
+        preset = _PRESET_WEIGHTS[self.weights]
+        words = [f"w{self.bits}a{8 if self.activations == 'int8' else 16}"]
+        if self.group_size != preset["group_size"]:
+            words.append(f"g{self.group_size}" if self.group_size else "channel")
+        if self.offsets:
+            words.append("asym")
+        if self.scale_dtype != preset["scale_dtype"]:
+            words += [word for word, dtype in _SCALE_DTYPES.items() if dtype == self.scale_dtype]
+        if self.per_token:
+            words.append("token")
+        return "-".join(words)
+
+
+_OPTIONS: dict[str, tuple[str, Any]] = {
+    "channel": ("group_size", 0),
+    "asym": ("offsets", True),
+    "token": ("per_token", True),
+    **{word: ("scale_dtype", dtype) for word, dtype in _SCALE_DTYPES.items()},
+}
+
+
+@functools.lru_cache(maxsize=256)
+def _parse(name: str) -> Scheme:
+    unknown = ValueError(
+        f"unknown scheme {name!r}: expected w8a8, w4a8, w8a16 or w4a16, "
+        f"optionally followed by -g<size>, -{', -'.join(_OPTIONS)}"
+    )
+    preset, *words = name.lower().split("-")
+    if not (match := re.fullmatch(r"w([48])a(8|16)", preset)):
+        raise unknown
+    options: dict[str, Any] = {}
+    for word in words:
+        if re.fullmatch(r"g[1-9]\d*", word):
+            option, value = "group_size", int(word[1:])
+        elif word in _OPTIONS:
+            option, value = _OPTIONS[word]
+        else:
+            raise unknown
+        if options.setdefault(option, value) != value:
+            raise ValueError(f"scheme {name!r} sets {option} twice")
+    weights = f"int{match[1]}"
+    activations = "int8" if match[2] == "8" else "float"
+    return Scheme(weights=weights, activations=activations, **(_PRESET_WEIGHTS[weights] | options))

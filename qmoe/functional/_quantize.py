@@ -1,0 +1,68 @@
+"""Dynamic int8 quantization of activations."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from qmoe.formats._scheme import BLOCK
+from qmoe.functional._checks import check_rows
+from qmoe.functional._op import define_op
+
+
+def quantize_activations(x: Tensor, *, per_token: bool = True) -> tuple[Tensor, Tensor]:
+    """``codes = round(x * 127 / amax)`` and ``scale = amax / 127``.
+
+    Values too small to scale up, zeros among them, give zero codes and a scale of 1. NaN or
+    infinity gives zero codes and a NaN scale. The matmuls do this step themselves.
+
+    Args:
+        x: ``[..., K]``.
+        per_token: take `amax` over each row, or else over each run of 32 channels.
+
+    Returns:
+        int8 codes ``[..., K]``, and fp32 scales ``[...]`` or ``[..., ceil(K / 32)]``.
+    """
+    return _op(x.detach(), per_token)
+
+
+def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    amax = x.abs().amax(-1, keepdim=True)
+    top = torch.full_like(amax, 127)  # a Python scalar would be divided by way of a reciprocal
+    multiplier = top / amax
+    usable = multiplier.isfinite() & amax.isfinite()
+    codes = torch.where(usable, (x * multiplier).round(), 0)
+    scale = torch.where(usable, amax / top, torch.where(amax.isfinite(), 1.0, torch.nan))
+    return codes.to(torch.int8), scale.squeeze(-1)
+
+
+def round_activations(x: Tensor, per_token: bool) -> Tensor:
+    """What is left of fp32 `x` after quantizing it. Gradients pass straight through."""
+    codes, scale = _definition(x.detach(), per_token)
+    scale = (
+        scale[..., None] if per_token else scale.repeat_interleave(BLOCK, -1)[..., : x.shape[-1]]
+    )
+    return codes * scale + (x - x.detach())
+
+
+def _definition(x: Tensor, per_token: bool) -> tuple[Tensor, Tensor]:
+    if per_token:
+        return quantize_rows(x.float())
+    k = x.shape[-1]
+    codes, scale = quantize_rows(pad(x.float(), (0, -k % BLOCK)).unflatten(-1, (-1, BLOCK)))
+    return codes.flatten(-2)[..., :k], scale
+
+
+def _outputs(x: Tensor, per_token: bool) -> tuple[Tensor, Tensor]:
+    *rows, k = check_rows("x", x)
+    scales = rows if per_token else (*rows, (k + BLOCK - 1) // BLOCK)
+    return x.new_empty(x.shape, dtype=torch.int8), x.new_empty(scales, dtype=torch.float32)
+
+
+_op = define_op(
+    "quantize_activations",
+    "Tensor x, bool per_token",
+    returns="(Tensor, Tensor)",
+    outputs=_outputs,
+    definition=_definition,
+    differentiable=False,
+)

@@ -1,0 +1,70 @@
+"""Sorting tokens by expert and back, for those who run the expert pass step by step."""
+
+import torch
+from torch import Tensor
+
+from qmoe.functional._checks import (
+    FLOATS,
+    INDICES,
+    check,
+    check_dtype,
+    check_expert_ids,
+    check_rank,
+)
+from qmoe.functional._op import define_op
+
+
+def sort_by_expert(
+    x: Tensor, expert_ids: Tensor, num_experts: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Repeat each token once per pick, and sort the copies by expert.
+
+    Args:
+        x: ``[T, H]``.
+        expert_ids: ``[T, k]``. Skipped picks, with an id of `num_experts` or more, come after the
+            last group, where `grouped_linear` gives them zeros.
+
+    Returns:
+        The rows ``[T * k, H]``, the group list ``[E]``, and the row of each pick ``[T, k]``.
+    """
+    tokens, _ = check_rank("x", x, "T", "H")
+    top_k = check_rank("expert_ids", expert_ids, "T", "k")[1]
+    check("expert_ids", expert_ids, (tokens, top_k), INDICES, x.device)
+    token_of_row, group_list, places = _op(expert_ids, num_experts)
+    return x[token_of_row], group_list, places
+
+
+def unsort_and_mix(rows: Tensor, places: Tensor, expert_weights: Tensor) -> Tensor:
+    """``y[t] = sum_j expert_weights[t, j] * rows[places[t, j]]``: the way back from sorting."""
+    tokens, top_k = check_rank("places", places, "T", "k")
+    width = check_rank("rows", rows, "T * k", "H")[1]
+    check("rows", rows, (tokens * top_k, width), FLOATS, rows.device)
+    check("places", places, (tokens, top_k), INDICES, rows.device)
+    check("expert_weights", expert_weights, (tokens, top_k), FLOATS, rows.device)
+    picked = torch.nn.functional.embedding(places, rows)  # unlike indexing, refuses negatives
+    return (picked.float() * expert_weights[..., None]).sum(1).to(rows.dtype)
+
+
+def _outputs(ids: Tensor, num_experts: int) -> tuple[Tensor, ...]:
+    check_dtype("expert_ids", ids.dtype, INDICES)
+    if num_experts < 1:
+        raise ValueError(f"num_experts: expected a positive int, got {num_experts}")
+    shapes = (ids.numel(),), (num_experts,), check_rank("expert_ids", ids, "T", "k")
+    return tuple(ids.new_empty(shape, dtype=torch.int64) for shape in shapes)
+
+
+def _definition(ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    check_expert_ids(ids)
+    in_order, picks = ids.flatten().long().sort(stable=True)
+    ends = torch.searchsorted(in_order, torch.arange(num_experts, device=ids.device), right=True)
+    return picks // max(ids.shape[1], 1), ends, picks.argsort().view(ids.shape)
+
+
+_op = define_op(
+    "sort_by_expert",
+    "Tensor expert_ids, SymInt num_experts",
+    returns="(Tensor, Tensor, Tensor)",
+    outputs=_outputs,
+    definition=_definition,
+    differentiable=False,
+)

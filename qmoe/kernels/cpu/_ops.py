@@ -1,0 +1,154 @@
+"""One function per kernel. Each packs a struct of src/api.h, field by field, and makes the call.
+
+Shapes, dtypes and devices have been checked by `qmoe.functional`; nothing here is safe without it.
+"""
+
+import struct
+from array import array
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from qmoe.formats._scheme import Scheme
+from qmoe.kernels.cpu import _library as library
+
+# A weight as ops take it: codes or floats, scale, offset, and the scheme's name or "" for floats.
+FlatWeight = tuple[Tensor, Tensor | None, Tensor | None, str]
+
+_DTYPES = {
+    torch.float32: 0,
+    torch.float16: 1,
+    torch.bfloat16: 2,
+    torch.int8: 3,
+    torch.uint8: 4,
+    torch.int32: 5,
+    torch.int64: 6,
+}
+_FLOATING, _INT8_PER_BLOCK, _INT8_PER_TOKEN = range(3)
+_BAD_INDEX, _OUT_OF_MEMORY = 1, 2
+
+
+class BadIndexError(ValueError):
+    """A kernel found an index out of range, and wrote nothing."""
+
+
+class _Call:
+    __slots__ = ("copies", "fields")
+
+    def __init__(self, *arrays: Tensor | None) -> None:
+        self.fields: list[int] = []
+        self.copies: list[Tensor] = []  # kept alive until the kernel returns
+        self.arrays(arrays)
+
+    def arrays(self, tensors: Sequence[Tensor | None]) -> None:
+        for tensor in tensors:
+            if tensor is None:
+                self.fields += (0, 0)
+                continue
+            if not tensor.is_contiguous():
+                self.copies.append(tensor := tensor.contiguous())
+            self.fields += (tensor.data_ptr(), _DTYPES[tensor.dtype])
+
+    def weight(
+        self, weight: FlatWeight, k: int, coded_input: bool = False, rounding: int = 0
+    ) -> None:
+        self.arrays(weight[:3])
+        group, activations = k, _FLOATING
+        if weight[3]:
+            scheme = Scheme.parse(weight[3])
+            group = min(scheme.group_size or k, k)
+            if coded_input or scheme.activations == "int8":
+                activations = _INT8_PER_TOKEN if scheme.per_token else _INT8_PER_BLOCK
+        self.fields += (weight[0].shape[-2], k, group, activations, rounding)
+
+    def run(self, kernel: str, *sizes: int, real: float = 0.0) -> None:
+        """`real` is the closing double of the structs that have one; the others never read it."""
+        packed = struct.pack(f"{len(self.fields) + len(sizes)}qd", *self.fields, *sizes, real)
+        if status := getattr(library.load(), kernel)(packed):
+            if status == _BAD_INDEX:
+                raise BadIndexError(f"{kernel}: an index is out of range")
+            if status == _OUT_OF_MEMORY:
+                raise MemoryError(f"{kernel}: out of memory")
+            raise RuntimeError(f"{kernel} failed")
+
+
+def linear(
+    out: Tensor,
+    x: Tensor,
+    weight: FlatWeight,
+    bias: Tensor | None,
+    ends: Tensor | None = None,
+    x_scale: Tensor | None = None,
+    round_weight: bool = False,
+) -> None:
+    k = x.shape[-1]
+    call = _Call(out, x, x_scale, bias, ends)
+    call.weight(weight, k, x_scale is not None, _DTYPES[x.dtype] if round_weight else 0)
+    call.run("qmoe_linear", x.numel() // k, 1 if ends is None else ends.shape[0])
+
+
+def experts(
+    out: Tensor, x: Tensor, ids: Tensor, mixing: Tensor, gate_up: FlatWeight, down: FlatWeight
+) -> None:
+    hidden = x.shape[-1]
+    count, both, _ = gate_up[0].shape
+    call = _Call(out, x, ids, mixing)
+    call.weight(gate_up, hidden)
+    call.weight(down, both // 2)
+    call.run("qmoe_experts", x.numel() // hidden, ids.shape[-1], count)
+
+
+def route(
+    out: tuple[Tensor, Tensor], x: Tensor, weight: Tensor, top_k: int, renormalize: bool
+) -> None:
+    hidden = x.shape[-1]
+    call = _Call(*out, x)
+    call.weight((weight, None, None, ""), hidden)
+    call.run("qmoe_route", x.numel() // hidden, top_k, renormalize)
+
+
+def embedding(out: Tensor, ids: Tensor, weight: FlatWeight) -> None:
+    call = _Call(out, ids)
+    call.weight(weight, out.shape[-1])
+    call.run("qmoe_embedding", ids.numel())
+
+
+def swiglu_quant(
+    out: tuple[Tensor, Tensor],
+    x: Tensor,
+    smooth: Tensor | None,
+    offsets: Tensor | None,
+    ends: Tensor | None,
+    dynamic: bool,
+) -> None:
+    codes, scale = out
+    groups = 1 if ends is None else ends.shape[0]
+    call = _Call(codes, scale, x, smooth, offsets, ends)
+    call.run("qmoe_swiglu_quant", scale.numel(), codes.shape[-1], groups, dynamic)
+
+
+def rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
+    width = x.shape[-1]
+    _Call(out, x, weight).run("qmoe_rms_norm", x.numel() // width, width, real=eps)
+
+
+def attention(
+    out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    frequencies: Tensor,
+    slots: Sequence[int],
+    starts: Sequence[int],
+    scale: float,
+) -> None:
+    batch, length, heads, dim = q.shape
+    count, kv_heads, capacity, _ = keys.shape
+    call = _Call(out, q, k, v, keys, values, frequencies)
+    lists = array("q", slots), array("q", starts)  # a tenth of the cost of two tensors
+    for indices in lists:
+        call.fields += (indices.buffer_info()[0], _DTYPES[torch.int64])
+    call.run("qmoe_attention", batch, length, heads, kv_heads, dim, count, capacity, real=scale)

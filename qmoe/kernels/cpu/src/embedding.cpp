@@ -1,0 +1,22 @@
+// Looking up rows of a quantized table.
+#include "weights.h"
+
+namespace qmoe {
+namespace {
+
+void embedding(const EmbeddingArgs& a) {
+  std::vector<Index> ids = read_indices(a.ids, a.count);
+  for (Index id : ids) {
+    if (id < 0 || id >= a.weight.n) throw BadIndex{};
+  }
+  for_each_row(a.count, round_up(a.weight.k, kLanes), [&](Index i, float* row) {
+    dequantize_row(a.weight, ids[i], row);
+    write(a.out, i * a.weight.k, a.weight.k, row);
+  });
+}
+
+}  // namespace
+
+Status qmoe_embedding(const EmbeddingArgs* args) { return guarded(embedding, args); }
+
+}  // namespace qmoe

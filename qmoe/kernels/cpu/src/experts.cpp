@@ -1,0 +1,132 @@
+// The whole expert pass: quantize, sort, gate and up, SwiGLU, requantize, down, weighted sum.
+#include <numeric>
+
+#include "matmul.h"
+
+namespace qmoe {
+namespace {
+
+// One pass over at most kTokenPass tokens. A "pick" is one (token, expert) pair.
+class Pass {
+ public:
+  Pass(const ExpertsArgs& args, const Index* ids, Index first, Index tokens)
+      : a_(args), gate_up_(args.gate_up), down_(args.down), first_(first), tokens_(tokens) {
+    sort(ids + first * a_.top_k);
+  }
+
+  void run() {
+    thread_local Scratch<Byte> input_scratch, inner_scratch;
+    thread_local Scratch<float> activation_scratch;
+    Index picks = token_.size(), hidden = a_.down.n, inner = a_.down.k;
+    Index work = picks * hidden * inner;
+
+    Byte* inputs = input_scratch.get(tokens_ * gate_up_.token_bytes());
+    gate_up_.prepare(a_.x, {}, first_, tokens_, inputs);
+
+    Array activations{activation_scratch.get(picks * inner), DType::f32};
+    Index width = columns_per_task(inner, batches_.size()), splits = ceil_div(inner, width);
+    parallel(batches_.size() * splits, work, [&](Index task) {
+      activate(batches_[task / splits], inputs, task % splits * width, width, activations);
+    });
+
+    Byte* inners = inner_scratch.get(picks * down_.token_bytes());
+    down_.prepare(activations, {}, 0, picks, inners);
+
+    width = columns_per_task(hidden, 1);
+    parallel(ceil_div(hidden, width), work, [&](Index task) { mix(inners, task * width, width); });
+  }
+
+ private:
+  // A counting sort of the picks by expert, dropping those marked "skip".
+  void sort(const Index* ids) {
+    Index count = tokens_ * a_.top_k;
+    std::vector<float> mixing(round_up(count, kLanes));
+    read(a_.mixing, first_ * a_.top_k, count, mixing.data());
+
+    std::vector<Index> next(a_.experts + 1);
+    for (Index i = 0; i < count; ++i) {
+      if (ids[i] < a_.experts) ++next[ids[i] + 1];
+    }
+    std::partial_sum(next.begin(), next.end(), next.begin());
+    token_.resize(next.back());
+    mixing_.resize(next.back());
+    for (Index i = 0; i < count; ++i) {
+      if (ids[i] >= a_.experts) continue;
+      Index place = next[ids[i]]++;
+      token_[place] = i / a_.top_k;
+      mixing_[place] = mixing[i];
+    }
+    batches_ = batches_of(next, 0, token_.size());  // each start has moved on to its end
+  }
+
+  // Some columns of silu(gate) * up for one batch of picks.
+  void activate(const Batch& batch, Byte* inputs, Index column, Index width, Array out) const {
+    thread_local Scratch<float> scratch;
+    float* gate = scratch.get(2 * batch.count * width);
+    float* up = gate + batch.count * width;
+    Index inner = a_.down.k, columns = std::min(width, inner - column);
+
+    Byte* tokens[kTokenChunk];
+    for (Index t = 0; t < batch.count; ++t) {
+      tokens[t] = inputs + token_[batch.first + t] * gate_up_.token_bytes();
+    }
+    Index row = batch.group * 2 * inner + column;
+    gate_up_.multiply(row, columns, tokens, batch.count, gate, width);
+    gate_up_.multiply(row + inner, columns, tokens, batch.count, up, width);
+
+    for (Index t = 0; t < batch.count; ++t, gate += width, up += width) {
+      swiglu(gate, up, round_up(columns, kLanes), gate);
+      write(out, (batch.first + t) * inner + column, columns, gate);
+    }
+  }
+
+  // Some columns of the output. The task visits every expert in turn, so the order of the weighted
+  // sum is fixed and no two threads add to the same place.
+  void mix(Byte* inners, Index column, Index width) const {
+    thread_local Scratch<float> scratch;
+    float* sums = scratch.get((tokens_ + kTokenChunk) * width);
+    float* y = sums + tokens_ * width;
+    std::fill(sums, y, 0.0f);
+    Index hidden = a_.down.n, columns = std::min(width, hidden - column);
+
+    for (const Batch& batch : batches_) {
+      Byte* tokens[kTokenChunk];
+      for (Index t = 0; t < batch.count; ++t) {
+        tokens[t] = inners + (batch.first + t) * down_.token_bytes();
+      }
+      down_.multiply(batch.group * hidden + column, columns, tokens, batch.count, y, width);
+      for (Index t = 0; t < batch.count; ++t) {
+        float* sum = sums + token_[batch.first + t] * width;
+        Floats share = simd::splat(mixing_[batch.first + t]);
+        for (Index j = 0; j < columns; j += kLanes) {
+          simd::store(sum + j,
+                      simd::fma(simd::load(y + t * width + j), share, simd::load(sum + j)));
+        }
+      }
+    }
+    for (Index t = 0; t < tokens_; ++t) {
+      write(a_.out, (first_ + t) * hidden + column, columns, sums + t * width);
+    }
+  }
+
+  const ExpertsArgs& a_;
+  const Matmul gate_up_, down_;
+  const Index first_, tokens_;
+  std::vector<Index> token_;  // of each pick, sorted by expert
+  std::vector<float> mixing_;
+  std::vector<Batch> batches_;
+};
+
+void experts(const ExpertsArgs& a) {
+  std::vector<Index> ids = read_indices(a.ids, a.tokens * a.top_k);
+  if (std::any_of(ids.begin(), ids.end(), [](Index id) { return id < 0; })) throw BadIndex{};
+  for (Index first = 0; first < a.tokens; first += kTokenPass) {
+    Pass(a, ids.data(), first, std::min(kTokenPass, a.tokens - first)).run();
+  }
+}
+
+}  // namespace
+
+Status qmoe_experts(const ExpertsArgs* args) { return guarded(experts, args); }
+
+}  // namespace qmoe

@@ -1,0 +1,111 @@
+// The ways a number is stored. Each format is a small type that the loops are instantiated with.
+//
+// Every format has kBits and decode(), which reads kLanes values as floats. The integer formats
+// also say how they multiply int8 activations:
+//   Code, kBias         the type activations are kept in, and the constant added to stored weights
+//   arrange()           puts a span of activation codes in the order that suits the weights
+//   block_dots()        the dot products of one span, a lane per block
+//   kSteps, unpack(),   a panel has kSteps vectors per block, with a weight row in each lane;
+//   partner(), mac(),   each is multiplied by the word of activations at partner()
+//   finish()
+#pragma once
+
+#include <stdexcept>
+
+#include "api.h"
+#include "simd_avx2.h"
+
+namespace qmoe {
+
+using simd::Floats;
+using simd::Ints;
+using simd::kLanes;
+using Byte = std::uint8_t;
+
+constexpr Index kBlock = 32;              // channels that share an activation scale
+constexpr Index kSpan = kBlock * kLanes;  // channels whose block scales fill a vector
+
+struct F32 {
+  static constexpr Index kBits = 32;
+  static Floats decode(const Byte* p) { return simd::load(p); }
+  static void encode(Byte* p, Floats a) { simd::store(p, a); }
+};
+
+struct F16 {
+  static constexpr Index kBits = 16;
+  static Floats decode(const Byte* p) { return simd::load_f16(p); }
+  static void encode(Byte* p, Floats a) { simd::store_f16(p, a); }
+};
+
+struct BF16 {
+  static constexpr Index kBits = 16;
+  static Floats decode(const Byte* p) { return simd::load_bf16(p); }
+  static void encode(Byte* p, Floats a) { simd::store_bf16(p, a); }
+};
+
+struct Int8 {
+  static constexpr Index kBits = 8;
+  static Floats decode(const Byte* p) { return simd::load_int8(p); }
+  static void encode(Byte* p, Floats a) { simd::store_int8(p, a); }
+
+  using Code = std::int16_t;
+  static constexpr int kBias = 0, kSteps = 16;
+  static void store_codes(Code* x, Floats a) { simd::store_int16(x, a); }
+  static void arrange(Code*) {}
+  static Floats block_dots(const Byte* w, const Code* x) { return simd::block_dots_int8(w, x); }
+
+  // read() takes kReadBytes of a row as kLanes words; unpack() makes each into kVectorsPerWord.
+  static constexpr int kReadBytes = 2 * kLanes, kVectorsPerWord = 1;
+  static Ints read(const Byte* w) { return simd::widen_int8(w); }
+  static Ints unpack(Ints word, int) { return word; }
+  static Index partner(Index block, int step) { return block * kBlock + 2 * step; }
+  static Ints mac(Ints sum, Ints w, Ints x) { return simd::dot_int16(sum, w, x); }
+  static Ints finish(Ints sum) { return sum; }
+};
+
+// The low nibbles are the even channels, so activations come 32 even, then 32 odd.
+struct Int4 {
+  static constexpr Index kBits = 4;
+  static Floats decode(const Byte* p) { return simd::load_int4(p); }
+
+  using Code = std::int8_t;
+  static constexpr int kBias = 8, kSteps = 8;
+  static void store_codes(Code* x, Floats a) { simd::store_int8(x, a); }
+  static void arrange(Code* x) {
+    for (Index i = 0; i < kSpan; i += 64) simd::split_even_odd(x + i);
+  }
+  static Floats block_dots(const Byte* w, const Code* x) { return simd::block_dots_nibbles(w, x); }
+
+  static constexpr int kReadBytes = 4 * kLanes, kVectorsPerWord = 2;
+  static Ints read(const Byte* w) { return simd::load_ints(w); }
+  static Ints unpack(Ints word, int i) {
+    return i ? simd::high_nibbles(word) : simd::low_nibbles(word);
+  }
+  static Index partner(Index block, int step) {
+    return (block >> 1) * 64 + (block & 1) * 16 + step % 2 * 32 + step / 2 * 4;
+  }
+  static Ints mac(Ints sum, Ints w, Ints x) { return simd::dot_nibbles(sum, w, x); }
+  static Ints finish(Ints sum) { return simd::sum_pairs(sum); }
+};
+
+template <class Format>
+constexpr Index bytes_of(Index count) {
+  return (count * Format::kBits + 7) / 8;
+}
+
+// Calls visit(Format{}) for a dtype that can be written as well as read.
+template <class Visit>
+QMOE_INLINE auto with_writable_format(DType dtype, const Visit& visit) {
+  if (dtype == DType::f32) return visit(F32{});
+  if (dtype == DType::bf16) return visit(BF16{});
+  if (dtype == DType::f16) return visit(F16{});
+  if (dtype == DType::int8) return visit(Int8{});
+  throw std::invalid_argument("unexpected dtype");
+}
+
+template <class Visit>
+QMOE_INLINE auto with_format(DType dtype, const Visit& visit) {
+  return dtype == DType::int4 ? visit(Int4{}) : with_writable_format(dtype, visit);
+}
+
+}  // namespace qmoe

@@ -1,0 +1,86 @@
+// Weights of any format times float activations. Weights are decoded in registers, or a panel at a
+// time.
+#pragma once
+
+#include "weights.h"
+
+namespace qmoe {
+
+template <class WeightFormat>
+struct FloatMath {
+  using Format = WeightFormat;
+
+  static constexpr int kTile = 6;         // 12 sums, 2 weights and a broadcast fit in 16 registers
+  static constexpr Index kPanelFrom = 8;  // tokens from which unpacking pays
+  static constexpr bool kPanelHoldsOffsets = true;
+
+  // Streaming factors the scale out of each block's sum, which these two cases rule out.
+  static bool can_stream(const Weight& w) {
+    return w.rounding == DType::f32 && (w.group % kBlock == 0 || w.group >= w.k);
+  }
+
+  struct Token {
+    float* values;
+    float* sums;  // one per block, for weight offsets
+
+    Token() = default;
+    Token(Byte* p, Index blocks)
+        : values(reinterpret_cast<float*>(p)), sums(values + blocks * kBlock) {}
+
+    static Index bytes(Index blocks) { return blocks * (kBlock + 1) * sizeof(float); }
+  };
+
+  static void prepare(const Weight& w, const float* x, const float*, Byte* out) {
+    Index blocks = padded_blocks(w);
+    Token token(out, blocks);
+    std::copy_n(x, blocks * kBlock, token.values);
+    for (Index b = 0; w.offset.data && b < blocks; ++b) {
+      Floats sum = simd::splat(0);
+      for (Index i = 0; i < kBlock; i += kLanes, x += kLanes) sum = simd::add(sum, simd::load(x));
+      token.sums[b] = simd::reduce<simd::add>(sum);
+    }
+  }
+
+  // Adds the span that starts at block b; the lanes of the result add up to the dot product.
+  static QMOE_INLINE Floats dot_span(const Byte* w, const float* scales, const Token& x, Index b,
+                                     Floats sum) {
+    using namespace simd;
+    const float* values = x.values + b * kBlock;
+    Floats span = splat(0);
+    QMOE_UNROLL for (int block = 0; block < kLanes; ++block) {
+      Floats dot = splat(0);
+      QMOE_UNROLL for (int i = 0; i < kBlock / kLanes; ++i) {
+        Index at = block * kBlock + i * kLanes;
+        dot = simd::fma(Format::decode(w + bytes_of<Format>(at)), load(values + at), dot);
+      }
+      span = simd::fma(dot, splat(scales[b + block]), span);
+    }
+    return add(sum, span);
+  }
+
+  // A panel is [channel][kPanel rows] of W, then room for kLanes rows on their way into it.
+  static Index panel_floats(Index blocks) { return blocks * kBlock * (kPanel + kLanes); }
+
+  static void pack(const Strip<Format>& strip, float* panel) {
+    Index width = round_up(strip.weight.k, kLanes);
+    float* rows = panel + width * kPanel;
+    for (Index first = 0; first < kPanel; first += kLanes) {
+      for (int r = 0; r < kLanes; ++r) {
+        dequantize_row(strip.weight, strip.row(first + r), rows + r * width);
+      }
+      transpose_rows(rows, width, panel + first);
+    }
+  }
+
+  template <int Tokens>
+  static void tile(const Strip<Format>& strip, const float* panel, const Token* x, float* y,
+                   Index stride) {
+    const float* rows[Tokens];
+    QMOE_UNROLL for (int t = 0; t < Tokens; ++t) rows[t] = x[t].values;
+    Floats totals[Tokens][kPanelVectors] = {};
+    outer_products(panel, kPanel, rows, 1, strip.weight.k, totals);
+    store_tile(totals, y, stride);
+  }
+};
+
+}  // namespace qmoe

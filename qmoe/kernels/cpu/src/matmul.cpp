@@ -1,0 +1,155 @@
+// A few tokens stream the weights straight from memory, which is all that bounds them. Many tokens
+// first unpack a strip into a panel with one weight row per lane, so a tile needs no horizontal
+// sum.
+#include "matmul.h"
+
+#include "math_float.h"
+#include "math_integer.h"
+
+namespace qmoe {
+namespace {
+
+constexpr Index kCacheLine = 64;
+constexpr Index kPrefetchBytes = 2048;
+
+template <class Math>
+using StripOf = Strip<typename Math::Format>;
+
+template <class Math>
+void stream(const StripOf<Math>& strip, const typename Math::Token x, float* y) {
+  constexpr Index kSpanBytes = bytes_of<typename Math::Format>(kSpan);
+  Index whole = strip.row_bytes / kSpanBytes * kLanes, rest = strip.row_bytes % kSpanBytes;
+  for (Index first = 0; first < kPanel; first += kLanes) {
+    Floats dots[kLanes];
+    for (int r = 0; r < kLanes; ++r) {
+      const Byte* w = strip.codes(first + r);
+      const float* scales = strip.scales(first + r);
+      Floats sum = simd::splat(0);
+      for (Index b = 0; b < whole; b += kLanes, w += kSpanBytes) {
+        QMOE_UNROLL for (Index line = 0; line < kSpanBytes; line += kCacheLine) {
+          simd::prefetch(w, kPrefetchBytes + line);
+        }
+        sum = Math::dot_span(w, scales, x, b, sum);
+      }
+      if (rest) {
+        Byte tail[kSpanBytes] = {};
+        std::memcpy(tail, w, rest);
+        sum = Math::dot_span(tail, scales, x, whole, sum);
+      }
+      dots[r] = sum;
+    }
+    simd::store(y + first, simd::reduce_each<simd::add>(dots));
+  }
+}
+
+// Runs the tile of the right height for the `count` tokens at x.
+template <class Math, int Tokens = Math::kTile>
+void tile(const StripOf<Math>& strip, const float* panel, const typename Math::Token* x,
+          Index count, float* y, Index stride) {
+  if constexpr (Tokens > 1) {
+    if (count < Tokens) return tile<Math, Tokens - 1>(strip, panel, x, count, y, stride);
+  }
+  Math::template tile<Tokens>(strip, panel, x, y, stride);
+}
+
+template <class Math>
+void tiles(const StripOf<Math>& strip, const float* panel, const typename Math::Token* x,
+           Index count, float* y, Index stride) {
+  // The next strip is fetched a share per tile, so that memory works while the tiles do.
+  const Byte* next = strip.codes(kPanel - 1) + strip.row_bytes;
+  Index share = ceil_div(kPanel * strip.row_bytes, ceil_div(count, Math::kTile)), fetched = 0;
+  for (Index t = 0, due = share; t < count; t += Math::kTile, due += share) {
+    for (; fetched < due; fetched += kCacheLine) simd::prefetch(next, fetched);
+    tile<Math>(strip, panel, x + t, count - t, y + t * stride, stride);
+  }
+}
+
+// Offsets stay out of the inner loops: each block adds offset * scale * (its activations' sum).
+template <class Format>
+void add_offsets(const Strip<Format>& strip, const float* sums, float* y) {
+  for (Index first = 0; first < kPanel; first += kLanes) {
+    Floats dots[kLanes] = {};
+    for (Index b = 0; b < strip.blocks; b += kLanes) {
+      QMOE_UNROLL for (int r = 0; r < kLanes; ++r) {
+        dots[r] = simd::fma(simd::load(strip.shifts(first + r) + b), simd::load(sums + b), dots[r]);
+      }
+    }
+    simd::store(y + first, simd::add(simd::load(y + first), simd::reduce_each<simd::add>(dots)));
+  }
+}
+
+template <class Math>
+void multiply_with(const Weight& w, Index row, Index columns, Byte* const* tokens, Index count,
+                   float* y, Index stride) {
+  StripOf<Math> strip(w);
+  typename Math::Token x[kTokenChunk];
+  for (Index t = 0; t < count; ++t) x[t] = {tokens[t], strip.blocks};
+
+  thread_local Scratch<float> scratch;
+  bool streams = count < Math::kPanelFrom && Math::can_stream(w);
+  bool factors_scales = streams || !Math::kPanelHoldsOffsets;
+  float* panel = streams ? nullptr : scratch.get(Math::panel_floats(strip.blocks));
+
+  for (Index j = 0; j < columns; j += kPanel) {
+    strip.move_to(row + j, std::min(kPanel, columns - j));
+    if (factors_scales) strip.load_scales();
+    if (streams) {
+      for (Index t = 0; t < count; ++t) stream<Math>(strip, x[t], y + t * stride + j);
+    } else {
+      Math::pack(strip, panel);
+      tiles<Math>(strip, panel, x, count, y + j, stride);
+    }
+    if (factors_scales && w.offset.data) {
+      for (Index t = 0; t < count; ++t) add_offsets(strip, x[t].sums, y + t * stride + j);
+    }
+  }
+}
+
+}  // namespace
+
+template <class Math>
+void Matmul::use() {
+  token_bytes_ = round_up(Math::Token::bytes(padded_blocks(weight_)), kCacheLine);
+  prepare_ = Math::prepare;
+  multiply_ = multiply_with<Math>;
+}
+
+Matmul::Matmul(const Weight& weight) : weight_(weight) {
+  if (weight.activations == Activations::floating) {
+    with_format(weight.codes.dtype, [this](auto format) { use<FloatMath<decltype(format)>>(); });
+  } else if (weight.codes.dtype == DType::int4) {
+    use<IntegerMath<Int4>>();
+  } else {
+    use<IntegerMath<Int8>>();
+  }
+}
+
+void Matmul::prepare(Array x, Array x_scale, Index first, Index count, Byte* tokens) const {
+  Index k = weight_.k, padded = round_up(k, kSpan);
+  for_each_row(count, padded, [&](Index i, float* row) {
+    read(x, (first + i) * k, k, row, padded);
+    float scale = x_scale.data ? read_one(x_scale, first + i) : 0;
+    prepare_(weight_, row, x_scale.data ? &scale : nullptr, tokens + i * token_bytes_);
+  });
+}
+
+Index columns_per_task(Index columns, Index batches) {
+  constexpr Index kTasksPerThread = 4, kWidest = 256;
+  Index splits = ceil_div(kTasksPerThread * thread_count(), std::max<Index>(batches, 1));
+  return std::min(round_up(ceil_div(columns, splits), kPanel), kWidest);
+}
+
+std::vector<Batch> batches_of(const std::vector<Index>& ends, Index first, Index last) {
+  std::vector<Batch> batches;
+  for (Index group = 0; group < Index(ends.size()); ++group) {
+    Index end = std::min(ends[group], last);
+    while (first < end) {
+      Index count = ceil_div(end - first, ceil_div(end - first, kTokenChunk));
+      batches.push_back({group, first, count});
+      first += count;
+    }
+  }
+  return batches;
+}
+
+}  // namespace qmoe

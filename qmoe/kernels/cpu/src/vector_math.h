@@ -1,0 +1,106 @@
+// Float arithmetic that several kernels share. Lengths are multiples of kLanes.
+#pragma once
+
+#include <limits>
+
+#include "formats.h"
+
+namespace qmoe {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr int kPanelVectors = 2;
+constexpr Index kPanel = kPanelVectors * kLanes;  // rows that a tile keeps across its lanes
+
+// e^x = 2^n e^r with |r| <= ln(2) / 2, where the Taylor series to r^7 is good to 1e-8.
+QMOE_INLINE Floats exponential(Floats x) {
+  using namespace simd;
+  x = min(splat(89), max(splat(-88), x));
+  Floats n = simd::round(mul(x, splat(1.44269504f)));
+  // ln 2 in two parts, the first with few enough bits that n times it is exact.
+  Floats r = simd::fma(n, splat(-1.42860682e-6f), simd::fma(n, splat(-0.693145752f), x));
+  Floats series = splat(1.0f / 5040);
+  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    series = simd::fma(series, r, splat(term));
+  }
+  return mul(series, power_of_two(n));
+}
+
+// out = silu(gate) * up
+inline void swiglu(const float* gate, const float* up, Index count, float* out) {
+  using namespace simd;
+  for (Index i = 0; i < count; i += kLanes) {
+    Floats g = load(gate + i);
+    Floats silu = simd::div(g, add(splat(1), exponential(sub(splat(0), g))));
+    store(out + i, mul(silu, load(up + i)));
+  }
+}
+
+// Lane by lane, so the caller still has to reduce it. NaN wins.
+QMOE_INLINE Floats largest_magnitudes(const float* x, Index count) {
+  Floats largest = simd::splat(0);
+  for (Index i = 0; i < count; i += kLanes) {
+    largest = simd::max_magnitude(largest, simd::abs(simd::load(x + i)));
+  }
+  return largest;
+}
+
+inline float largest_magnitude(const float* x, Index count) {
+  return simd::reduce<simd::max_magnitude>(largest_magnitudes(x, count));
+}
+
+// Dynamic int8 quantization for a largest magnitude in each lane. Values too small to scale up get
+// zero codes and a scale of 1; NaN or infinity gets zero codes and a NaN scale.
+struct Int8Scales {
+  float multiplier[kLanes], scale[kLanes];
+
+  explicit Int8Scales(Floats largest) {
+    using namespace simd;
+    Floats ratio = simd::div(splat(127), largest), infinity = splat(kInfinity);
+    Floats step = if_less(ratio, infinity, simd::div(largest, splat(127)), splat(1));
+    store(multiplier, if_less(ratio, infinity, ratio, splat(0)));
+    store(scale, if_less(largest, infinity, step, splat(std::numeric_limits<float>::quiet_NaN())));
+  }
+
+  Floats codes(const float* x, int lane) const {
+    if (multiplier[lane] == 0) return simd::splat(0);
+    return simd::round(simd::mul(simd::load(x), simd::splat(multiplier[lane])));
+  }
+};
+
+// Turns kLanes rows of `width` floats into kLanes lanes of a panel: to[i * kPanel + r] = row r[i].
+inline void transpose_rows(const float* rows, Index width, float* to) {
+  for (Index i = 0; i < width; i += kLanes) {
+    Floats v[kLanes];
+    QMOE_UNROLL for (int r = 0; r < kLanes; ++r) v[r] = simd::load(rows + r * width + i);
+    simd::transpose(v);
+    QMOE_UNROLL for (int r = 0; r < kLanes; ++r) simd::store(to + (i + r) * kPanel, v[r]);
+  }
+}
+
+// The float tile: sums[r][v] += the sum over i < depth of rows[r][i * step] * panel[i * stride][v].
+template <int Rows, int Vectors>
+QMOE_INLINE void outer_products(const float* panel, Index stride, const float* const* rows,
+                                Index step, Index depth, Floats (&sums)[Rows][Vectors]) {
+  for (Index i = 0; i < depth; ++i) {
+    Floats w[Vectors];
+    QMOE_UNROLL for (int v = 0; v < Vectors; ++v) {
+      w[v] = simd::load(panel + i * stride + v * kLanes);
+    }
+    QMOE_UNROLL for (int r = 0; r < Rows; ++r) {
+      Floats x = simd::splat(rows[r][i * step]);
+      QMOE_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = simd::fma(w[v], x, sums[r][v]);
+    }
+  }
+}
+
+// Stores a tile's sums as rows that lie `stride` floats apart.
+template <int Rows, int Vectors>
+QMOE_INLINE void store_tile(const Floats (&sums)[Rows][Vectors], float* to, Index stride) {
+  QMOE_UNROLL for (int r = 0; r < Rows; ++r) {
+    QMOE_UNROLL for (int v = 0; v < Vectors; ++v) {
+      simd::store(to + r * stride + v * kLanes, sums[r][v]);
+    }
+  }
+}
+
+}  // namespace qmoe

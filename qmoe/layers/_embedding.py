@@ -1,0 +1,69 @@
+"""A quantized embedding table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qmoe import functional
+from qmoe.formats._rounding import quantize_weight
+from qmoe.formats._scheme import Scheme
+from qmoe.formats._weight import Device, QuantWeight
+from qmoe.functional._checks import check_positive
+from qmoe.layers._base import QuantModule
+from qmoe.layers._linear import LinearWeightQuant
+
+
+class QuantEmbedding(QuantModule):
+    """An `nn.Embedding` whose table stays quantized, and can serve as the output head too.
+
+    Attributes:
+        dtype: of the vectors it returns. It follows ``.to(dtype)``.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        *,
+        scheme: str | Scheme = "w8a8",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_positive(num_embeddings=num_embeddings, embedding_dim=embedding_dim)
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.dtype = dtype or torch.get_default_dtype()
+        self._set_weight(QuantWeight.zeros((num_embeddings, embedding_dim), scheme, device))
+
+    @classmethod
+    def from_float(cls, embedding: nn.Embedding, scheme: str | Scheme = "w8a8") -> QuantEmbedding:
+        """A quantized copy of `embedding`."""
+        if not isinstance(embedding, nn.Embedding):
+            raise TypeError(f"embedding: expected an nn.Embedding, got {type(embedding).__name__}")
+        if embedding.max_norm is not None:
+            raise ValueError("embedding: expected no max_norm, which rewrites the table as it runs")
+        return cls._around(quantize_weight(embedding.weight, scheme), embedding.weight.dtype)
+
+    @classmethod
+    def _around(cls, weight: QuantWeight, dtype: torch.dtype) -> QuantEmbedding:
+        layer = cls(*weight.shape, scheme=weight.scheme, device="meta", dtype=dtype)
+        layer._set_weight(weight)
+        return layer
+
+    def tied_head(self) -> LinearWeightQuant:
+        """An output head, ``[..., H]`` -> ``[..., V]``, on this layer's own parameters."""
+        return LinearWeightQuant._around(self.quant_weight, None)
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        return functional.embedding(input_ids, self.quant_weight, dtype=self.dtype)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self.dtype = fn(self.weight.new_empty(0, dtype=self.dtype)).dtype
+        return super()._apply(fn, recurse)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}, scheme={self.scheme}"

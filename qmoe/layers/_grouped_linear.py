@@ -1,0 +1,68 @@
+"""A stack of quantized linear maps, one for each group of rows."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from qmoe import functional
+from qmoe.formats._rounding import quantize_weight
+from qmoe.formats._scheme import Scheme
+from qmoe.formats._weight import Device, QuantWeight
+from qmoe.functional._checks import FLOATS, check, check_positive, check_rank
+from qmoe.layers._base import QuantModule, copy_of, frozen
+
+
+class QuantGroupedLinear(QuantModule):
+    """``y[m] = x[m] @ W[g].T + bias[g]`` for rows sorted by group. W is ``[G, N, K]``."""
+
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        num_groups: int,
+        in_features: int,
+        out_features: int,
+        bias: bool = False,
+        *,
+        scheme: str | Scheme = "w8a8",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_positive(num_groups=num_groups, in_features=in_features, out_features=out_features)
+        self.num_groups, self.in_features, self.out_features = num_groups, in_features, out_features
+        self._set_weight(QuantWeight.zeros((num_groups, out_features, in_features), scheme, device))
+        zeros = torch.zeros(num_groups, out_features, device=device, dtype=dtype) if bias else None
+        self.register_parameter("bias", frozen(zeros))
+
+    @classmethod
+    def from_float(
+        cls, weight: Tensor, bias: Tensor | None = None, *, scheme: str | Scheme = "w8a8"
+    ) -> QuantGroupedLinear:
+        """A quantized copy of `weight`, ``[G, N, K]``, with an optional ``[G, N]`` bias."""
+        groups, n, k = check_rank("weight", weight, "G", "N", "K")
+        check("bias", bias, (groups, n), FLOATS, weight.device)
+        layer = cls(groups, k, n, scheme=scheme, device="meta")
+        layer._set_weight(quantize_weight(weight, scheme))
+        layer.bias = None if bias is None else frozen(copy_of(bias))
+        return layer
+
+    def forward(
+        self,
+        x: Tensor,
+        group_list: Tensor,
+        x_scale: Tensor | None = None,
+        *,
+        out_dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """``[M, K]`` -> ``[M, N]``. `x` is floats, or `SwiGLUQuant`'s codes and `x_scale`."""
+        return functional.grouped_linear(
+            x, self.quant_weight, group_list, self.bias, x_scale=x_scale, out_dtype=out_dtype
+        )
+
+    def extra_repr(self) -> str:
+        return (
+            f"num_groups={self.num_groups}, in_features={self.in_features}, "
+            f"out_features={self.out_features}, bias={self.bias is not None}, scheme={self.scheme}"
+        )
