@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qmoe.kernels._backend import get_backend
-from qmoe.kernels.cpu._ops import BadIndexError
+from qmoe.kernels.cpu._library import BadIndexError
 
 _LIBRARY = torch.library.Library("qmoe", "DEF")
 

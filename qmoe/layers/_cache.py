@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ class _Batch:
     size: int | None
     dtype: torch.dtype | None
     selected: list[int] | None = None
+    allocations: int = 0
 
     @property
     def rows(self) -> list[int]:
@@ -63,6 +65,7 @@ class LayerCache:
         for new, old in zip(larger, self._tensors, strict=False):
             new[:, :, :used] = old[:, :, :used]
         self._tensors = larger
+        self._batch.allocations += 1
 
     def _advance(self, length: int) -> None:
         for row in self._batch.rows:
@@ -84,6 +87,10 @@ class KVCache:
             check_dtype("dtype", dtype, FLOATS)
         self._batch = _Batch(batch_size, dtype)
         self._layers: dict[int, LayerCache] = {}
+        self._recorded_step: Any = None  # the decoder's; it points into this cache's memory
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_recorded_step": None}
 
     def __getitem__(self, layer: int) -> LayerCache:
         if layer not in self._layers:
@@ -126,6 +133,23 @@ class KVCache:
             yield
         finally:
             batch.selected = before
+
+    def _layout(self) -> tuple[list[int], int]:
+        """Changes whenever a kernel would be given other memory."""
+        return self._batch.rows, self._batch.allocations
+
+    def _starts_with_room(self, length: int) -> list[int] | None:
+        """`lengths`, if all layers agree on them and none has to grow for `length` more tokens."""
+        first, *others = self._layers.values()
+        if not first._tensors or any(layer._lengths != first._lengths for layer in others):
+            return None
+        starts = [first._lengths[row] for row in self._batch.rows]
+        room = min(layer._tensors[0].shape[2] for layer in self._layers.values())
+        return starts if max([0, *starts]) + length <= room else None
+
+    def _advance(self, length: int) -> None:
+        for layer in self._layers.values():
+            layer._advance(length)
 
     def __repr__(self) -> str:
         return f"KVCache(lengths={self.lengths}, nbytes={self.nbytes})"

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from qmoe import functional
 from qmoe.functional._checks import check_positive, check_rank
+from qmoe.functional._residual import add_scaled
 from qmoe.layers import (
     GroupedExperts,
     KVCache,
@@ -18,6 +19,7 @@ from qmoe.layers import (
     RotaryAttention,
     TopKRouter,
 )
+from qmoe.models._replay import with_replay
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,8 +76,8 @@ class DecoderLayer(nn.Module):
         )
 
     def forward(self, x: Tensor, cache: LayerCache | None = None) -> Tensor:
-        x = x.add(self.self_attn(self.input_layernorm(x), cache), alpha=self.residual_scale)
-        return x.add(self.mlp(self.post_attention_layernorm(x)), alpha=self.residual_scale)
+        x = add_scaled(x, self.self_attn(self.input_layernorm(x), cache), self.residual_scale)
+        return add_scaled(x, self.mlp(self.post_attention_layernorm(x)), self.residual_scale)
 
 
 class Decoder(nn.Module):
@@ -116,8 +118,16 @@ class Decoder(nn.Module):
         embed = self.embed_tokens
         table = embed.quant_weight if isinstance(embed, QuantEmbedding) else embed.weight
         x = functional.embedding(input_ids, table, dtype=self.dtype) * self.config.embedding_scale
-        for i, layer in enumerate(self.layers):
-            x = layer(x, None if cache is None else cache[i])
+        x = (
+            self._run_layers(x, None)
+            if cache is None
+            else with_replay(self._run_layers, self.layers, x, cache)
+        )
         x = self.norm(x[:, -1:] if last_only else x)
         logits = functional.linear(x, table) if self.lm_head is None else self.lm_head(x)
         return logits.div_(self.config.logits_divisor)
+
+    def _run_layers(self, x: Tensor, cache: KVCache | None) -> Tensor:
+        for i, layer in enumerate(self.layers):
+            x = layer(x, None if cache is None else cache[i])
+        return x

@@ -1,4 +1,4 @@
-"""Finding the compiled library, and lending it torch's thread pool."""
+"""Finding the compiled library, lending it torch's thread pool, and calling it."""
 
 import ctypes
 import functools
@@ -9,6 +9,11 @@ from pathlib import Path
 import torch
 
 _HERE = Path(__file__).parent
+_BAD_INDEX, _OUT_OF_MEMORY = 1, 2
+
+
+class BadIndexError(ValueError):
+    """A kernel found an index out of range, and wrote nothing."""
 
 
 class _UnavailableError(Exception):
@@ -46,6 +51,15 @@ def load() -> ctypes.CDLL:
     pool = ctypes.CDLL(_torch_cpu_library())
     library.qmoe_use_pool(pool.torch_parallel_for, pool.torch_get_num_threads)
     return library
+
+
+def run(kernel: str, arguments: bytes) -> None:
+    if status := getattr(load(), kernel)(arguments):
+        if status == _BAD_INDEX:
+            raise BadIndexError(f"{kernel}: an index is out of range")
+        if status == _OUT_OF_MEMORY:
+            raise MemoryError(f"{kernel}: out of memory")
+        raise RuntimeError(f"{kernel} failed")
 
 
 def _torch_cpu_library() -> str:

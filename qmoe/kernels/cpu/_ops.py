@@ -12,6 +12,7 @@ from torch import Tensor
 
 from qmoe.formats._scheme import Scheme
 from qmoe.kernels.cpu import _library as library
+from qmoe.kernels.cpu._tape import recording
 
 # A weight as ops take it: codes or floats, scale, offset, and the scheme's name or "" for floats.
 FlatWeight = tuple[Tensor, Tensor | None, Tensor | None, str]
@@ -26,29 +27,26 @@ _DTYPES = {
     torch.int64: 6,
 }
 _FLOATING, _INT8_PER_BLOCK, _INT8_PER_TOKEN = range(3)
-_BAD_INDEX, _OUT_OF_MEMORY = 1, 2
-
-
-class BadIndexError(ValueError):
-    """A kernel found an index out of range, and wrote nothing."""
 
 
 class _Call:
-    __slots__ = ("copies", "fields")
+    """A struct in the making. It starts with the arrays that the kernel only writes."""
 
-    def __init__(self, *arrays: Tensor | None) -> None:
+    __slots__ = ("fields", "outputs", "tensors")
+
+    def __init__(self, *arrays: Tensor | None, outputs: int = 1) -> None:
         self.fields: list[int] = []
-        self.copies: list[Tensor] = []  # kept alive until the kernel returns
+        self.tensors: list[Tensor] = []  # keeps contiguous copies alive too
+        self.outputs = outputs
         self.arrays(arrays)
 
     def arrays(self, tensors: Sequence[Tensor | None]) -> None:
         for tensor in tensors:
             if tensor is None:
                 self.fields += (0, 0)
-                continue
-            if not tensor.is_contiguous():
-                self.copies.append(tensor := tensor.contiguous())
-            self.fields += (tensor.data_ptr(), _DTYPES[tensor.dtype])
+            else:
+                self.tensors.append(tensor := tensor.contiguous())
+                self.fields += (tensor.data_ptr(), _DTYPES[tensor.dtype])
 
     def weight(
         self, weight: FlatWeight, k: int, coded_input: bool = False, rounding: int = 0
@@ -62,15 +60,14 @@ class _Call:
                 activations = _INT8_PER_TOKEN if scheme.per_token else _INT8_PER_BLOCK
         self.fields += (weight[0].shape[-2], k, group, activations, rounding)
 
-    def run(self, kernel: str, *sizes: int, real: float = 0.0) -> None:
+    def run(self, kernel: str, *sizes: int, real: float = 0.0, keep: object = None) -> None:
         """`real` is the closing double of the structs that have one; the others never read it."""
         packed = struct.pack(f"{len(self.fields) + len(sizes)}qd", *self.fields, *sizes, real)
-        if status := getattr(library.load(), kernel)(packed):
-            if status == _BAD_INDEX:
-                raise BadIndexError(f"{kernel}: an index is out of range")
-            if status == _OUT_OF_MEMORY:
-                raise MemoryError(f"{kernel}: out of memory")
-            raise RuntimeError(f"{kernel} failed")
+        library.run(kernel, packed)
+        if tape := recording.get():
+            tape.need(self.tensors[self.outputs :])
+            tape.give(self.tensors[: self.outputs])
+            tape.append(kernel, packed, keep)
 
 
 def linear(
@@ -103,7 +100,7 @@ def route(
     out: tuple[Tensor, Tensor], x: Tensor, weight: Tensor, top_k: int, renormalize: bool
 ) -> None:
     hidden = x.shape[-1]
-    call = _Call(*out, x)
+    call = _Call(*out, x, outputs=2)
     call.weight((weight, None, None, ""), hidden)
     call.run("qmoe_route", x.numel() // hidden, top_k, renormalize)
 
@@ -124,13 +121,17 @@ def swiglu_quant(
 ) -> None:
     codes, scale = out
     groups = 1 if ends is None else ends.shape[0]
-    call = _Call(codes, scale, x, smooth, offsets, ends)
+    call = _Call(codes, scale, x, smooth, offsets, ends, outputs=2)
     call.run("qmoe_swiglu_quant", scale.numel(), codes.shape[-1], groups, dynamic)
 
 
 def rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
     width = x.shape[-1]
     _Call(out, x, weight).run("qmoe_rms_norm", x.numel() // width, width, real=eps)
+
+
+def add_scaled(out: Tensor, x: Tensor, y: Tensor, alpha: float) -> None:
+    _Call(out, x, y).run("qmoe_add_scaled", x.numel(), real=alpha)
 
 
 def attention(
@@ -148,7 +149,11 @@ def attention(
     batch, length, heads, dim = q.shape
     count, kv_heads, capacity, _ = keys.shape
     call = _Call(out, q, k, v, keys, values, frequencies)
-    lists = array("q", slots), array("q", starts)  # a tenth of the cost of two tensors
+    lists = [array("q", slots), array("q", starts)]  # a tenth of the cost of two tensors
+    if tape := recording.get():
+        tape.give((keys, values, frequencies))
+        lists[1] = tape.share_starts(lists[1])
     for indices in lists:
         call.fields += (indices.buffer_info()[0], _DTYPES[torch.int64])
-    call.run("qmoe_attention", batch, length, heads, kv_heads, dim, count, capacity, real=scale)
+    sizes = batch, length, heads, kv_heads, dim, count, capacity
+    call.run("qmoe_attention", *sizes, real=scale, keep=lists)

@@ -86,6 +86,12 @@ struct NormArgs {
   double eps;
 };
 
+struct AddArgs {
+  Array out, x, y;  // [count]: out = x + alpha * y
+  Index count;
+  double alpha;
+};
+
 struct AttentionArgs {
   Array out, q;        // [batch, length, heads, dim]
   Array k, v;          // [batch, length, kv_heads, dim]
@@ -96,6 +102,12 @@ struct AttentionArgs {
   double scale;
 };
 
+// qmoe_replay takes an Index, then that many of these.
+struct Call {
+  Status (*kernel)(const void*);
+  const void* args;
+};
+
 // torch's stable C functions torch_parallel_for and torch_get_num_threads.
 using ParallelFor = std::int32_t (*)(Index, Index, Index, void (*)(Index, Index, void*), void*);
 using ThreadCount = std::int32_t (*)(std::uint32_t*);
@@ -103,12 +115,16 @@ using ThreadCount = std::int32_t (*)(std::uint32_t*);
 QMOE_EXPORT std::uint32_t qmoe_api_checksum();
 QMOE_EXPORT void qmoe_use_pool(ParallelFor, ThreadCount);
 
-QMOE_EXPORT Status qmoe_linear(const LinearArgs*);
-QMOE_EXPORT Status qmoe_experts(const ExpertsArgs*);
-QMOE_EXPORT Status qmoe_route(const RouteArgs*);
-QMOE_EXPORT Status qmoe_embedding(const EmbeddingArgs*);
-QMOE_EXPORT Status qmoe_swiglu_quant(const SwigluArgs*);
-QMOE_EXPORT Status qmoe_rms_norm(const NormArgs*);
-QMOE_EXPORT Status qmoe_attention(const AttentionArgs*);
+// Each takes the struct of its name.
+QMOE_EXPORT Status qmoe_linear(const void*);
+QMOE_EXPORT Status qmoe_experts(const void*);
+QMOE_EXPORT Status qmoe_route(const void*);
+QMOE_EXPORT Status qmoe_embedding(const void*);
+QMOE_EXPORT Status qmoe_swiglu_quant(const void*);
+QMOE_EXPORT Status qmoe_rms_norm(const void*);
+QMOE_EXPORT Status qmoe_add_scaled(const void*);
+QMOE_EXPORT Status qmoe_attention(const void*);
+
+QMOE_EXPORT Status qmoe_replay(const void*);
 
 }  // namespace qmoe

@@ -280,6 +280,6 @@ void attention(const AttentionArgs& args) { Attention(args).run(); }
 
 }  // namespace
 
-Status qmoe_attention(const AttentionArgs* args) { return guarded(attention, args); }
+Status qmoe_attention(const void* args) { return guarded(attention, args); }
 
 }  // namespace qmoe

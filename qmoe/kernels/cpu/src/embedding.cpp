@@ -17,6 +17,6 @@ void embedding(const EmbeddingArgs& a) {
 
 }  // namespace
 
-Status qmoe_embedding(const EmbeddingArgs* args) { return guarded(embedding, args); }
+Status qmoe_embedding(const void* args) { return guarded(embedding, args); }
 
 }  // namespace qmoe

@@ -127,6 +127,6 @@ void experts(const ExpertsArgs& a) {
 
 }  // namespace
 
-Status qmoe_experts(const ExpertsArgs* args) { return guarded(experts, args); }
+Status qmoe_experts(const void* args) { return guarded(experts, args); }
 
 }  // namespace qmoe

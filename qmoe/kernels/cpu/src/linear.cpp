@@ -52,6 +52,6 @@ void linear(const LinearArgs& a) {
   });
 }
 
-Status qmoe_linear(const LinearArgs* args) { return guarded(linear, args); }
+Status qmoe_linear(const void* args) { return guarded(linear, args); }
 
 }  // namespace qmoe

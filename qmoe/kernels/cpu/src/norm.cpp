@@ -27,6 +27,6 @@ void rms_norm(const NormArgs& a) {
 
 }  // namespace
 
-Status qmoe_rms_norm(const NormArgs* args) { return guarded(rms_norm, args); }
+Status qmoe_rms_norm(const void* args) { return guarded(rms_norm, args); }
 
 }  // namespace qmoe

@@ -43,6 +43,6 @@ void route(const RouteArgs& a) {
 
 }  // namespace
 
-Status qmoe_route(const RouteArgs* args) { return guarded(route, args); }
+Status qmoe_route(const void* args) { return guarded(route, args); }
 
 }  // namespace qmoe

@@ -48,6 +48,18 @@ void run_on_pool(Index tasks, void (*run)(const void*, Index), const void* conte
   if (queue.error) std::rethrow_exception(queue.error);
 }
 
+Status qmoe_replay(const void* packed) {
+  Index count;
+  std::memcpy(&count, packed, sizeof count);
+  const char* calls = static_cast<const char*>(packed) + sizeof count;
+  for (Index i = 0; i < count; ++i) {
+    Call call;
+    std::memcpy(&call, calls + i * sizeof call, sizeof call);
+    if (Status status = call.kernel(call.args); status != Status::ok) return status;
+  }
+  return Status::ok;
+}
+
 std::uint32_t qmoe_api_checksum() { return QMOE_API_CHECKSUM; }
 
 void qmoe_use_pool(ParallelFor run, ThreadCount size) {

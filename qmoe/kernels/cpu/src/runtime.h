@@ -17,9 +17,9 @@ struct BadIndex {};
 
 // Runs a kernel on the struct that Python packed, which may be unaligned.
 template <class Args>
-Status guarded(void (*kernel)(const Args&), const Args* packed) {
+Status guarded(void (*kernel)(const Args&), const void* packed) {
   Args args;
-  std::memcpy(&args, static_cast<const void*>(packed), sizeof args);
+  std::memcpy(&args, packed, sizeof args);
   try {
     kernel(args);
     return Status::ok;

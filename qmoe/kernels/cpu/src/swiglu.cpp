@@ -47,6 +47,6 @@ void swiglu_quant(const SwigluArgs& a) {
 
 }  // namespace
 
-Status qmoe_swiglu_quant(const SwigluArgs* args) { return guarded(swiglu_quant, args); }
+Status qmoe_swiglu_quant(const void* args) { return guarded(swiglu_quant, args); }
 
 }  // namespace qmoe
