@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qmoe.formats._memory import advise_huge_pages
 from qmoe.formats._packing import unpack_int4
 from qmoe.formats._scheme import Scheme
 
@@ -34,9 +35,8 @@ class QuantWeight(NamedTuple):
         scheme = Scheme.parse(scheme)
         *rows, k = shape
         dtype, width, groups = layout(scheme, k)
-        codes = torch.full(
-            (*rows, width), 0x88 if scheme.bits == 4 else 0, dtype=dtype, device=device
-        )
+        codes = advise_huge_pages(torch.empty((*rows, width), dtype=dtype, device=device))
+        codes.fill_(0x88 if scheme.bits == 4 else 0)
         scale = torch.ones((*rows, groups), dtype=scheme.scale_dtype, device=device)
         return QuantWeight(
             codes, scale, torch.zeros_like(scale) if scheme.offsets else None, scheme, k

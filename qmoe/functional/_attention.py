@@ -49,7 +49,7 @@ def cached_rotary_attention(
     """
     slots = list(range(len(starts)) if slots is None else slots)
     rest = key_cache, value_cache, slots, list(starts), rope_theta, scale
-    if not torch.is_grad_enabled():
+    if not (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)):
         return _cached_op(q, k, v, *rest)
     out = _cached_op(q.detach(), k.detach(), v.detach(), *rest)
     # A compiler traces the backward pass in advance, so there it cannot be one that raises.

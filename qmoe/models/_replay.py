@@ -7,7 +7,6 @@ The kernels read the parameters in place, so a change of their values needs no n
 
 import operator
 from collections.abc import Callable
-from itertools import chain
 from typing import Any
 
 import torch
@@ -19,6 +18,8 @@ from qmoe.kernels.cpu._tape import Tape
 from qmoe.layers import KVCache
 
 Run = Callable[[Tensor, KVCache], Tensor]
+
+_BOOKKEEPING = frozenset(vars(nn.Module()))  # attributes that every module has
 
 
 def with_replay(run: Run, layers: nn.Module, x: Tensor, cache: KVCache) -> Tensor:
@@ -34,13 +35,8 @@ def with_replay(run: Run, layers: nn.Module, x: Tensor, cache: KVCache) -> Tenso
         return run(x, cache)
     step: _Step | None = cache._recorded_step
     if step is None or not step.fits(layers, x, cache):
-        cache._recorded_step = None
-        step = _Step(layers, x)
-        recorded = step.record(x, cache, run)
-        cache._recorded_step = step
-        return recorded
-    y = step.replay(x, cache)
-    return run(x, cache) if y is None else y
+        step = cache._recorded_step = _Step(layers, x, cache)
+    return step.run(run, x, cache)
 
 
 class _Fingerprint:
@@ -49,56 +45,40 @@ class _Fingerprint:
     def __init__(self, root: nn.Module) -> None:
         modules = list(root.modules())
         self.root, self.parameters = root, list(root.parameters())
-        self.hooks = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
-        self.hooks += [h for m in modules for h in (m._forward_hooks, m._forward_pre_hooks)]
-        # Code that is not qmoe's may have effects that a replay would drop.
-        self.plain = all(
+        self._hooks = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
+        self._hooks += [h for m in modules for h in (m._forward_hooks, m._forward_pre_hooks)]
+        self._all_ours = all(
             (type(m) is nn.ModuleList or type(m).__module__.startswith("qmoe."))
             and "forward" not in vars(m)
             for m in modules
         )
         self._dicts: list[Any] = [d for m in modules for d in (vars(m), m._modules, m._parameters)]
-        self._values, self._memory = self._read_values(), self._read_memory()
+        entries = [(d, key) for d in self._dicts for key in d if key not in _BOOKKEEPING]
+        self._owners, self._keys = zip(*entries, strict=True)
+        self._values, self._facts = [d[key] for d, key in entries], self._read_facts()
 
-    def _read_values(self) -> list[object]:
-        return list(chain.from_iterable(map(dict.values, self._dicts)))
-
-    def _read_memory(self) -> list[object]:
-        """What assigning to a parameter's ``.data`` can change."""
+    # These run at every step, so they leave the looping to map().
+    def _read_facts(self) -> list[list[object]]:
+        """How many entries there are, and what assigning to a parameter's ``.data`` can change."""
         facts = Tensor.data_ptr, Tensor.numel, Tensor.is_contiguous
-        return [list(map(fact, self.parameters)) for fact in facts]
+        return [list(map(len, self._dicts)), *(list(map(f, self.parameters)) for f in facts)]
 
     def unchanged(self) -> bool:
-        values = self._read_values()
-        return (
-            len(values) == len(self._values)
-            and all(map(operator.is_, values, self._values))
-            and self._read_memory() == self._memory
-        )
+        values = map(dict.get, self._owners, self._keys)
+        return all(map(operator.is_, values, self._values)) and self._read_facts() == self._facts
+
+    def needs_python(self) -> bool:
+        """Whether a replay would drop something: a hook, a user's module, or the autograd graph."""
+        wants_grad = torch.is_grad_enabled() and any(p.requires_grad for p in self.parameters)
+        return wants_grad or not self._all_ours or any(self._hooks)
 
 
 class _Step:
-    def __init__(self, layers: nn.Module, x: Tensor) -> None:
-        self.model = _Fingerprint(layers)
+    def __init__(self, layers: nn.Module, x: Tensor, cache: KVCache) -> None:
+        self.model, self.layout = _Fingerprint(layers), cache._layout()
         self.tape: Tape | None = None
         with torch.inference_mode(False):  # so that it can be written to in either mode
             self.x = self.y = x.new_empty(x.shape)
-
-    def _unobserved(self) -> bool:
-        wants_grad = torch.is_grad_enabled() and any(p.requires_grad for p in self.model.parameters)
-        return self.model.plain and not any(self.model.hooks) and not wants_grad
-
-    def record(self, x: Tensor, cache: KVCache, run: Run) -> Tensor:
-        self.layout = cache._layout()
-        if not self._unobserved():
-            return run(x, cache)
-        tape = Tape(cache.lengths or [0] * len(x))
-        with tape.record([self.x.copy_(x), *self.model.parameters]):
-            self.y = run(self.x, cache)
-        tape.need([self.y])
-        self.tape = tape if tape.complete else None
-        self.layout = cache._layout()
-        return self.y.clone()
 
     def fits(self, layers: nn.Module, x: Tensor, cache: KVCache) -> bool:
         return (
@@ -108,12 +88,19 @@ class _Step:
             and self.model.unchanged()
         )
 
-    def replay(self, x: Tensor, cache: KVCache) -> Tensor | None:
-        """None if this step has to run in Python after all."""
-        starts = cache._starts_with_room(1)
-        if self.tape is None or starts is None or not self._unobserved():
-            return None
+    def run(self, run: Run, x: Tensor, cache: KVCache) -> Tensor:
+        if self.model.needs_python():
+            return run(x, cache)
         self.x.copy_(x)
-        self.tape.play(starts)
-        cache._advance(1)
+        if self.tape is None:
+            tape = Tape(cache.lengths or [0] * len(x))
+            with tape.record([self.x, *self.model.parameters]):
+                self.y = run(self.x, cache)
+            tape.need([self.y])
+            self.tape, self.layout = tape, cache._layout()
+        elif self.tape.complete and (starts := cache._starts_with_room(1)):
+            self.tape.play(starts)
+            cache._advance(1)
+        else:
+            return run(x, cache)
         return self.y.clone()

@@ -52,7 +52,10 @@ struct Int8 {
   static constexpr int kBias = 0, kSteps = 16;
   static void store_codes(Code* x, Floats a) { simd::store_int16(x, a); }
   static void arrange(Code*) {}
-  static Floats block_dots(const Byte* w, const Code* x) { return simd::block_dots_int8(w, x); }
+  template <int Rows>
+  static QMOE_INLINE void block_dots(const Byte* const* w, const Code* x, Floats (&dots)[Rows]) {
+    QMOE_UNROLL for (int r = 0; r < Rows; ++r) dots[r] = simd::block_dots_int8(w[r], x);
+  }
 
   // read() takes kReadBytes of a row as kLanes words; unpack() makes each into kVectorsPerWord.
   static constexpr int kReadBytes = 2 * kLanes, kVectorsPerWord = 1;
@@ -74,7 +77,10 @@ struct Int4 {
   static void arrange(Code* x) {
     for (Index i = 0; i < kSpan; i += 64) simd::split_even_odd(x + i);
   }
-  static Floats block_dots(const Byte* w, const Code* x) { return simd::block_dots_nibbles(w, x); }
+  template <int Rows>
+  static QMOE_INLINE void block_dots(const Byte* const* w, const Code* x, Floats (&dots)[Rows]) {
+    simd::block_dots_nibbles(w, x, dots);
+  }
 
   static constexpr int kReadBytes = 4 * kLanes, kVectorsPerWord = 2;
   static Ints read(const Byte* w) { return simd::load_ints(w); }

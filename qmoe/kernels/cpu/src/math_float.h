@@ -41,21 +41,24 @@ struct FloatMath {
     }
   }
 
-  // Adds the span that starts at block b; the lanes of the result add up to the dot product.
-  static QMOE_INLINE Floats dot_span(const Byte* w, const float* scales, const Token& x, Index b,
-                                     Floats sum) {
+  // As IntegerMath::dot_span.
+  template <int Rows>
+  static QMOE_INLINE void dot_span(const Byte* const* w, const float* scales, Index blocks,
+                                   const Token& x, Index b, Floats (&sums)[Rows]) {
     using namespace simd;
-    const float* values = x.values + b * kBlock;
-    Floats span = splat(0);
-    QMOE_UNROLL for (int block = 0; block < kLanes; ++block) {
-      Floats dot = splat(0);
-      QMOE_UNROLL for (int i = 0; i < kBlock / kLanes; ++i) {
-        Index at = block * kBlock + i * kLanes;
-        dot = simd::fma(Format::decode(w + bytes_of<Format>(at)), load(values + at), dot);
+    for (Index block = 0; block < kLanes; ++block) {
+      Floats dots[Rows] = {};
+      QMOE_UNROLL for (Index i = 0; i < kBlock; i += kLanes) {
+        Floats values = load(x.values + (b + block) * kBlock + i);
+        Index at = block * bytes_of<Format>(kBlock) + bytes_of<Format>(i);
+        QMOE_UNROLL for (int r = 0; r < Rows; ++r) {
+          dots[r] = simd::fma(Format::decode(w[r] + at), values, dots[r]);
+        }
       }
-      span = simd::fma(dot, splat(scales[b + block]), span);
+      QMOE_UNROLL for (int r = 0; r < Rows; ++r) {
+        sums[r] = simd::fma(dots[r], splat(scales[r * blocks + b + block]), sums[r]);
+      }
     }
-    return add(sum, span);
   }
 
   // A panel is [channel][kPanel rows] of W, then room for kLanes rows on their way into it.

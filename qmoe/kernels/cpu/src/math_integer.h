@@ -65,13 +65,19 @@ struct IntegerMath {
     }
   }
 
-  // Adds the span that starts at block b; the lanes of the result add up to the dot product.
-  static QMOE_INLINE Floats dot_span(const Byte* w, const float* scales, const Token& x, Index b,
-                                     Floats sum) {
+  // Adds the span that starts at block b of some rows, whose scales lie `blocks` apart. The lanes
+  // of a row's sum add up to its dot product.
+  template <int Rows>
+  static QMOE_INLINE void dot_span(const Byte* const* w, const float* scales, Index blocks,
+                                   const Token& x, Index b, Floats (&sums)[Rows]) {
     using namespace simd;
-    Floats dots = Format::block_dots(w, x.codes + b * kBlock);
-    if constexpr (Format::kBias) dots = add(dots, load(x.unbias + b));
-    return simd::fma(dots, mul(load(scales + b), load(x.scales + b)), sum);
+    Floats dots[Rows];
+    Format::block_dots(w, x.codes + b * kBlock, dots);
+    QMOE_UNROLL for (int r = 0; r < Rows; ++r) {
+      if constexpr (Format::kBias) dots[r] = add(dots[r], load(x.unbias + b));
+      Floats scale = mul(load(scales + r * blocks + b), load(x.scales + b));
+      sums[r] = simd::fma(dots[r], scale, sums[r]);
+    }
   }
 
   // A panel is [block][step][kPanel rows] words of weights, then [block][kPanel rows] scales.

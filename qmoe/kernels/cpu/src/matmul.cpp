@@ -9,8 +9,11 @@
 namespace qmoe {
 namespace {
 
-constexpr Index kCacheLine = 64;
-constexpr Index kPrefetchBytes = 2048;
+using simd::kCacheLine;
+
+// Both were tuned on Granite's decode step on a Zen 3: a nearer prefetch arrives late, and a longer
+// step issues its prefetches in bursts that stall.
+constexpr Index kPrefetchBytes = 2048, kStepBytes = 256;
 
 template <class Math>
 using StripOf = Strip<typename Math::Format>;
@@ -18,28 +21,34 @@ using StripOf = Strip<typename Math::Format>;
 template <class Math>
 void stream(const StripOf<Math>& strip, const typename Math::Token x, float* y) {
   constexpr Index kSpanBytes = bytes_of<typename Math::Format>(kSpan);
+  constexpr int kRows = std::max<int>(1, kStepBytes / kSpanBytes);
   Index whole = strip.row_bytes / kSpanBytes * kLanes, rest = strip.row_bytes % kSpanBytes;
-  for (Index first = 0; first < kPanel; first += kLanes) {
-    Floats dots[kLanes];
-    for (int r = 0; r < kLanes; ++r) {
-      const Byte* w = strip.codes(first + r);
-      const float* scales = strip.scales(first + r);
-      Floats sum = simd::splat(0);
-      for (Index b = 0; b < whole; b += kLanes, w += kSpanBytes) {
-        QMOE_UNROLL for (Index line = 0; line < kSpanBytes; line += kCacheLine) {
-          simd::prefetch(w, kPrefetchBytes + line);
-        }
-        sum = Math::dot_span(w, scales, x, b, sum);
+  Floats dots[kPanelVectors][kLanes];
+  for (Index first = 0; first < kPanel; first += kRows) {
+    const Byte* w[kRows];
+    QMOE_UNROLL for (int r = 0; r < kRows; ++r) w[r] = strip.codes(first + r);
+    const Byte* start = w[0];
+    const float* scales = strip.scales(first);
+    Floats sums[kRows] = {};
+    // The rows are read side by side, but the prefetches run straight on through memory.
+    for (Index b = 0, ahead = kPrefetchBytes; b < whole; b += kLanes) {
+      QMOE_UNROLL for (Index line = 0; line < kRows * kSpanBytes; line += kCacheLine) {
+        simd::prefetch(start, ahead + line);
       }
-      if (rest) {
-        Byte tail[kSpanBytes] = {};
-        std::memcpy(tail, w, rest);
-        sum = Math::dot_span(tail, scales, x, whole, sum);
-      }
-      dots[r] = sum;
+      ahead += kRows * kSpanBytes;
+      Math::dot_span(w, scales, strip.blocks, x, b, sums);
+      QMOE_UNROLL for (int r = 0; r < kRows; ++r) w[r] += kSpanBytes;
     }
-    simd::store(y + first, simd::reduce_each<simd::add>(dots));
+    if (rest) {
+      Byte tails[kRows][kSpanBytes] = {};
+      QMOE_UNROLL for (int r = 0; r < kRows; ++r) w[r] =
+          static_cast<Byte*>(std::memcpy(tails[r], w[r], rest));
+      Math::dot_span(w, scales, strip.blocks, x, whole, sums);
+    }
+    QMOE_UNROLL for (int r = 0; r < kRows; ++r) dots[first / kLanes][first % kLanes + r] = sums[r];
   }
+  for (int v = 0; v < kPanelVectors; ++v)
+    simd::store(y + v * kLanes, simd::reduce_each<simd::add>(dots[v]));
 }
 
 // Runs the tile of the right height for the `count` tokens at x.
@@ -92,6 +101,7 @@ void multiply_with(const Weight& w, Index row, Index columns, Byte* const* token
 
   for (Index j = 0; j < columns; j += kPanel) {
     strip.move_to(row + j, std::min(kPanel, columns - j));
+    if (j == 0) simd::prefetch_range(strip.codes(0), 0, kPrefetchBytes);
     if (factors_scales) strip.load_scales();
     if (streams) {
       for (Index t = 0; t < count; ++t) stream<Math>(strip, x[t], y + t * stride + j);
@@ -134,7 +144,8 @@ void Matmul::prepare(Array x, Array x_scale, Index first, Index count, Byte* tok
 }
 
 Index columns_per_task(Index columns, Index batches) {
-  constexpr Index kTasksPerThread = 4, kWidest = 256;
+  // Each task starts its streams cold, so a few long ones beat many short ones.
+  constexpr Index kTasksPerThread = 2, kWidest = 512;
   Index splits = ceil_div(kTasksPerThread * thread_count(), std::max<Index>(batches, 1));
   return std::min(round_up(ceil_div(columns, splits), kPanel), kWidest);
 }

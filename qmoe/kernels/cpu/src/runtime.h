@@ -35,10 +35,11 @@ Status guarded(void (*kernel)(const Args&), const void* packed) {
 Index thread_count();
 void run_on_pool(Index tasks, void (*run)(const void*, Index), const void* context);
 
+constexpr Index kWorthWaking = 1 << 15;  // elements; a trip through the pool costs microseconds
+
 // Calls task(0) ... task(tasks - 1). `work` is about how many elements all of them touch.
 template <class Task>
 void parallel(Index tasks, Index work, const Task& task) {
-  constexpr Index kWorthWaking = 1 << 15;  // a trip through the pool costs a few microseconds
   if (tasks < 2 || work < kWorthWaking) {
     for (Index i = 0; i < tasks; ++i) task(i);
     return;

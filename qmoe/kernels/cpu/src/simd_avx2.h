@@ -16,7 +16,7 @@
 
 namespace qmoe::simd {
 
-constexpr int kLanes = 8;
+constexpr int kLanes = 8, kCacheLine = 64;
 using Floats = __m256;
 using Ints = __m256i;  // 32-bit lanes, unless a function says otherwise
 
@@ -25,6 +25,12 @@ QMOE_INLINE void prefetch(const void* base, std::int64_t ahead) {
   _mm_prefetch(reinterpret_cast<const char*>(reinterpret_cast<std::uintptr_t>(base) + ahead),
                _MM_HINT_T0);
 }
+
+QMOE_INLINE void prefetch_range(const void* base, std::int64_t from, std::int64_t to) {
+  for (; from < to; from += kCacheLine) prefetch(base, from);
+}
+
+QMOE_INLINE void pause() { _mm_pause(); }
 
 // Floats
 
@@ -202,18 +208,29 @@ QMOE_INLINE Floats block_dots_int8(const std::uint8_t* w, const std::int16_t* x)
   return reduce_each<add>(dots);
 }
 
-// The same for unsigned nibbles, with x as split_even_odd leaves it.
-QMOE_INLINE Floats block_dots_nibbles(const std::uint8_t* w, const std::int8_t* x) {
-  Ints sums[4];  // each holds two blocks, one in each half
-  QMOE_UNROLL for (int i = 0; i < 4; ++i, w += 32, x += 64) {
-    Ints bytes = load_ints(w);
-    Ints even = _mm256_maddubs_epi16(low_nibbles(bytes), load_ints(x));
-    sums[i] = sum_pairs(dot_nibbles(even, high_nibbles(bytes), load_ints(x + 32)));
+// The same for several rows of unsigned nibbles, with x as split_even_odd leaves it. The rows go in
+// step, since one row's chain of dependent operations would leave the processor idle.
+template <int Rows>
+QMOE_INLINE void block_dots_nibbles(const std::uint8_t* const* w, const std::int8_t* x,
+                                    Floats (&dots)[Rows]) {
+  auto halve = [](Ints a, Ints b) { return in_order(sum_pairs(_mm256_packs_epi32(a, b))); };
+  Ints sums[4][Rows];  // each holds two blocks, one in each half
+  QMOE_UNROLL for (int i = 0; i < 4; ++i) {
+    Ints even = load_ints(x + 64 * i), odd = load_ints(x + 64 * i + 32);
+    QMOE_UNROLL for (int r = 0; r < Rows; ++r) {
+      Ints bytes = load_ints(w[r] + 32 * i);
+      Ints pairs = _mm256_maddubs_epi16(low_nibbles(bytes), even);
+      sums[i][r] = in_order(sum_pairs(dot_nibbles(pairs, high_nibbles(bytes), odd)));
+    }
+    if (i % 2) {
+      QMOE_UNROLL for (int r = 0; r < Rows; ++r) sums[i][r] = halve(sums[i - 1][r], sums[i][r]);
+    }
   }
-  auto halve = [](Ints a, Ints b) { return sum_pairs(_mm256_packs_epi32(a, b)); };
-  Ints shuffled = halve(halve(sums[0], sums[1]), halve(sums[2], sums[3]));
-  return to_floats(
-      _mm256_permutevar8x32_epi32(shuffled, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+  QMOE_UNROLL for (int r = 0; r < Rows; ++r) sums[3][r] = halve(sums[1][r], sums[3][r]);
+  QMOE_UNROLL for (int r = 0; r < Rows; ++r) {
+    Ints order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    dots[r] = to_floats(_mm256_permutevar8x32_epi32(sums[3][r], order));
+  }
 }
 
 }  // namespace qmoe::simd

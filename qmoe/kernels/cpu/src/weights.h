@@ -56,7 +56,8 @@ class Strip {
  private:
   // From one value per group to one per block.
   void spread(Array source, float* to) const {
-    Index groups = groups_per_row(weight);
+    Index groups = groups_per_row(weight), bytes = groups * (source.dtype == DType::f32 ? 4 : 2);
+    simd::prefetch_range(source.data, (first_ + kPanel) * bytes, (first_ + 2 * kPanel) * bytes);
     if (weight.group == kBlock && groups == blocks) {
       return read(source, first_ * groups, count_ * groups, to);
     }
