@@ -32,8 +32,9 @@ def _to_words(codes: Tensor) -> Tensor:
 
 
 def _from_words(words: Tensor, scheme: Scheme, count: int) -> Tensor:
+    """The inverse of `_to_words`. It reuses the memory of `words`."""
     data = words.contiguous().view(torch.uint8)[:, : layout(scheme, count)[1]]
-    return data if scheme.bits == 4 else (data ^ 0x80).view(torch.int8)
+    return data if scheme.bits == 4 else data.bitwise_xor_(0x80).view(torch.int8)
 
 
 def _words_for(count: int, scheme: Scheme) -> int:

@@ -17,10 +17,10 @@ from qmoe.checkpoint._source import (
     read_json,
 )
 from qmoe.checkpoint._tensors import TensorFiles, weight_files
-from qmoe.formats._rounding import quantize_weight
 from qmoe.formats._scheme import Scheme
 from qmoe.formats._weight import QuantWeight, copy_into
 from qmoe.functional._checks import FLOATS, check_dtype
+from qmoe.functional._round import quantize_weight
 from qmoe.layers import GroupedExperts
 from qmoe.models import Decoder
 from qmoe.models._families import Json, family_of

@@ -72,7 +72,8 @@ def _contents(model: Decoder) -> dict[str, Tensor | QuantWeight]:
     """Float tensors by their names on disk, and quantized matrices by those of their modules."""
     family = family_of(model.config.model_type)
     with torch.device("meta"):
-        blank = Decoder(model.config).state_dict()
+        blank = Decoder(model.config)
+    shapes = {name: tuple(tensor.shape) for name, tensor in blank.state_dict().items()}
     floats: dict[str, Tensor] = dict(model.state_dict())
     if empty := [name for name, tensor in floats.items() if tensor.is_meta]:
         raise ValueError(f"{name_some(empty)}: on the meta device, so there is nothing to save")
@@ -80,16 +81,16 @@ def _contents(model: Decoder) -> dict[str, Tensor | QuantWeight]:
     weights: dict[str, QuantWeight] = {}
     for name, layer in model.named_modules(remove_duplicate=False):
         if isinstance(layer, QuantModule) and layer.scheme is not None:
-            weights[name if name in blank else f"{name}.weight"] = layer.quant_weight
+            weights[name if name in shapes else f"{name}.weight"] = layer.quant_weight
             for part in QuantModule._exact:
                 floats.pop(f"{name}.{part}", None)
     everything = weights | floats
-    if changed := {(n, tuple(t.shape)) for n, t in everything.items()} ^ {
-        (n, tuple(t.shape)) for n, t in blank.items()
-    }:
+    found = {name: tuple(value.shape) for name, value in everything.items()} | _settings(model)
+    expected = shapes | _settings(blank)
+    if changed := {name for name, _ in found.items() ^ expected.items()}:
         raise ValueError(
-            f"{name_some({name for name, _ in changed})}: not as model.config describes, so the "
-            "folder would not load; save a changed model with qmoe.save_weights"
+            f"{name_some(changed)}: not as model.config describes, so the "
+            "folder would load as another model; save a changed model with qmoe.save_weights"
         )
 
     contents: dict[str, Tensor | QuantWeight] = {}
@@ -107,6 +108,17 @@ def _contents(model: Decoder) -> dict[str, Tensor | QuantWeight]:
         elif name.endswith("down_proj"):
             contents |= expert_parts(on_disk, layer.gate_up_proj.quant_weight, value)
     return contents
+
+
+def _settings(model: Decoder) -> dict[str, object]:
+    """The attributes that change the results, which the files hold only by way of the config."""
+    names = ("top_k", "renormalize", "eps", "rope_theta", "scale", "residual_scale")
+    return {
+        f"{path}.{name}": vars(layer)[name]
+        for path, layer in model.named_modules(remove_duplicate=False)
+        for name in names
+        if name in vars(layer)
+    }
 
 
 def _configs(model: Decoder, contents: dict[str, Tensor | QuantWeight]) -> dict[str, bytes]:

@@ -9,9 +9,11 @@ from collections.abc import Iterator
 import torch
 
 import qmoe
+from qmoe.checkpoint._load import read_config
 from qmoe.checkpoint._source import find_folder
 from qmoe.cli._console import load, note, progress_bar
 from qmoe.cli._tokenizer import Messages, Tokenizer
+from qmoe.models._families import family_of
 from qmoe.models._sampling import Sampler
 
 
@@ -66,6 +68,7 @@ class _Speaker:
         self.options = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p")}
         Sampler(**self.options, seed=None)  # refuse bad options before the long part
         folder = find_folder(args.model)
+        family_of(read_config(folder).get("model_type"))
         self.tokenizer = Tokenizer(folder)
         if needs_template and not self.tokenizer.can_chat:
             raise ValueError(f"{args.model}: has no chat template; use 'qmoe generate --raw'")

@@ -1,21 +1,53 @@
-"""Memory for large weights."""
+"""Memory for large CPU tensors.
 
-import ctypes
+torch takes it from posix_memalign, and glibc cannot fit such a block into the hole that an equal
+one has left. Left at that, the holes make a run of Granite up to a quarter larger.
+"""
+
+import contextlib
+import math
 import mmap
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-_HUGE_PAGE = 2 << 20
+Device = torch.device | str | None
+
+_LARGE = 1 << 18
+_MAPPED_BY_MALLOC = 1 << 25  # from here on glibc leaves no holes
+_CACHE_LINE = 64
 
 
-def advise_huge_pages(tensor: Tensor) -> Tensor:
-    """Ask Linux for huge pages, before `tensor` is first written. They load and stream faster."""
-    advice = getattr(mmap, "MADV_HUGEPAGE", None)
-    real = type(tensor) is torch.Tensor and tensor.is_cpu
-    if advice is not None and real and tensor.nbytes >= 2 * _HUGE_PAGE:
-        skip = -tensor.data_ptr() % mmap.PAGESIZE
-        length = (tensor.nbytes - skip) // mmap.PAGESIZE * mmap.PAGESIZE
-        start = ctypes.c_void_p(tensor.data_ptr() + skip)
-        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(length), advice)  # a refusal is harmless
-    return tensor
+def allocate(
+    shape: Sequence[int], dtype: torch.dtype, device: Device, *, huge_pages: bool = False
+) -> Tensor:
+    """An empty tensor that will live long, such as a weight or a cache: a mapping of its own.
+
+    Args:
+        huge_pages: for a tensor that will be filled. It then loads and streams faster.
+    """
+    probe = torch.empty(0, dtype=dtype, device=device)
+    if torch.compiler.is_compiling() or type(probe) is not Tensor or not probe.is_cpu:
+        return probe.new_empty(shape)
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < _LARGE or not hasattr(mmap, "MAP_PRIVATE"):
+        return probe.new_empty(shape)
+
+    pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # only Linux takes this advice
+        pages.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype).resize_(shape)
+
+
+def new_result(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """``like.new_empty``, for what an op returns: from plain malloc, which reuses its holes."""
+    dtype = dtype or like.dtype
+    if type(like) is Tensor and like.is_cpu:
+        count = math.prod(shape)
+        if _LARGE <= (nbytes := count * dtype.itemsize) < _MAPPED_BY_MALLOC:
+            block = bytearray(nbytes + _CACHE_LINE)
+            skip = -torch.frombuffer(block, dtype=torch.uint8).data_ptr() % _CACHE_LINE
+            # resize_ rather than view, since autograd restricts what may be done to a view.
+            return torch.frombuffer(block, dtype=dtype, count=count, offset=skip).resize_(shape)
+    return like.new_empty(shape, dtype=dtype)

@@ -13,24 +13,11 @@ _CHUNK = 1 << 18  # weights rounded at once: the float temporaries stay small, a
 _INT4_PEAK_CODES = (-8.0, -7.0, -7.5, -8.5, -9.0)
 
 
-@torch.no_grad()
-def quantize_weight(weight: Tensor, scheme: str | Scheme) -> QuantWeight:
-    """Round a float ``[..., N, K]`` weight. One on the meta device gives an empty result there."""
-    scheme = Scheme.parse(scheme)
-    if not weight.is_floating_point() or weight.ndim < 2 or not weight.numel():
-        raise ValueError(
-            f"weight: expected floats of shape [..., N, K], got {weight.dtype} {list(weight.shape)}"
-        )
-    result = QuantWeight.zeros(weight.shape, scheme, weight.device)
-    if not weight.is_meta:
-        _fill(result, weight)
-    return result
-
-
-def _fill(result: QuantWeight, weight: Tensor) -> None:
+def round_into(result: QuantWeight, weight: Tensor) -> None:
+    """Fill `result` from the float `weight`. This is the definition that the kernel follows."""
     if weight.ndim > 2:
         for i, matrix in enumerate(weight):
-            _fill(result.select(i), matrix)
+            round_into(result.select(i), matrix)
         return
     step = max(1, _CHUNK // weight.shape[1])
     for first in range(0, len(weight), step):

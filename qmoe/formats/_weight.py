@@ -7,11 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qmoe.formats._memory import advise_huge_pages
+from qmoe.formats._memory import Device, allocate
 from qmoe.formats._packing import unpack_int4
 from qmoe.formats._scheme import Scheme
-
-Device = torch.device | str | None
 
 
 class QuantWeight(NamedTuple):
@@ -35,9 +33,9 @@ class QuantWeight(NamedTuple):
         scheme = Scheme.parse(scheme)
         *rows, k = shape
         dtype, width, groups = layout(scheme, k)
-        codes = advise_huge_pages(torch.empty((*rows, width), dtype=dtype, device=device))
+        codes = allocate((*rows, width), dtype, device, huge_pages=True)
         codes.fill_(0x88 if scheme.bits == 4 else 0)
-        scale = torch.ones((*rows, groups), dtype=scheme.scale_dtype, device=device)
+        scale = allocate((*rows, groups), scheme.scale_dtype, device, huge_pages=True).fill_(1)
         return QuantWeight(
             codes, scale, torch.zeros_like(scale) if scheme.offsets else None, scheme, k
         )

@@ -11,6 +11,7 @@ from qmoe.functional._experts import experts
 from qmoe.functional._linear import grouped_linear, linear
 from qmoe.functional._norm import rms_norm
 from qmoe.functional._quantize import quantize_activations
+from qmoe.functional._round import quantize_weight
 from qmoe.functional._route import route
 from qmoe.functional._sort import sort_by_expert, unsort_and_mix
 from qmoe.functional._swiglu import swiglu, swiglu_quant
@@ -22,6 +23,7 @@ __all__ = [
     "grouped_linear",
     "linear",
     "quantize_activations",
+    "quantize_weight",
     "rms_norm",
     "rotary_attention",
     "route",

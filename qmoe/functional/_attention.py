@@ -8,6 +8,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from qmoe.formats._memory import new_result
 from qmoe.functional._checks import FLOATS, check, check_dtype, check_rank
 from qmoe.functional._op import define_op
 from qmoe.kernels.cpu import _ops as ops
@@ -89,7 +90,7 @@ def _outputs(q: Tensor, k: Tensor, v: Tensor, theta: float, scale: float | None)
     check("v", v, (batch, length, kv_heads, dim), FLOATS, device)
     if not theta > 0:
         raise ValueError(f"rope_theta: expected a positive number, got {theta}")
-    return q.new_empty(shape)
+    return new_result(q, shape)
 
 
 def _rotate(x: Tensor, start: int, theta: float) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qmoe.formats._memory import new_result
 from qmoe.formats._weight import QuantWeight
 from qmoe.functional._checks import FLOATS, INDICES, check_dtype, check_rank
 from qmoe.functional._op import define_op
@@ -30,7 +31,7 @@ def _outputs(ids: Tensor, width: int, dtype: torch.dtype, *weight: Any) -> Tenso
     check_weight(
         "weight", weight, (check_rank("weight", weight[0], "V", "H")[0],), width, ids.device
     )
-    return ids.new_empty((*ids.shape, width), dtype=dtype)
+    return new_result(ids, (*ids.shape, width), dtype)
 
 
 def _definition(ids: Tensor, width: int, dtype: torch.dtype, *weight: Any) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qmoe.formats._memory import new_result
 from qmoe.functional._checks import (
     FLOATS,
     INDICES,
@@ -61,7 +62,7 @@ def _outputs(x: Tensor, ids: Tensor, mixing: Tensor, *weights: Any) -> Tensor:
     count, both, _ = check_rank("gate_up", weights[0], "E", "2I", "H")
     check_weight("gate_up", weights[:4], (count, both // 2 * 2), hidden, device)
     check_weight("down", weights[4:], (count, hidden), both // 2, device)
-    return x.new_empty((*rows, hidden))
+    return new_result(x, (*rows, hidden))
 
 
 def _definition(x: Tensor, ids: Tensor, mixing: Tensor, *weights: Any) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qmoe.formats._memory import new_result
 from qmoe.formats._scheme import BLOCK, Scheme
 from qmoe.functional._checks import (
     FLOATS,
@@ -77,7 +78,7 @@ def grouped_linear(
 
 def _result(x: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     check_dtype("out_dtype", dtype, FLOATS)
-    return x.new_empty(shape, dtype=dtype)
+    return new_result(x, shape, dtype)
 
 
 def _dense_outputs(

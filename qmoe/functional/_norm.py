@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from qmoe.formats._memory import new_result
 from qmoe.functional._checks import FLOATS, check, check_rows
 from qmoe.functional._op import define_op
 from qmoe.functional._weights import check_width
@@ -18,7 +19,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
 def _outputs(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     shape = check_rows("x", x)
     check("weight", weight, (shape[-1],), FLOATS, x.device)
-    return x.new_empty(shape)
+    return new_result(x, shape)
 
 
 def _definition(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qmoe.kernels._backend import get_backend
-from qmoe.kernels.cpu._library import BadIndexError
+from qmoe.kernels.cpu._library import BadValueError
 
 _LIBRARY = torch.library.Library("qmoe", "DEF")
 
@@ -30,7 +30,7 @@ def define_op(
         outputs: checks the arguments and returns empty results. It is the shape function too.
         definition: the op in plain PyTorch: the oracle, the fallback and the gradient's source.
         kernel: ``kernel(results, *arguments)`` fills the results with compiled code.
-        differentiable: whether the last result has a gradient.
+        differentiable: whether the first result has a gradient.
     """
 
     def anywhere(*args: Any) -> Any:
@@ -46,7 +46,7 @@ def define_op(
         results = outputs(*args)
         try:
             kernel(results, *args)
-        except BadIndexError:
+        except BadValueError:
             pass
         else:
             return results
@@ -77,7 +77,7 @@ def _register_gradient(name: str, arguments: str, definition: Function) -> None:
         def result(*inputs: Tensor) -> Tensor:
             replaced = dict(zip(wanted, inputs, strict=True))
             results = definition(*(replaced.get(i, arg) for i, arg in enumerate(args)))
-            return _each(results)[-1].to(grad.dtype)
+            return _each(results)[0].to(grad.dtype)
 
         pulled = torch.func.vjp(result, *(args[i] for i in wanted))[1](grad)
         return [to.copy_(g) for to, g in zip(shapes(grad, wanted, *args), pulled, strict=True)]
@@ -96,7 +96,7 @@ def _register_gradient(name: str, arguments: str, definition: Function) -> None:
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         args = [b if a is None else a for a, b in zip(ctx.saved_tensors, ctx.others, strict=True)]
         wanted = [i for i, needed in enumerate(ctx.needs_input_grad) if needed]
-        found = dict(zip(wanted, backward_op(grads[-1], wanted, *args), strict=True))
+        found = dict(zip(wanted, backward_op(grads[0], wanted, *args), strict=True))
         return tuple(found.get(i) for i in range(len(args)))
 
     torch.library.register_autograd(f"qmoe::{name}", backward, setup_context=remember, lib=_LIBRARY)

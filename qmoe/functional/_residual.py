@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from qmoe.formats._memory import new_result
 from qmoe.functional._checks import FLOATS, check, check_dtype
 from qmoe.functional._op import define_op
 from qmoe.kernels.cpu import _ops as ops
@@ -10,7 +11,7 @@ from qmoe.kernels.cpu import _ops as ops
 def _outputs(x: Tensor, y: Tensor, alpha: float) -> Tensor:
     check_dtype("x", x.dtype, FLOATS)
     check("y", y, x.shape, FLOATS, x.device)
-    return x.new_empty(x.shape)
+    return new_result(x, x.shape)
 
 
 def _definition(x: Tensor, y: Tensor, alpha: float) -> Tensor:

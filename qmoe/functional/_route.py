@@ -24,7 +24,8 @@ def route(
         the lower id first.
     """
     check_width(x, weight)
-    return _op(x, weight, top_k, renormalize)
+    mixing, ids = _op(x, weight, top_k, renormalize)
+    return ids, mixing
 
 
 def _outputs(x: Tensor, weight: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
@@ -34,13 +35,13 @@ def _outputs(x: Tensor, weight: Tensor, top_k: int, renormalize: bool) -> tuple[
     if not 1 <= top_k <= count:
         raise ValueError(f"top_k: expected 1 to {count}, the number of experts, got {top_k}")
     shape = (*rows, top_k)
-    return x.new_empty(shape, dtype=torch.int64), x.new_empty(shape, dtype=torch.float32)
+    return x.new_empty(shape, dtype=torch.float32), x.new_empty(shape, dtype=torch.int64)
 
 
 def _definition(x: Tensor, weight: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
     logits, ids = project(x, weight).sort(dim=-1, descending=True, stable=True)
     mixing = (logits[..., :top_k] if renormalize else logits).softmax(-1)
-    return ids[..., :top_k], mixing[..., :top_k]
+    return mixing[..., :top_k], ids[..., :top_k]
 
 
 _op = define_op(

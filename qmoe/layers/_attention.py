@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from qmoe import functional
+from qmoe.formats._memory import Device
 from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import Device
 from qmoe.functional._checks import check_positive, check_rank
 from qmoe.layers._cache import LayerCache
 from qmoe.layers._linear import copy_projections, make_linear

@@ -88,6 +88,9 @@ class QuantModule(ExactModule):
     @property
     def quant_weight(self) -> QuantWeight:
         """The parameters, not copies of them, as `qmoe.functional` takes them."""
+        return self._stored_weight()
+
+    def _stored_weight(self) -> QuantWeight:
         own: Any = self._parameters  # nn.Module's attribute lookup would cost 3 microseconds
         scale, offset = own["antiquant_scale"], own["antiquant_offset"]
         return QuantWeight(own["weight"], scale, offset, self._scheme, self._width)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qmoe.formats._memory import allocate
 from qmoe.functional._checks import FLOATS, check_dtype, check_positive
 
 _GRANULE = 256  # tokens; capacity is a multiple of this
@@ -60,10 +61,12 @@ class LayerCache:
         # An inference tensor could not be written to once that mode has ended.
         compiling = torch.compiler.is_compiling()
         with contextlib.nullcontext() if compiling else torch.inference_mode(False):
-            larger = [like.detach().new_empty(shape, dtype=self._batch.dtype) for _ in range(2)]
-        used = max([0, *self._lengths])
+            larger = [
+                allocate(shape, self._batch.dtype or like.dtype, like.device) for _ in range(2)
+            ]
         for new, old in zip(larger, self._tensors, strict=False):
-            new[:, :, :used] = old[:, :, :used]
+            for row, used in enumerate(self._lengths):
+                new[row, :, :used] = old[row, :, :used]
         self._tensors = larger
         self._batch.allocations += 1
 

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from qmoe import functional
-from qmoe.formats._rounding import quantize_weight
+from qmoe.formats._memory import Device
 from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import Device, QuantWeight
+from qmoe.formats._weight import QuantWeight
 from qmoe.functional._checks import FLOATS, check, check_positive, check_rank
+from qmoe.functional._round import quantize_weight
 from qmoe.layers._base import copy_of
 from qmoe.layers._grouped_linear import QuantGroupedLinear
 

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from qmoe import functional
-from qmoe.formats._rounding import quantize_weight
+from qmoe.formats._memory import Device
 from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import Device, QuantWeight, layout
+from qmoe.formats._weight import QuantWeight, layout
 from qmoe.functional._checks import FLOATS, check_dtype, check_positive
+from qmoe.functional._round import quantize_weight
 from qmoe.layers._base import QuantModule, copy_of, frozen
 
 
@@ -112,7 +113,7 @@ class LinearWeightQuant(QuantModule):
 
     @property
     def quant_weight(self) -> QuantWeight:
-        weight = super().quant_weight
+        weight = self._stored_weight()
         if weight.scale.ndim == 2 and not self._ascend:
             return weight
         groups = layout(weight.scheme, self.in_features)[2]

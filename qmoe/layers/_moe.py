@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from qmoe import functional
+from qmoe.formats._memory import Device
 from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import Device
 from qmoe.functional._checks import check_positive, check_rank
 from qmoe.layers._base import copy_of
 from qmoe.layers._linear import copy_projections, make_linear

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from qmoe import functional
-from qmoe.formats._weight import Device
+from qmoe.formats._memory import Device
 from qmoe.functional._checks import FLOATS, check, check_positive, check_rank
 from qmoe.layers._base import ExactModule, copy_of, frozen
 

@@ -58,7 +58,7 @@ class _Fingerprint:
         self._values, self._facts = [d[key] for d, key in entries], self._read_facts()
 
     # These run at every step, so they leave the looping to map().
-    def _read_facts(self) -> list[list[object]]:
+    def _read_facts(self) -> list[list[int]]:
         """How many entries there are, and what assigning to a parameter's ``.data`` can change."""
         facts = Tensor.data_ptr, Tensor.numel, Tensor.is_contiguous
         return [list(map(len, self._dicts)), *(list(map(f, self.parameters)) for f in facts)]

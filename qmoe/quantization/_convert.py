@@ -7,9 +7,9 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
-from qmoe.formats._rounding import quantize_weight
 from qmoe.formats._scheme import Scheme
 from qmoe.formats._weight import QuantWeight
+from qmoe.functional._round import quantize_weight
 from qmoe.layers import (
     GroupedExperts,
     Linear,

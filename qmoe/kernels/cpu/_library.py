@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 
 _HERE = Path(__file__).parent
-_BAD_INDEX, _OUT_OF_MEMORY = 1, 2
+_BAD_VALUE, _OUT_OF_MEMORY = 1, 2
 
 
-class BadIndexError(ValueError):
-    """A kernel found an index out of range, and wrote nothing."""
+class BadValueError(ValueError):
+    """A kernel refused an index that is out of range, or a weight that is not finite."""
 
 
 class _UnavailableError(Exception):
@@ -55,8 +55,8 @@ def load() -> ctypes.CDLL:
 
 def run(kernel: str, arguments: bytes) -> None:
     if status := getattr(load(), kernel)(arguments):
-        if status == _BAD_INDEX:
-            raise BadIndexError(f"{kernel}: an index is out of range")
+        if status == _BAD_VALUE:
+            raise BadValueError(f"{kernel}: a value is out of range")
         if status == _OUT_OF_MEMORY:
             raise MemoryError(f"{kernel}: out of memory")
         raise RuntimeError(f"{kernel} failed")

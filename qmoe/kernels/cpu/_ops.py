@@ -46,7 +46,9 @@ class _Call:
                 self.fields += (0, 0)
             else:
                 self.tensors.append(tensor := tensor.contiguous())
-                self.fields += (tensor.data_ptr(), _DTYPES[tensor.dtype])
+                if not (address := tensor.data_ptr()) and tensor.numel():
+                    raise ValueError(f"a {list(tensor.shape)} tensor has had its storage freed")
+                self.fields += (address, _DTYPES[tensor.dtype])
 
     def weight(
         self, weight: FlatWeight, k: int, coded_input: bool = False, rounding: int = 0
@@ -109,6 +111,13 @@ def embedding(out: Tensor, ids: Tensor, weight: FlatWeight) -> None:
     call = _Call(out, ids)
     call.weight(weight, out.shape[-1])
     call.run("qmoe_embedding", ids.numel())
+
+
+def round_weight(out: FlatWeight, source: Tensor) -> None:
+    k = source.shape[-1]
+    call = _Call(source, outputs=0)
+    call.weight(out, k)
+    call.run("qmoe_round_weight", source.numel() // k)
 
 
 def swiglu_quant(

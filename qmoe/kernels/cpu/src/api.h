@@ -17,7 +17,7 @@ namespace qmoe {
 
 using Index = std::int64_t;
 
-enum class Status : int { ok, bad_index, out_of_memory, failed };
+enum class Status : int { ok, bad_value, out_of_memory, failed };
 
 // int4 is offset binary, low nibble first; each row starts on a byte.
 enum class DType : Index { f32, f16, bf16, int8, int4, int32, int64 };
@@ -57,7 +57,7 @@ struct ExpertsArgs {
 };
 
 struct RouteArgs {
-  Array ids, mixing;  // [tokens, top_k], int64 and f32
+  Array mixing, ids;  // [tokens, top_k], f32 and int64
   Array x;            // [tokens, hidden]
   Weight weight;
   Index tokens, top_k, renormalize;
@@ -68,6 +68,12 @@ struct EmbeddingArgs {
   Array ids;  // [count]
   Weight weight;
   Index count;
+};
+
+struct RoundArgs {
+  Array source;   // [rows, k]
+  Weight weight;  // its codes and scales are written
+  Index rows;
 };
 
 struct SwigluArgs {
@@ -120,6 +126,7 @@ QMOE_EXPORT Status qmoe_linear(const void*);
 QMOE_EXPORT Status qmoe_experts(const void*);
 QMOE_EXPORT Status qmoe_route(const void*);
 QMOE_EXPORT Status qmoe_embedding(const void*);
+QMOE_EXPORT Status qmoe_round_weight(const void*);
 QMOE_EXPORT Status qmoe_swiglu_quant(const void*);
 QMOE_EXPORT Status qmoe_rms_norm(const void*);
 QMOE_EXPORT Status qmoe_add_scaled(const void*);

@@ -79,7 +79,7 @@ inline std::vector<Index> read_group_ends(Array array, Index groups, Index rows)
   if (!array.data) return {rows};
   std::vector<Index> ends = read_indices(array, groups);
   if (ends.front() < 0 || ends.back() > rows || !std::is_sorted(ends.begin(), ends.end())) {
-    throw BadIndex{};
+    throw BadValue{};
   }
   return ends;
 }

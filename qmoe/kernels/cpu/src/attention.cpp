@@ -176,8 +176,8 @@ class Attention {
         width_(round_up(args.dim, kHeadPadding)),
         sharing_(args.heads / args.kv_heads) {
     for (Index b = 0; b < a_.batch; ++b) {
-      if (slot_[b] < 0 || slot_[b] >= a_.slots) throw BadIndex{};
-      if (start_[b] < 0 || start_[b] > a_.capacity - a_.length) throw BadIndex{};
+      if (slot_[b] < 0 || slot_[b] >= a_.slots) throw BadValue{};
+      if (start_[b] < 0 || start_[b] > a_.capacity - a_.length) throw BadValue{};
     }
   }
 

@@ -7,7 +7,7 @@ namespace {
 void embedding(const EmbeddingArgs& a) {
   std::vector<Index> ids = read_indices(a.ids, a.count);
   for (Index id : ids) {
-    if (id < 0 || id >= a.weight.n) throw BadIndex{};
+    if (id < 0 || id >= a.weight.n) throw BadValue{};
   }
   for_each_row(a.count, round_up(a.weight.k, kLanes), [&](Index i, float* row) {
     dequantize_row(a.weight, ids[i], row);

@@ -114,4 +114,12 @@ QMOE_INLINE auto with_format(DType dtype, const Visit& visit) {
   return dtype == DType::int4 ? visit(Int4{}) : with_writable_format(dtype, visit);
 }
 
+QMOE_INLINE Floats rounded_to(DType dtype, Floats a) {
+  return with_writable_format(dtype, [a](auto format) {
+    Byte narrow[sizeof a];
+    format.encode(narrow, a);
+    return format.decode(narrow);
+  });
+}
+
 }  // namespace qmoe

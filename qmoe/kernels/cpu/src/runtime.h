@@ -13,7 +13,7 @@ namespace qmoe {
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
-struct BadIndex {};
+struct BadValue {};
 
 // Runs a kernel on the struct that Python packed, which may be unaligned.
 template <class Args>
@@ -23,8 +23,8 @@ Status guarded(void (*kernel)(const Args&), const void* packed) {
   try {
     kernel(args);
     return Status::ok;
-  } catch (const BadIndex&) {
-    return Status::bad_index;
+  } catch (const BadValue&) {
+    return Status::bad_value;
   } catch (const std::bad_alloc&) {
     return Status::out_of_memory;
   } catch (...) {

@@ -4,13 +4,9 @@ namespace qmoe {
 namespace {
 
 void round_to(DType dtype, float* values, Index count) {
-  with_writable_format(dtype, [&](auto format) {
-    Byte narrow[sizeof(Floats)];
-    for (Index i = 0; i < count; i += kLanes) {
-      format.encode(narrow, simd::load(values + i));
-      simd::store(values + i, format.decode(narrow));
-    }
-  });
+  for (Index i = 0; i < count; i += kLanes) {
+    simd::store(values + i, rounded_to(dtype, simd::load(values + i)));
+  }
 }
 
 // values[i] = combine(values[i], the entry of `per_group` for channel i of this row)

@@ -1,0 +1,34 @@
+"""Quantizing a weight."""
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+from qmoe.formats._rounding import round_into
+from qmoe.formats._scheme import Scheme
+from qmoe.formats._weight import QuantWeight
+from qmoe.functional._checks import FLOATS
+from qmoe.functional._weights import flatten
+from qmoe.kernels import get_backend
+from qmoe.kernels.cpu import _ops as ops
+from qmoe.kernels.cpu._library import BadValueError
+
+
+@torch.no_grad()
+def quantize_weight(weight: Tensor, scheme: str | Scheme) -> QuantWeight:
+    """Round a float ``[..., N, K]`` weight. One on the meta device gives an empty result there."""
+    scheme = Scheme.parse(scheme)
+    if not weight.is_floating_point() or weight.ndim < 2 or not weight.numel():
+        raise ValueError(
+            f"weight: expected floats of shape [..., N, K], got {weight.dtype} {list(weight.shape)}"
+        )
+    result = QuantWeight.zeros(weight.shape, scheme, weight.device)
+    plain = type(weight.data) is Tensor and weight.is_cpu and not weight.is_neg()
+    if plain and weight.dtype in FLOATS and not scheme.offsets and get_backend() != "torch":
+        with contextlib.suppress(BadValueError):  # the definition will say what is wrong
+            ops.round_weight(flatten(result), weight)
+            return result
+    if not weight.is_meta:
+        round_into(result, weight)
+    return result

@@ -1,0 +1,34 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import qmoe
+
+settings.register_profile(
+    "qmoe",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=150,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("qmoe")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=qmoe.available_backends())
+def backend(request):
+    with qmoe.use_backend(request.param):
+        yield request.param
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """A float GraniteMoE checkpoint with a tokenizer, as transformers writes it. Read only."""
+    from tiny import write_checkpoint
+
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"))

@@ -1,0 +1,100 @@
+"""Random inputs and comparisons for the kernel tests."""
+
+import contextlib
+
+import pytest
+import torch
+from hypothesis import strategies as st
+
+import qmoe
+from qmoe.formats import QuantWeight, Scheme
+
+FLOATS = [torch.float32, torch.bfloat16, torch.float16]
+PRESETS = ["w8a8", "w4a8", "w8a16", "w4a16"]
+SCHEMES = [
+    *PRESETS,
+    "w8a8-token",
+    "w4a8-token",
+    "w8a8-g32-asym-fp16",
+    "w4a8-g96-asym-fp32",
+    "w4a8-channel",
+    "w8a16-g64-asym-bf16",
+    "w4a16-g20-asym",
+]
+
+needs_kernels = pytest.mark.skipif(
+    "avx2" not in qmoe.available_backends(), reason="the compiled kernels are unavailable"
+)
+
+seeds = st.integers(0, 2**31)
+dtypes = st.sampled_from(FLOATS)
+# Around the vector, block, panel and span boundaries.
+widths = st.integers(1, 70) | st.sampled_from([96, 127, 255, 256, 257, 320, 513])
+token_counts = st.integers(0, 14) | st.sampled_from([33, 129, 261])
+weight_kinds = st.sampled_from(SCHEMES) | st.sampled_from(PRESETS) | dtypes
+
+
+def random_weight(shape, kind):
+    """A float tensor for a dtype; for a scheme, codes over their whole range, -128 included."""
+    size = shape[-1] ** -0.5
+    if isinstance(kind, torch.dtype):
+        return (torch.randn(shape) * size).to(kind)
+    weight, half = QuantWeight.zeros(shape, kind), 2 ** (Scheme.parse(kind).bits - 1)
+    weight.codes.view(torch.uint8).random_(0, 256)
+    weight.scale.copy_(torch.randn(weight.scale.shape) * size / half)
+    if weight.offset is not None:
+        weight.offset.copy_(torch.randn(weight.offset.shape) * half / 4)
+    return weight
+
+
+def as_float(weight):
+    return weight.dequantize() if isinstance(weight, QuantWeight) else weight.float()
+
+
+def strided(value):
+    """The same values, laid out with gaps and in reversed dimension order."""
+    if isinstance(value, QuantWeight):
+        return QuantWeight(*map(strided, value))
+    if not isinstance(value, torch.Tensor) or not value.ndim:
+        return value
+    backwards = list(range(value.ndim))[::-1]
+    roomy = value.new_zeros([2 * n + 1 for n in value.shape[::-1]]).permute(backwards)
+    return roomy[(slice(1, None, 2),) * value.ndim].copy_(value)
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def kernel_and_definition(op, *args, **kwargs):
+    """Both results, once the kernel has given the same bits for 1 and 2 threads and for strides."""
+    with qmoe.use_backend("avx2"):
+        with threads(1):
+            result = op(*args, **kwargs)
+        with threads(2):
+            again = op(*map(strided, args), **{k: strided(v) for k, v in kwargs.items()})
+    torch.testing.assert_close(again, result, rtol=0, atol=0, equal_nan=True)
+    with qmoe.use_backend("torch"):
+        return result, op(*args, **kwargs)
+
+
+def assert_near(actual, expected, slack=0.0):
+    """Equal but for fp32 summation order, one rounding to the output's type, and `slack`."""
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if not expected.numel():
+        return
+    info, actual, expected = torch.finfo(expected.dtype), actual.float(), expected.float()
+    assert actual.isfinite().all()
+    bound = 1e-5 * max(expected.abs().max(), 0.1) + info.eps * expected.abs() + slack
+    excess = (actual - expected).abs() - bound
+    assert (excess <= 0).all(), f"off by {excess.max()} more than allowed"
+
+
+def relative_error(actual, expected):
+    return float((actual.float() - expected.float()).norm() / expected.float().norm())

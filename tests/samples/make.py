@@ -1,0 +1,71 @@
+"""Writes the samples of a new format version: python tests/samples/make.py tests/samples/v2
+
+Samples of earlier versions are what users have on disk. They are never written again.
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+import qmoe
+from qmoe import layers
+
+INPUT_IDS = torch.tensor([[3, 1, 4, 1, 5, 9]])
+
+
+class OwnModel(nn.Module):
+    def __init__(self, tied=True):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(12, 32), nn.Linear(32, 12, bias=False)
+        self.attention, self.norm = layers.RotaryAttention(32, 4, 1, bias=True), layers.RMSNorm(32)
+        self.moe = layers.MoEBlock(
+            layers.TopKRouter(32, 3, 2), layers.GroupedExperts(3, 32, 8), layers.SwiGLUMLP(32, 8)
+        )
+        if tied:
+            self.head.weight = self.embedding.weight
+
+    def forward(self, input_ids):
+        x = self.embedding(input_ids)
+        x = x + self.attention(x)
+        return self.head(self.norm(x + self.moe(x)))
+
+
+class LoneLayers(nn.Module):
+    """The layers that OwnModel lacks."""
+
+    def __init__(self):
+        super().__init__()
+        self.ascend = layers.LinearWeightQuant(1, 8, antiquant_offset=True)
+        self.swiglu = layers.SwiGLUQuant(4, num_groups=2, dynamic=False)
+        self.grouped = layers.QuantGroupedLinear(2, 4, 3, bias=True, scheme="w4a8-asym")
+
+    def forward(self, input_ids):
+        ends = torch.tensor([2, 6])
+        codes, scale = self.swiglu(self.ascend(input_ids.T / 100), ends)
+        return self.grouped(codes, ends, scale)
+
+
+def main(folder):
+    folder.mkdir()
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 8, "num_layers": 1, "num_heads": 4}
+    config = qmoe.models.DecoderConfig(
+        vocab_size=12, num_experts=3, top_k=2, tie_embeddings=True, **sizes
+    )
+    models = {"folder": qmoe.models.Decoder(config), "weights": OwnModel(), "state": LoneLayers()}
+    qmoe.quantize(models["folder"], "w4a8")
+    qmoe.save(models["folder"], folder / "folder")
+    qmoe.quantize(models["weights"], "w4a16-asym")
+    qmoe.save_weights(models["weights"], folder / "weights.safetensors")
+    for parameter in models["state"].parameters():
+        parameter.random_(1, 9)
+    save_file(models["state"].state_dict(), folder / "state.safetensors")
+    outputs = {name: model(INPUT_IDS).detach() for name, model in models.items()}
+    save_file(outputs, folder / "outputs.safetensors")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,218 @@
+"""qmoe.load and qmoe.save."""
+
+import json
+import os
+import shutil
+
+import pytest
+import torch
+from helpers import SCHEMES
+from safetensors.torch import load_file, save_file
+from tiny import reference_model, token_ids
+
+import qmoe
+from qmoe.checkpoint import _save
+from qmoe.layers import LinearWeightQuant, QuantEmbedding
+
+
+def assert_same_model(actual, expected):
+    assert repr(actual) == repr(expected)
+    torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    ids = token_ids(2, 9)
+    assert torch.equal(actual(ids), expected(ids))
+
+
+def contents(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+@pytest.mark.parametrize("scheme", [None, *SCHEMES])
+def test_a_saved_folder_reloads_to_the_same_model(scheme, tiny_folder, tmp_path):
+    model = qmoe.load(tiny_folder, scheme)
+    qmoe.save(model, tmp_path)
+    assert_same_model(qmoe.load(tmp_path), model)
+    assert_same_model(qmoe.load(tmp_path, scheme), model)
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        assert (tmp_path / name).read_bytes() == (tiny_folder / name).read_bytes()
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
+
+
+def test_a_mixed_odd_sized_sharded_model_reloads(tmp_path, monkeypatch):
+    monkeypatch.setattr(_save, "_SHARD_BYTES", 5000)
+    sizes = {"hidden_size": 42, "intermediate_size": 19, "num_layers": 2, "num_heads": 3}
+    config = qmoe.models.DecoderConfig(
+        vocab_size=257, num_experts=3, top_k=2, attention_bias=True, **sizes
+    )
+    model = qmoe.models.Decoder(config).bfloat16()
+    qmoe.quantize(model, "w4a8-asym", skip=["layers.0.mlp", "*.o_proj"])
+    qmoe.quantize(model.layers[1].self_attn, "w4a16")
+    model.stop_tokens = (3, 4)
+    qmoe.save(model, tmp_path)
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    reloaded = qmoe.load(tmp_path)
+    assert_same_model(reloaded, model)
+    assert (reloaded.dtype, reloaded.stop_tokens) == (torch.bfloat16, (3, 4))
+
+
+def test_loading_with_a_scheme_is_loading_then_quantizing(tiny_folder):
+    seen, expected = [], qmoe.load(tiny_folder)
+    model = qmoe.load(tiny_folder, "w4a8", progress=lambda *pair: seen.append(pair))
+    qmoe.quantize(expected, "w4a8")
+    assert_same_model(model, expected)
+    layer = model.layers[0]
+    assert (layer.mlp.experts.scheme.name, layer.self_attn.q_proj.scheme.name) == ("w4a8", "w8a8")
+    assert isinstance(model.embed_tokens, QuantEmbedding)
+    assert layer.mlp.router.weight.dtype == torch.float32
+    assert seen[-1][0] == seen[-1][1]
+
+
+def test_the_names_that_transformers_uses_in_memory_load_too(tiny_folder, tmp_path):
+    shutil.copy(tiny_folder / "config.json", tmp_path)
+    tensors = {name: t.clone() for name, t in reference_model().state_dict().items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert_same_model(qmoe.load(tmp_path), qmoe.load(tiny_folder))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_by_a_windows_editor_loads(encoding, tiny_folder, tmp_path):
+    shutil.copytree(tiny_folder, tmp_path, dirs_exist_ok=True)
+    text = (tmp_path / "config.json").read_text().replace("\n", "\r\n")
+    (tmp_path / "config.json").write_bytes(text.encode(encoding))
+    assert_same_model(qmoe.load(tmp_path), qmoe.load(tiny_folder))
+
+
+@pytest.fixture
+def saved(tiny_folder, tmp_path):
+    qmoe.save(qmoe.load(tiny_folder, "w4a8"), tmp_path / "saved")
+    return tmp_path / "saved"
+
+
+EXPERT = "model.layers.1.block_sparse_moe.experts.3.up_proj"
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        (f"{EXPERT}.weight_scale", None, "missing"),
+        (f"{EXPERT}.weight_packed", None, "missing"),
+        ("model.norm.weight", None, "missing"),
+        (f"{EXPERT}.weight_zero_point", lambda _: torch.ones(1), "not in the model"),
+        ("model.layers.2.input_layernorm.weight", lambda _: torch.ones(1), "not in the model"),
+        (f"{EXPERT}.weight_packed", lambda t: t[:1], "expected shape"),
+        (f"{EXPERT}.weight_packed", lambda t: t.float(), "expected dtype"),
+        (f"{EXPERT}.weight_scale", lambda t: t[:, :1].contiguous(), "expected shape"),
+        (f"{EXPERT}.weight_shape", lambda t: t - 1, "expected"),
+        ("model.norm.weight", lambda t: t.to(torch.int8), "expected dtype"),
+    ],
+)
+def test_a_wrong_tensor_is_named(name, change, message, saved):
+    tensors = {key: t.clone() for key, t in load_file(saved / "model.safetensors").items()}
+    old = tensors.pop(name, None)
+    save_file(tensors | ({name: change(old)} if change else {}), saved / "model.safetensors")
+    with pytest.raises(ValueError, match=f"{name}: .*{message}"):
+        qmoe.load(saved)
+
+
+def group(config):
+    return config["quantization_config"]["config_groups"]["group_0"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda c: c.update(model_type="llama"), "'llama' is not supported; qmoe loads granitemoe"),
+        (lambda c: c.update(hidden_act="gelu"), "hidden_act is 'gelu'"),
+        (lambda c: c.update(rope_scaling={"type": "yarn"}), "rope_type is 'yarn'"),
+        (lambda c: c.pop("num_local_experts"), "num_local_experts is missing"),
+        (lambda c: c.update(hidden_size="64"), "hidden_size is '64'"),
+        (lambda c: c.update(tie_word_embeddings=False), "lm_head.weight: missing"),
+        (lambda c: c["qmoe"].update(format_version=2), "format version 2"),
+        (lambda c: c.pop("quantization_config"), "no config group"),
+        (lambda c: c["quantization_config"].update(quant_method="gptq"), "quant_method = 'gptq'"),
+        (lambda c: group(c)["weights"].update(type="float"), "type = 'float'"),
+        (lambda c: group(c)["input_activations"].update(dynamic=False), "dynamic = False"),
+        (lambda c: group(c).pop("targets"), "malformed"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_refused(change, message, saved):
+    config = json.loads((saved / "config.json").read_text())
+    change(config)
+    (saved / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=message):
+        qmoe.load(saved)
+
+
+def test_damaged_and_absent_files_are_named(saved):
+    with pytest.raises(ValueError, match="already quantized as w4a8"):
+        qmoe.load(saved, "w8a8")
+    weights = saved / "model.safetensors"
+    with pytest.raises(NotADirectoryError, match="not a file"):
+        qmoe.load(weights)
+    os.truncate(weights, weights.stat().st_size - 1)
+    with pytest.raises(ValueError, match=r"model\.safetensors: not a whole safetensors file"):
+        qmoe.load(saved)
+    weights.unlink()
+    with pytest.raises(FileNotFoundError, match="only safetensors are read"):
+        qmoe.load(saved)
+    (saved / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../b.safetensors"}}')
+    with pytest.raises(ValueError, match="files beside it"):
+        qmoe.load(saved)
+    (saved / "config.json").write_text("{")
+    with pytest.raises(ValueError, match=r"config\.json: not valid JSON"):
+        qmoe.load(saved)
+    with pytest.raises(FileNotFoundError, match="no such folder"):
+        qmoe.load(saved / "absent")
+
+
+@pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
+@pytest.mark.parametrize("stage", ["writing", "moving"])
+def test_a_failed_save_leaves_the_old_folder(stage, error, saved, tiny_folder, monkeypatch):
+    before, rename = contents(saved.parent), type(saved).rename
+
+    def fail(*_):
+        raise error
+
+    if stage == "moving":
+        monkeypatch.setattr(
+            type(saved), "rename", lambda a, b: fail() if "partial" in a.name else rename(a, b)
+        )
+    with pytest.raises(error):
+        qmoe.save(
+            qmoe.load(tiny_folder, "w8a8"), saved, progress=fail if stage == "writing" else None
+        )
+    assert contents(saved.parent) == before
+
+
+def test_saving_again_replaces_the_model_and_keeps_the_users_files(saved, tiny_folder, monkeypatch):
+    monkeypatch.setattr(_save, "_SHARD_BYTES", 50_000)
+    (saved / "notes").mkdir()
+    (saved / "notes" / "config.json").write_text("mine")
+    model = qmoe.load(tiny_folder, "w8a8")
+    qmoe.save(model, saved)
+    qmoe.save(qmoe.load(saved), saved)
+    assert_same_model(qmoe.load(saved), model)
+    assert (saved / "notes" / "config.json").read_text() == "mine"
+    assert os.listdir(saved.parent) == ["saved"]
+
+
+def test_save_refuses_what_it_would_destroy_or_could_not_reload(tiny_folder, tmp_path, monkeypatch):
+    model, before = qmoe.load(tiny_folder, "w8a8-asym"), contents(tiny_folder)
+    with pytest.raises(FileExistsError, match="qmoe did not write it"):
+        qmoe.save(model, tiny_folder)
+    assert contents(tiny_folder) == before
+    with pytest.raises(TypeError, match="save_weights"):
+        qmoe.save(model.layers, tmp_path)
+    model.embed_tokens.antiquant_offset[0] = 0.5
+    with pytest.raises(ValueError, match=r"embed_tokens: .* whole offsets"):
+        qmoe.save(model, tmp_path)
+    model.layers[0].self_attn.o_proj = LinearWeightQuant(64, 64, scheme="w8a8")
+    with pytest.raises(ValueError, match=r"o_proj\.bias: not as model\.config describes"):
+        qmoe.save(model, tmp_path)
+    model = qmoe.load(tiny_folder)
+    model.layers[1].mlp.router.top_k = 1
+    with pytest.raises(ValueError, match=r"router\.top_k: not as model\.config describes"):
+        qmoe.save(model, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(OSError, match="in use"):
+        qmoe.save(model, ".")
+    assert not os.listdir(tmp_path)

@@ -1,0 +1,134 @@
+import io
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import huggingface_hub
+import pytest
+import torch
+from tiny import reference_model
+from transformers import AutoTokenizer
+
+import qmoe
+from qmoe.cli import main
+from qmoe.cli._tokenizer import Tokenizer
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    def run(*arguments, stdin=""):
+        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
+        try:
+            status = main(list(map(str, arguments)))
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def continuation(folder, text, count):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    ids = torch.tensor([tokenizer.encode(text)])
+    tokens = reference_model().generate(ids, max_new_tokens=count, do_sample=False)
+    return tokenizer.decode(tokens[0, ids.shape[1] :], skip_special_tokens=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "prompt"),
+    [
+        (["--prompt", "Hi"], "[user]Hi<end>[assistant]"),
+        (
+            ["--prompt", "-", "--system", "Be brief"],
+            "[system]Be brief<end>[user]Piped<end>[assistant]",
+        ),
+        (["--prompt", "Hi", "--raw", "--backend", "torch"], "Hi"),
+    ],
+)
+def test_generate(options, prompt, run, tiny_folder):
+    status, out, err = run("generate", tiny_folder, "--max-new-tokens", 9, *options, stdin="Piped")
+    assert (status, out) == (0, continuation(tiny_folder, prompt, 9) + "\n")
+    assert re.search(r"wrote \d at [\d.]+ tokens/s", err)
+
+
+def test_a_seed_repeats(run, tiny_folder):
+    options = "generate", tiny_folder, "--prompt", "Hi", "--max-new-tokens", 9, "--top-p", 0.9
+    texts = [run(*options, "--seed", seed)[1] for seed in (1, 1, 2)]
+    assert texts[0] == texts[1] != texts[2]
+
+
+def test_chat_keeps_its_cache_and_answers_as_if_it_had_not(run, tiny_folder):
+    status, out, err = run(
+        "chat", tiny_folder, "--max-new-tokens", 6, stdin="One\n\nTwo\n/clear\nTwo\n/exit\nNo\n"
+    )
+    opening = "[user]One<end>[assistant]"
+    first = continuation(tiny_folder, opening, 6)
+    second = continuation(tiny_folder, f"{opening}{first}<end>[user]Two<end>[assistant]", 6)
+    third = continuation(tiny_folder, "[user]Two<end>[assistant]", 6)
+    assert (status, out) == (0, f"{first}\n{second}\n{third}\n")
+    assert int(re.search(r"(\d+) more were cached", err.splitlines()[1])[1]) >= 21
+
+
+def test_streaming_waits_for_whole_characters(tiny_folder):
+    tokenizer, text = Tokenizer(tiny_folder), "naïve , 日本 🙂"
+    assert [piece for piece in tokenizer.stream(tokenizer.encode(text)) if piece] == list(text)
+
+
+def test_quantize_inspect_and_bench(run, tiny_folder, tmp_path, monkeypatch):
+    assert run("quantize", tiny_folder, tmp_path / "q", "--scheme", "w4a8")[0] == 0
+    sizes = "--prompt-tokens", 8, "--new-tokens", 2, "--repeats", 2
+    assert "tokens/s" in run("bench", tmp_path / "q", *sizes)[1]
+    assert len(json.loads(run("bench", tmp_path / "q", *sizes, "--json")[1])["decode"]) == 2
+    assert run("generate", tmp_path / "q", "--prompt", "Hi", "--max-new-tokens", 2)[0] == 0
+
+    monkeypatch.delattr(qmoe, "load")
+    total = f"{reference_model().num_parameters():,}"
+    out = run("inspect", tmp_path / "q")[1]
+    assert re.search(r"experts +w4a8 +184,320 +4\.52 +104\.2 kB", out)
+    assert re.search(rf"routers +float32 +640 +32\.00.*total +{total} ", out, re.DOTALL)
+    assert re.search(rf"total +{total} +32\.00", run("inspect", tiny_folder)[1])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("generate /no/such/folder --prompt Hi", "/no/such/folder: no such folder"),
+        ("inspect owner/model", "owner/model: no such folder, and it could not be fetched"),
+        ("inspect {empty}", "has no config.json"),
+        ("generate {tiny} --prompt Hi --scheme w3a8", "unknown scheme 'w3a8'"),
+        ("generate {tiny} --prompt Hi --top-p 2", "top_p: expected"),
+        ("generate {tiny} --prompt -", "--prompt: expected some text"),
+        ("generate {tiny}", "required: --prompt"),
+        ("bench {tiny} --threads 0", "expected a positive integer"),
+        ("chat {bare}", "has no tokenizer files"),
+        ("bench {llama}", "model_type 'llama' is not supported"),
+        ("generate {llama} --prompt Hi", "model_type 'llama' is not supported"),
+        ("quantize {tiny} {bare}", "is not empty"),
+    ],
+)
+def test_a_failure_is_one_line(arguments, message, run, tiny_folder, tmp_path, monkeypatch):
+    def not_found(*_):
+        raise OSError("404 Client Error\n\nwith more lines")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", not_found)
+    folders = {name: tmp_path / name for name in ("empty", "bare", "llama")}
+    for folder in folders.values():
+        folder.mkdir()
+    shutil.copy(tiny_folder / "config.json", folders["bare"])
+    (folders["llama"] / "config.json").write_text('{"model_type": "llama"}')
+    status, out, err = run(
+        *(word.format(tiny=tiny_folder, **folders) for word in arguments.split())
+    )
+    assert status != 0
+    assert (out, err.count("\n")) == ("", 1)
+    assert err.startswith("qmoe: error: ")
+    assert message in err
+
+
+def test_python_dash_m():
+    done = subprocess.run(
+        [sys.executable, "-m", "qmoe", "inspect", "/no/such"], capture_output=True
+    )
+    assert (done.returncode, done.stderr.count(b"\n")) == (1, 1)

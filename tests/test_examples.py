@@ -1,0 +1,57 @@
+"""The examples, the benchmarks and the manual's code all run."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import qmoe
+
+ROOT = Path(__file__).parent.parent
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+def run(script, *arguments):
+    command = [sys.executable, ROOT / script, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_build_moe():
+    assert run("examples/build_moe.py").endswith("picked two, and told them to go.\n")
+
+
+def test_quantize_checkpoint_then_generate(tiny_folder, tmp_path):
+    out = run("examples/quantize_checkpoint.py", tiny_folder, tmp_path / "q", "--scheme", "w8a8")
+    assert "Identical logits after reloading: True" in out
+    out = run("examples/generate.py", tmp_path / "q", "--prompt", "Hi", "--max-new-tokens", 5)
+    assert re.search(r"5 tokens, [\d.]+ tokens/s", out)
+
+
+def test_benchmarks(tiny_folder):
+    model = "--model", tiny_folder, "--schemes", "w8a8"
+    assert "| unquantized | 1 MB | 0.0000 |" in run(
+        "benchmarks/quality.py", ROOT / "README.md", "--length", 32, *model
+    )
+    assert "| `w8a8` | decode |" in run("benchmarks/speed.py", "--rounds", 1, *model)
+    if sys.platform == "linux":
+        assert "| `w8a8` | 0 MB |" in run("benchmarks/memory.py", *model)
+
+
+PAGES = [
+    p
+    for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in p.read_text("utf-8")
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manual(page, tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+    names = {}
+    exec(code.replace(GRANITE, tiny_folder.as_posix()), names)
+    assert names["qmoe"] is qmoe

@@ -1,0 +1,87 @@
+import pytest
+import torch
+from helpers import SCHEMES, relative_error, seeds, widths
+from hypothesis import given
+from hypothesis import strategies as st
+
+from qmoe.formats import QuantWeight, Scheme, pack_int4, unpack_int4
+from qmoe.functional import quantize_weight
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_a_scheme_is_spelled_as_it_is_parsed(name):
+    assert str(Scheme.parse(name)) == name
+
+
+def test_presets():
+    assert Scheme.parse("w8a8") == Scheme(activations="int8")
+    assert Scheme.parse("W4A16") == Scheme(
+        weights="int4", group_size=32, scale_dtype=torch.bfloat16
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("w3a8", "unknown scheme 'w3a8': expected w8a8"),
+        ("w4a8-g0", "unknown scheme"),
+        ("w4a8-g48", "multiple of 32"),
+        ("w8a16-token", "int8 activations only"),
+        ("w4a8-g64-channel", "sets group_size twice"),
+    ],
+)
+def test_bad_schemes(name, message):
+    with pytest.raises(ValueError, match=message):
+        Scheme.parse(name)
+
+
+def test_int4_is_offset_binary_low_nibble_first():
+    values = torch.tensor([-8, 7, 0, 1, -1], dtype=torch.int8)
+    assert pack_int4(values).tolist() == [0xF0, 0x98, 0x07]
+    assert torch.equal(unpack_int4(pack_int4(values), 5), values)
+    with pytest.raises(ValueError, match="range"):
+        pack_int4(torch.tensor([8]))
+
+
+@given(seeds, widths, st.sampled_from(SCHEMES))
+def test_every_code_is_the_nearest_one(seed, k, name):
+    torch.manual_seed(seed)
+    weight = torch.randn(2, 3, k)
+    weight[0, 1] = 0
+    result = quantize_weight(weight, name)
+    error = (result.dequantize() - weight).abs()
+    assert not error[0, 1].any()
+    half = 2 ** (result.scheme.bits - 1)
+    values = unpack_int4(result.codes, k) if half == 8 else result.codes
+    for step in (-1, 1):
+        moved = (values.int() + step).clamp(-half, half - 1).to(torch.int8)
+        other = result._replace(codes=pack_int4(moved) if half == 8 else moved)
+        assert (error <= (other.dequantize() - weight).abs() + 1e-6).all()
+
+
+def test_the_int4_search_beats_plain_rounding(backend):
+    weight = torch.randn(256, 32)
+    step = weight.abs().amax(-1, keepdim=True) / 7
+    plain = relative_error((weight / step).round() * step, weight)
+    assert relative_error(quantize_weight(weight, "w4a8").dequantize(), weight) < 0.87 * plain
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e30])
+@pytest.mark.parametrize("name", ["w8a8", "w4a8", "w4a8-asym"])
+def test_the_size_of_a_weight_does_not_matter(name, size, backend):
+    weight = torch.randn(8, 64)
+    assert relative_error(quantize_weight(weight * size, name).dequantize() / size, weight) < 0.1
+
+
+def test_what_cannot_be_quantized_is_refused(backend):
+    with pytest.raises(ValueError, match="NaN or infinity"):
+        quantize_weight(torch.tensor([[1.0, torch.nan]]), "w8a8")
+    with pytest.raises(ValueError, match=r"too large for torch\.float16"):
+        quantize_weight(torch.tensor([[1e9]]), "w4a8-fp16")
+    with pytest.raises(ValueError, match="expected floats"):
+        quantize_weight(torch.ones(2, 2, dtype=torch.int8), "w8a8")
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_an_empty_weight_is_zero(name):
+    assert torch.equal(QuantWeight.zeros((2, 3, 33), name).dequantize(), torch.zeros(2, 3, 33))

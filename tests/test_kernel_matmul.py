@@ -1,0 +1,156 @@
+"""The compiled matmuls against their PyTorch definitions."""
+
+import pytest
+import torch
+from helpers import (
+    PRESETS,
+    SCHEMES,
+    as_float,
+    assert_near,
+    dtypes,
+    kernel_and_definition,
+    needs_kernels,
+    random_weight,
+    seeds,
+    token_counts,
+    weight_kinds,
+    widths,
+)
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from qmoe import functional
+from qmoe.formats import QuantWeight
+from qmoe.functional import quantize_weight
+
+pytestmark = needs_kernels
+
+
+@given(seeds, token_counts, widths, widths, weight_kinds, dtypes, st.booleans())
+@example(0, 1100, 19, 70, "w4a8", torch.float32, True)  # more tokens than one pass takes
+@example(0, 1, 2500, 1000, "w8a8", torch.float32, False)
+def test_linear(seed, m, n, k, kind, dtype, biased):
+    torch.manual_seed(seed)
+    x, bias = torch.randn(m, k).to(dtype), torch.randn(n).to(dtype) if biased else None
+    x[1::3] = 0
+    assert_near(*kernel_and_definition(functional.linear, x, random_weight((n, k), kind), bias))
+
+
+@given(seeds, st.integers(1, 9), widths, st.sampled_from(["w8a16", "w4a16-g20-asym"]), dtypes)
+def test_linear_with_rounded_weights(seed, m, k, scheme, dtype):
+    torch.manual_seed(seed)
+    x, weight = torch.randn(m, k).to(dtype), random_weight((21, k), scheme)
+    options = {"round_weight": True, "out_dtype": torch.float32}
+    assert_near(*kernel_and_definition(functional.linear, x, weight, **options))
+
+
+@given(seeds, st.lists(token_counts, min_size=1, max_size=5), widths, widths, weight_kinds, dtypes)
+@example(0, [700, 0, 500], 17, 40, "w8a8", torch.float32)  # a group that spans two passes
+def test_grouped_linear(seed, counts, n, k, kind, dtype):
+    torch.manual_seed(seed)
+    ends = torch.tensor(counts).cumsum(0).to(torch.int32 if seed % 2 else torch.int64)
+    x = torch.randn(sum(counts) + seed % 3, k).to(dtype)
+    weight, bias = random_weight((len(counts), n, k), kind), torch.randn(len(counts), n)
+    actual, expected = kernel_and_definition(functional.grouped_linear, x, weight, ends, bias)
+    assert_near(actual, expected)
+    assert not actual[sum(counts) :].any()
+
+
+@given(seeds, token_counts, widths, st.sampled_from(SCHEMES[:-1]), dtypes)
+def test_grouped_linear_on_codes(seed, m, k, scheme, dtype):
+    torch.manual_seed(seed)
+    codes = torch.randint(-128, 128, (m, k), dtype=torch.int8)
+    arguments = codes, random_weight((2, 19, k), scheme), torch.tensor([m // 3, m])
+    options = {"x_scale": torch.rand(m) / 64, "out_dtype": dtype}
+    assert_near(*kernel_and_definition(functional.grouped_linear, *arguments, **options))
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+@pytest.mark.parametrize("x", [-128, 127])
+@pytest.mark.parametrize(
+    ("scheme", "byte", "w"),
+    [("w8a8", 128, -128), ("w8a8", 127, 127), ("w4a8", 0, -8), ("w4a8", 255, 7)],
+)
+def test_extreme_codes_do_not_saturate(scheme, byte, w, x, tokens):
+    weight = QuantWeight.zeros((1, 3, 512), scheme)
+    weight.codes.view(torch.uint8).fill_(byte)
+    codes, ends = torch.full((tokens, 512), x, dtype=torch.int8), torch.tensor([tokens])
+    y = functional.grouped_linear(codes, weight, ends, x_scale=torch.ones(tokens))
+    assert y.unique().tolist() == [512 * w * x]
+
+
+@pytest.mark.parametrize("tokens", [3, 12])
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_bad_row_shows_and_stays_in_its_row(scheme, poison, tokens, backend):
+    x, weight = torch.randn(tokens, 70), random_weight((5, 70), scheme)
+    clean = functional.linear(x, weight)
+    x[1, 40] = poison
+    y, others = functional.linear(x, weight), torch.arange(tokens) != 1
+    assert not y[1].isfinite().any()
+    assert torch.equal(y[others], clean[others])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_narrowing_matches_torch(dtype):
+    special = torch.tensor([7e4, -7e4, 3.4e38, 1.00390625, 1.01171875, 1e-7, torch.inf, torch.nan])
+    x = torch.cat([special, torch.randn(999)])[:, None]
+    y = functional.linear(x, torch.ones(1, 1), out_dtype=dtype)
+    torch.testing.assert_close(y, x.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def requantization_slack(x, ids, mixing, gate_up, down):
+    """How far the output can move if SwiGLU values on a rounding boundary fall the other way."""
+    slack = torch.zeros(x.shape)
+    if not isinstance(down, QuantWeight) or down.scheme.activations != "int8":
+        return slack
+    for e in range(down.shape[0]):
+        token, pick = torch.where(ids == e)
+        h = functional.swiglu(functional.linear(x[token].float(), gate_up.select(e)))
+        step = functional.quantize_activations(h, per_token=down.scheme.per_token)[1]
+        step = step[:, None] if step.ndim == 1 else step.repeat_interleave(32, 1)[:, : h.shape[1]]
+        undecided = ((h / step).abs() % 1 - 0.5).abs() < 2e-3
+        moved = (undecided * step) @ as_float(down)[e].abs().T
+        slack.index_add_(0, token, moved * mixing[token, pick, None].abs())
+    return slack
+
+
+@given(
+    seeds,
+    token_counts,
+    widths,
+    widths,
+    st.integers(0, 4),
+    st.sampled_from(["random", "one expert", "some skipped", "all skipped"]),
+    weight_kinds,
+    dtypes,
+)
+@example(0, 1100, 40, 24, 2, "random", "w4a8", torch.float32)
+@example(0, 2, 1100, 600, 2, "random", "w4a8", torch.float32)
+def test_experts(seed, tokens, hidden, inner, top_k, routing, kind, dtype):
+    torch.manual_seed(seed)
+    count = 5
+    low, high = {
+        "random": (0, 5),
+        "one expert": (3, 4),
+        "some skipped": (2, 8),
+        "all skipped": (5, 99),
+    }[routing]
+    ids = torch.randint(low, high, (tokens, top_k), dtype=torch.int32 if seed % 2 else torch.int64)
+    x, mixing = torch.randn(tokens, hidden).to(dtype), torch.rand(tokens, top_k).to(dtype)
+    x[1::3] = 0
+    weights = (
+        random_weight((count, 2 * inner, hidden), kind),
+        random_weight((count, hidden, inner), kind),
+    )
+    actual, expected = kernel_and_definition(functional.experts, x, ids, mixing, *weights)
+    assert_near(actual, expected, requantization_slack(x, ids, mixing, *weights))
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+@pytest.mark.parametrize("scheme", [*PRESETS, "w4a8-asym-fp16"])
+def test_zero_weights_give_zeros(scheme, tokens, backend):
+    weights = [quantize_weight(torch.zeros(2, n, k), scheme) for n, k in ((66, 50), (50, 33))]
+    ids = torch.zeros(tokens, 1, dtype=torch.int64)
+    y = functional.experts(torch.randn(tokens, 50), ids, torch.ones(tokens, 1), *weights)
+    assert torch.equal(y, torch.zeros(tokens, 50))
