@@ -15,7 +15,7 @@ using namespace simd;
 constexpr Index kKeys = 64;  // keys per step of the softmax; with their values they fill L1
 constexpr int kTile = 4;
 constexpr Index kHeadPadding = kTile * kLanes;
-constexpr Index kPanelFrom = 6;  // queries from which half-empty lanes still win
+constexpr Index kPanelFrom = 6;  // queries; fewer would leave most lanes empty
 
 // Starting here rather than at minus infinity keeps (score - peak) a number for masked scores.
 constexpr float kLowest = std::numeric_limits<float>::lowest();

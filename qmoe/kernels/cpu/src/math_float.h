@@ -11,7 +11,7 @@ struct FloatMath {
   using Format = WeightFormat;
 
   static constexpr int kTile = 6;         // 12 sums, 2 weights and a broadcast fit in 16 registers
-  static constexpr Index kPanelFrom = 8;  // tokens from which unpacking pays
+  static constexpr Index kPanelFrom = 8;  // tokens; measured on Zen 3
   static constexpr bool kPanelHoldsOffsets = true;
 
   // Streaming factors the scale out of each block's sum, which these two cases rule out.

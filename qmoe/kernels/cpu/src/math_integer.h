@@ -10,8 +10,8 @@ struct IntegerMath {
   using Format = WeightFormat;
   using Code = typename Format::Code;
 
-  static constexpr int kTile = 4;         // 8 sums, 2 weights and a broadcast fit in 16 registers
-  static constexpr Index kPanelFrom = 4;  // tokens from which unpacking pays
+  static constexpr int kTile = 4;  // 8 sums, 2 weights and a broadcast fit in 16 registers
+  static constexpr Index kPanelFrom = Format::kBits == 4 ? 4 : 6;  // tokens; measured on Zen 3
   static constexpr bool kPanelHoldsOffsets = false;
   static bool can_stream(const Weight&) { return true; }
 
