@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 KERNELS := $(wildcard qmoe/kernels/cpu/src/*)
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-real lint format sanitize install clean
+.PHONY: demo test test-real test-slow lint format sanitize install clean
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/generate.py
@@ -14,6 +14,9 @@ test: $(INSTALLED)
 
 test-real: $(INSTALLED)
 	$(BIN)/pytest -m real_model
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m slow
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,7 +1,7 @@
 """PyTorch layers for quantized Mixture-of-Experts models."""
 
-from qmoe import formats, functional, layers, models
-from qmoe.checkpoint import load, load_weights, save, save_weights
+from qmoe import formats, functional, layers, models, npu
+from qmoe.checkpoint import load, load_lora, load_weights, save, save_lora, save_weights
 from qmoe.formats import Scheme
 from qmoe.kernels import (
     SlowPathWarning,
@@ -10,17 +10,20 @@ from qmoe.kernels import (
     set_backend,
     use_backend,
 )
-from qmoe.layers import KVCache
+from qmoe.layers import CacheFullError, KVCache, PagedKVCache
 from qmoe.models import generate
-from qmoe.quantization import QuantizeReport, quantize
+from qmoe.quantization import QuantizeReport, add_lora, quantize, remove_lora
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "CacheFullError",
     "KVCache",
+    "PagedKVCache",
     "QuantizeReport",
     "Scheme",
     "SlowPathWarning",
+    "add_lora",
     "available_backends",
     "formats",
     "functional",
@@ -28,10 +31,14 @@ __all__ = [
     "get_backend",
     "layers",
     "load",
+    "load_lora",
     "load_weights",
     "models",
+    "npu",
     "quantize",
+    "remove_lora",
     "save",
+    "save_lora",
     "save_weights",
     "set_backend",
     "use_backend",

@@ -1,6 +1,8 @@
 """Random inputs and comparisons for the kernel tests."""
 
 import contextlib
+import csv
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,6 +23,7 @@ SCHEMES = [
     "w8a16-g64-asym-bf16",
     "w4a16-g20-asym",
 ]
+FLOAT_SCHEMES = ["fp8", "fp8-channel-bf16", "hif8", "hif8-g20", "mxfp4"]
 
 needs_kernels = pytest.mark.skipif(
     "avx2" not in qmoe.available_backends(), reason="the compiled kernels are unavailable"
@@ -31,7 +34,7 @@ dtypes = st.sampled_from(FLOATS)
 # Around the vector, block, panel and span boundaries.
 widths = st.integers(1, 70) | st.sampled_from([96, 127, 255, 256, 257, 320, 513])
 token_counts = st.integers(0, 14) | st.sampled_from([33, 129, 261])
-weight_kinds = st.sampled_from(SCHEMES) | st.sampled_from(PRESETS) | dtypes
+weight_kinds = st.sampled_from(SCHEMES + FLOAT_SCHEMES) | st.sampled_from(PRESETS) | dtypes
 
 
 def random_weight(shape, kind):
@@ -40,11 +43,46 @@ def random_weight(shape, kind):
     if isinstance(kind, torch.dtype):
         return (torch.randn(shape) * size).to(kind)
     weight, half = QuantWeight.zeros(shape, kind), 2 ** (Scheme.parse(kind).bits - 1)
-    weight.codes.view(torch.uint8).random_(0, 256)
+    codes = weight.codes.view(torch.uint8).random_(0, 256)
+    if weight.scheme.weights == "mxfp4":
+        weight.scale.random_(118, 124)
+        return weight
+    if weight.scheme.weights in ("fp8", "hif8"):
+        codes[~weight.dequantize().isfinite()] = 0
+        half = 448 if weight.scheme.weights == "fp8" else 32768
     weight.scale.copy_(torch.randn(weight.scale.shape) * size / half)
     if weight.offset is not None:
         weight.offset.copy_(torch.randn(weight.offset.shape) * half / 4)
     return weight
+
+
+def hifloat8_table():
+    with (Path(__file__).parent / "data" / "hifloat8.csv").open() as file:
+        return torch.tensor([float(row["value"]) for row in csv.DictReader(file)])
+
+
+def pack_words(values):
+    """Ascend's int4: eight two's complement nibbles to an int32, along the last dimension."""
+    nibbles = values.long().unflatten(-1, (-1, 8)) & 15
+    return (nibbles << 4 * torch.arange(8)).sum(-1).to(torch.int32)
+
+
+def assert_loose(actual, expected, tolerance):
+    """Ascend's assertRtolEqual: few elements are off absolutely, or few are off relatively."""
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    actual, expected = actual.double(), expected.double()
+    assert torch.equal(actual.isnan(), expected.isnan())
+    error = (actual - expected).abs()
+    bounds = tolerance, tolerance * torch.maximum(actual.abs(), expected.abs())
+    assert min((error > bound).sum() for bound in bounds) <= tolerance * error.numel()
+
+
+def gradients(function, *inputs):
+    """Of every float input, in a fixed random direction."""
+    leaves = [t.clone().requires_grad_() if t.is_floating_point() else t for t in inputs]
+    y = function(*leaves)
+    direction = torch.randn(y.shape, generator=torch.Generator().manual_seed(1))
+    return torch.autograd.grad(y, [t for t in leaves if t.requires_grad], direction.to(y.dtype))
 
 
 def as_float(weight):
@@ -97,4 +135,5 @@ def assert_near(actual, expected, slack=0.0):
 
 
 def relative_error(actual, expected):
-    return float((actual.float() - expected.float()).norm() / expected.float().norm())
+    actual, expected = actual.detach().float(), expected.detach().float()
+    return float((actual - expected).norm() / expected.norm())

@@ -216,3 +216,43 @@ def test_save_refuses_what_it_would_destroy_or_could_not_reload(tiny_folder, tmp
     with pytest.raises(OSError, match="in use"):
         qmoe.save(model, ".")
     assert not os.listdir(tmp_path)
+
+
+def test_saving_over_another_model_drops_its_template(tiny_folder, tmp_path):
+    source = shutil.copytree(tiny_folder, tmp_path / "source")
+    (source / "chat_template.jinja").unlink()
+    qmoe.save(qmoe.load(tiny_folder), tmp_path / "out")
+    qmoe.save(qmoe.load(source), tmp_path / "out")
+    assert not (tmp_path / "out" / "chat_template.jinja").exists()
+
+
+def test_a_folder_that_transformers_derived_from_ours_is_not_overwritten(tiny_folder, tmp_path):
+    model = qmoe.load(tiny_folder)
+    qmoe.save(model, tmp_path / "ours")
+    type(reference_model()).from_pretrained(tmp_path / "ours").save_pretrained(tmp_path / "theirs")
+    with pytest.raises(FileExistsError, match="did not write it"):
+        qmoe.save(model, tmp_path / "theirs")
+
+
+def test_save_refuses_what_would_not_load_as_it_is(tiny_folder, tmp_path):
+    models = [qmoe.load(tiny_folder, scheme) for scheme in ("w8a8", "w8a8", "fp8")]
+    models[0].norm = torch.nn.LayerNorm(64, eps=1e-5, bias=False)
+    models[1].layers[0].self_attn.o_proj.antiquant_offset = torch.nn.Parameter(torch.ones(64, 1))
+    for model, message in zip(
+        models, ["norm: not as", "o_proj: its offsets", "not fp8"], strict=True
+    ):
+        with pytest.raises(ValueError, match=message):
+            qmoe.save(model, tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+def test_shared_layers_words_and_a_single_stop_token_are_saved(tiny_folder, tmp_path):
+    model, ids = qmoe.load(tiny_folder), token_ids(1, 9)
+    qmoe.quantize(model.layers[0].self_attn, "w4a16")
+    weight = model.layers[0].self_attn.o_proj.weight
+    weight.data = (weight ^ 0x88).view(torch.int32)
+    model.layers[1], model.stop_tokens = model.layers[0], 5
+    qmoe.save(model, tmp_path)
+    reloaded = qmoe.load(tmp_path)
+    assert torch.equal(reloaded(ids), model(ids))
+    assert reloaded.stop_tokens == (5,)

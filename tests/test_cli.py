@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import huggingface_hub
 import pytest
@@ -72,7 +73,7 @@ def test_chat_keeps_its_cache_and_answers_as_if_it_had_not(run, tiny_folder):
 
 
 def test_streaming_waits_for_whole_characters(tiny_folder):
-    tokenizer, text = Tokenizer(tiny_folder), "naïve , 日本 🙂"
+    tokenizer, text = Tokenizer(tiny_folder, "granitemoe"), "naïve , 日本 🙂"
     assert [piece for piece in tokenizer.stream(tokenizer.encode(text)) if piece] == list(text)
 
 
@@ -132,3 +133,45 @@ def test_python_dash_m():
         [sys.executable, "-m", "qmoe", "inspect", "/no/such"], capture_output=True
     )
     assert (done.returncode, done.stderr.count(b"\n")) == (1, 1)
+
+
+def test_quantize_does_not_replace_its_source(run, tiny_folder, tmp_path):
+    qmoe.save(qmoe.load(tiny_folder), tmp_path)
+    status, _, err = run("quantize", tmp_path, tmp_path)
+    assert (status, "is the model itself" in err) == (1, True)
+    assert "quantization_config" not in (tmp_path / "config.json").read_text()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_what_windows_writes_is_read(encoding, tiny_folder, tmp_path, monkeypatch, capsys):
+    config = shutil.copytree(tiny_folder, tmp_path / "model") / "config.json"
+    config.write_text(config.read_text(), encoding)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("naïve".encode(encoding))))
+    assert (
+        main(["generate", str(config.parent), "--prompt", "-", "--raw", "--max-new-tokens", "5"])
+        == 0
+    )
+    assert capsys.readouterr().out == continuation(tiny_folder, "naïve", 5) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt", "message"),
+    [
+        ("tokenizer_config.json", "Hi", "tokenizer files could not be read"),
+        ("chat_template.jinja", "Hi", "chat template failed"),
+        ("notes.txt", "na\udcefve", "not UTF-8 at character 3"),
+    ],
+)
+def test_damaged_text_is_named(name, prompt, message, run, tiny_folder, tmp_path):
+    folder = shutil.copytree(tiny_folder, tmp_path / "model")
+    (folder / name).write_text("{%")
+    status, _, err = run("generate", folder, "--prompt", prompt)
+    assert (status, message in err) == (1, True)
+
+
+def test_ctrl_c_at_the_prompt_keeps_the_conversation(tiny_folder, monkeypatch, capsys):
+    typed = mock.Mock(side_effect=["One", KeyboardInterrupt, "Two", EOFError])
+    monkeypatch.setattr("builtins.input", typed)
+    monkeypatch.setattr(sys, "stdin", mock.Mock(isatty=lambda: True))
+    assert main(["chat", str(tiny_folder), "--max-new-tokens", "3"]) == 0
+    assert "more were cached" in capsys.readouterr().err

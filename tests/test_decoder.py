@@ -175,3 +175,23 @@ def test_replay_follows_the_cache(tiny_folder, replays):
             expected = plain_step(model, ids, cache)
             assert torch.equal(model(ids, cache), expected)
     assert len(replays) == 4
+
+
+@pytest.mark.parametrize("filled", [0, 4])
+def test_an_interrupted_call_can_be_repeated(filled, tiny_folder):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model, ids, cache = qmoe.load(tiny_folder), token_ids(1, 9), qmoe.KVCache()
+    if filled:
+        model(ids[:, :filled], cache)
+    with model.layers[1].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        model(ids[:, filled:], cache)
+    assert_matches(model(ids[:, filled:], cache), model(ids)[:, filled:])
+
+
+@pytest.mark.parametrize("scheme", [None, "w8a8"])
+def test_a_hook_on_the_embedding_runs(scheme, tiny_folder):
+    model = qmoe.load(tiny_folder, scheme)
+    model.embed_tokens.register_forward_hook(lambda _, __, out: out * 0)
+    assert not model(token_ids(1, 3)).any()

@@ -1,10 +1,17 @@
 import pytest
 import torch
-from helpers import SCHEMES, relative_error, seeds, widths
+from helpers import SCHEMES, hifloat8_table, relative_error, seeds, widths
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qmoe.formats import QuantWeight, Scheme, pack_int4, unpack_int4
+from qmoe.formats import (
+    QuantWeight,
+    Scheme,
+    decode_hifloat8,
+    encode_hifloat8,
+    pack_int4,
+    unpack_int4,
+)
 from qmoe.functional import quantize_weight
 
 
@@ -85,3 +92,39 @@ def test_what_cannot_be_quantized_is_refused(backend):
 @pytest.mark.parametrize("name", SCHEMES)
 def test_an_empty_weight_is_zero(name):
     assert torch.equal(QuantWeight.zeros((2, 3, 33), name).dequantize(), torch.zeros(2, 3, 33))
+
+
+@pytest.mark.parametrize(
+    ("name", "bound"), [("fp8", 0.03), ("fp8-channel-bf16", 0.03), ("hif8", 0.03), ("mxfp4", 0.13)]
+)
+@pytest.mark.parametrize("size", [1, 1e-30, 1e30])
+def test_float_codes_round_well(name, bound, size):
+    weight = torch.randn(2, 150, 200)
+    weight[0, :128] = 0
+    result = quantize_weight(weight * size, name)
+    assert (result.scheme.name, Scheme.parse(name)) == (name, result.scheme)
+    assert relative_error(result.dequantize() / size, weight) < bound
+    if name == "fp8":
+        assert len(result.scale[1].unique()) == 4  # blocks of 128 x 128
+
+
+def test_mxfp4_rounds_ties_to_even_and_saturates():
+    values = torch.tensor([[0.25, 0.75, -1.25, 1.75, 2.5, -3.5, 5, 7.9]])
+    result = quantize_weight(values / 4, "mxfp4")
+    assert result.scale.tolist() == [[125]]
+    assert (4 * result.dequantize()).tolist() == [[0, 1, -1, 2, 2, -4, 4, 6]]
+
+
+def test_hifloat8_codes():
+    codes, table = torch.arange(256).byte(), hifloat8_table()
+    torch.testing.assert_close(decode_hifloat8(codes), table, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(encode_hifloat8(table), codes)
+
+    sizes = table[:128].sort().values[:-1]
+    middles = (sizes[1:] + sizes[:-1]) / 2
+    for values, expected in ((middles, sizes[1:]), (middles.nextafter(sizes[:1]), sizes[:-1])):
+        for sign in (1, -1):
+            assert torch.equal(table[encode_hifloat8(sign * values).long()], sign * expected)
+    edges = torch.tensor([-0.0, -1e-9, 40959, 40960, -torch.inf, torch.nan])
+    assert encode_hifloat8(edges).tolist() == [0, 0, 0x6E, 0x6F, 0xEF, 0x80]
+    assert encode_hifloat8(edges, saturate=True).tolist() == [0, 0, 0x6E, 0x6E, 0xEE, 0]

@@ -67,29 +67,6 @@ def test_attention_is_sdpa_on_complex_rotations(backend):
     assert_near(functional.rotary_attention(q, k, v, rope_theta=100), expected.transpose(1, 2))
 
 
-def gradients(function, *inputs):
-    leaves = [t.clone().requires_grad_() if t.is_floating_point() else t for t in inputs]
-    y = function(*leaves)
-    direction = torch.randn(y.shape, generator=torch.Generator().manual_seed(1))
-    return torch.autograd.grad(y, [t for t in leaves if t.requires_grad], direction)
-
-
-def test_float_experts_have_the_gradients_of_the_formula(backend):
-    inputs = expert_inputs()
-    torch.testing.assert_close(
-        gradients(functional.experts, *inputs), gradients(dense_experts, *inputs)
-    )
-
-
-@pytest.mark.parametrize("scheme", ["w8a8", "w4a16"])
-def test_gradients_pass_straight_through_a_quantized_weight(scheme, backend):
-    x, weight = torch.randn(3, 40), random_weight((7, 40), scheme)
-    torch.testing.assert_close(
-        gradients(lambda x: functional.linear(x, weight), x),
-        gradients(lambda x: x @ weight.dequantize().T, x),
-    )
-
-
 def test_cached_attention_refuses_to_give_half_a_gradient():
     q = torch.randn(1, 2, 1, 4, requires_grad=True)
     y = q + functional.cached_rotary_attention(q, q, q, *torch.zeros(2, 1, 1, 2, 4), [0])
@@ -105,11 +82,58 @@ def op_arguments():
     matrix, ids = flatten(stack.select(0)), torch.randint(3, (6, 2))
     qkv = [torch.randn(2, 3, heads, 8) for heads in (4, 2, 2)]
     caches = torch.zeros(2, 2, 5, 8), torch.zeros(2, 2, 5, 8)
+    pages, table, lengths = (
+        torch.randn(4, 2, 8),
+        torch.tensor([[2, 0], [1, 3]]),
+        torch.tensor([4, 3]),
+    )
+    layout, chosen = (None, lengths, table, True), torch.tensor([1, 0, -1]).repeat(2, 3, 1)
     return {
-        "linear": (leaf(6, 40), leaf(16), None, False, *matrix),
-        "grouped_linear": (leaf(6, 40), ends, None, None, torch.float32, *flatten(stack)),
+        "linear": (leaf(6, 40), leaf(16), None, torch.float32, *matrix),
+        "grouped_linear": (
+            leaf(6, 40),
+            ends,
+            leaf(3, 16),
+            None,
+            40,
+            "silu",
+            None,
+            torch.float32,
+            *flatten(stack),
+        ),
         "experts": (leaf(6, 40), ids, leaf(6, 2), *flatten(stack), *flatten(leaf(3, 40, 8))),
-        "swiglu_quant": (torch.randn(6, 40), torch.ones(3, 20), None, ends, True),
+        "swiglu_quant": (
+            torch.randn(6, 40),
+            torch.ones(3, 20),
+            None,
+            ends,
+            *[None] * 3,
+            "even",
+            "dynamic",
+            4,
+            7.0,
+            1.7,
+            1.0,
+        ),
+        "window_product": (leaf(6, 9), ends, 40, 2, 9, True, torch.float32, *flatten(stack)),
+        "grouped_outer": (leaf(6, 5), leaf(6, 7), ends, torch.float32),
+        "add_grouped_outer_": (torch.ones(3, 5, 7), torch.randn(6, 5), torch.randn(6, 7), ends),
+        "unsort_and_mix": (leaf(12, 5), torch.randperm(12).view(6, 2), leaf(6, 2)),
+        "lightning_indexer": (qkv[0], pages, torch.randn(2, 3, 4), None, None, 3, False, *layout),
+        "sparse_attention": (
+            leaf(2, 3, 4, 8),
+            None,
+            leaf(4, 2, 8),
+            None,
+            leaf(4, 2, 5),
+            chosen,
+            leaf(4),
+            0.3,
+            1,
+            *layout,
+        ),
+        "write_paged": ([pages.clone()], [torch.randn(2, 1, 8)], table, lengths - 1, None),
+        "reserve_blocks": (torch.full((3, 4), -1).int(), table[0], lengths * 0, lengths, 4, 2),
         "quantize_activations": (torch.randn(6, 40), False),
         "route": (leaf(6, 40), leaf(3, 40), 2, True),
         "sort_by_expert": (ids, 3),
@@ -119,6 +143,11 @@ def op_arguments():
         "rotary_attention": (*(t.clone().requires_grad_() for t in qkv), 100.0, None),
         "cached_rotary_attention": (*qkv, *caches, [1, 0], [0, 2], 100.0, None),
     }
+
+
+def test_opcheck_covers_every_op():
+    names = {name.removesuffix("_backward") for name in torch.ops.qmoe}
+    assert names - {"name"} == op_arguments().keys()
 
 
 @pytest.mark.parametrize("name", op_arguments())

@@ -20,7 +20,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from qmoe import functional
-from qmoe.formats import QuantWeight
+from qmoe.formats import QuantWeight, pack_int4
 from qmoe.functional import quantize_weight
 
 pytestmark = needs_kernels
@@ -36,7 +36,14 @@ def test_linear(seed, m, n, k, kind, dtype, biased):
     assert_near(*kernel_and_definition(functional.linear, x, random_weight((n, k), kind), bias))
 
 
-@given(seeds, st.integers(1, 9), widths, st.sampled_from(["w8a16", "w4a16-g20-asym"]), dtypes)
+@given(
+    seeds,
+    st.integers(1, 9),
+    widths,
+    st.sampled_from(["w8a16", "w4a16-g20-asym", "fp8", "mxfp4"]),
+    dtypes,
+)
+@example(0, 2, 2500, "w4a16-g20-asym", torch.float16)  # a row of several segments
 def test_linear_with_rounded_weights(seed, m, k, scheme, dtype):
     torch.manual_seed(seed)
     x, weight = torch.randn(m, k).to(dtype), random_weight((21, k), scheme)
@@ -61,6 +68,8 @@ def test_grouped_linear_on_codes(seed, m, k, scheme, dtype):
     torch.manual_seed(seed)
     codes = torch.randint(-128, 128, (m, k), dtype=torch.int8)
     arguments = codes, random_weight((2, 19, k), scheme), torch.tensor([m // 3, m])
+    if seed % 3 == 0:
+        arguments = pack_int4(codes >> 4), *arguments[1:]
     options = {"x_scale": torch.rand(m) / 64, "out_dtype": dtype}
     assert_near(*kernel_and_definition(functional.grouped_linear, *arguments, **options))
 

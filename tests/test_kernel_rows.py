@@ -17,6 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qmoe import functional
+from qmoe.formats import unpack_int4
 from qmoe.functional._residual import add_scaled
 
 pytestmark = needs_kernels
@@ -91,18 +92,46 @@ def test_route_passes_nan_on_with_valid_ids(backend):
     assert mixing[1].tolist() == [0.5, 0.5]
 
 
-@given(seeds, st.lists(token_counts, min_size=1, max_size=4), widths, st.booleans(), dtypes)
-def test_swiglu_quant(seed, counts, inner, dynamic, dtype):
+@given(seeds, token_counts, widths, st.booleans(), dtypes)
+def test_quantize_activations(seed, m, width, per_token, dtype):
     torch.manual_seed(seed)
-    rows, ends = sum(counts) + seed % 3, torch.tensor(counts).cumsum(0)
-    x = (3 * torch.randn(rows, 2 * inner)).to(dtype)
+    x = torch.randn(2, m, width).to(dtype)
+    x[:, 1::3] = 0
+    results = kernel_and_definition(functional.quantize_activations, x, per_token=per_token)
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@given(
+    seeds,
+    st.lists(token_counts, min_size=1, max_size=4),
+    widths,
+    st.fixed_dictionaries(
+        {
+            "dynamic": st.booleans(),
+            "bits": st.sampled_from([8, 4]),
+            "gate": st.sampled_from(["first", "second", "even"]),
+            "clamp": st.sampled_from([None, functional.SwiGLUClamp(2.0, 1.7, 0.5)]),
+        }
+    ),
+    dtypes | st.just(torch.int32),
+)
+def test_swiglu_quant(seed, counts, inner, form, dtype):
+    torch.manual_seed(seed)
+    rows, groups, ends = sum(counts) + seed % 3, len(counts), torch.tensor(counts).cumsum(0)
+    x, sums = 3 * torch.randn(rows, 2 * inner), {}
+    if dtype == torch.int32:
+        x, bias = x * 2**24, torch.randn(groups, 2 * inner)
+        sums = {"weight_scale": torch.randn(groups, 2 * inner) / 2**24, "x_scale": torch.rand(rows)}
+        sums["bias"] = [None, bias, (bias * 2**24).int()][seed // 3 % 3]
     x[1::3] = 0
-    smooth = torch.randn(len(counts), inner) * 10
-    offsets = None if dynamic else torch.randn(len(counts), inner)
+    smooth = torch.randn(groups, inner) * 10
+    offsets = None if form["dynamic"] else torch.randn(groups, inner)
     (codes, scale), (expected_codes, expected_scale) = kernel_and_definition(
-        functional.swiglu_quant, x, ends, smooth, offsets, dynamic=dynamic
+        functional.swiglu_quant, x.to(dtype), ends, smooth, offsets, **form, **sums
     )
     torch.testing.assert_close(scale, expected_scale, rtol=1e-6, atol=0)
+    if form["bits"] == 4:
+        codes, expected_codes = (unpack_int4(t, inner) for t in (codes, expected_codes))
     # The two exponentials differ in the last bit, which can tip a value on a rounding boundary.
     wrong = (codes.int() - expected_codes.int()).abs()
     assert (wrong <= 1).all()

@@ -9,20 +9,39 @@ from torch.nn.functional import silu
 
 from qmoe.layers import (
     GroupedExperts,
+    IndexerAttentionConfig,
     KVCache,
     LinearWeightQuant,
+    LoRAExperts,
+    LoRALinear,
     MoEBlock,
     QuantEmbedding,
     QuantGroupedExperts,
     QuantGroupedLinear,
+    QuantIndexerAttention,
     RMSNorm,
     RotaryAttention,
+    SwiGLUClamp,
     SwiGLUMLP,
     SwiGLUQuant,
     TopKRouter,
 )
+from qmoe.npu import hifloat8
 
 H, INNER, E = 40, 24, 3
+SPARSE = IndexerAttentionConfig(
+    hidden_size=H,
+    num_attention_heads=2,
+    q_lora_rank=12,
+    kv_lora_rank=16,
+    index_n_heads=3,
+    index_topk=9,
+)
+
+
+def filled(layer):
+    layer.weight.view(torch.uint8).random_(0, 64)
+    return layer
 
 
 def stacks():
@@ -68,6 +87,48 @@ LAYERS = {
         lambda: QuantEmbedding(11, H),
         lambda: QuantEmbedding.from_float(nn.Embedding(11, H)),
         lambda: (torch.randint(11, (2, 5)),),
+    ),
+    "dequantizing swiglu": (
+        lambda: SwiGLUQuant(INNER, E, bits=4, gate="even", clamp=SwiGLUClamp(), dequantize=True),
+        lambda: SwiGLUQuant.from_float(
+            torch.rand(E, INNER),
+            weight_scale=torch.rand(E, 2 * INNER),
+            bits=4,
+            gate="even",
+            clamp=SwiGLUClamp(),
+        ),
+        lambda: (torch.randint(-9, 9, (5, 2 * INNER)).int(), torch.tensor([2, 2, 5])),
+    ),
+    **{
+        f"{scheme} linear": (
+            lambda scheme=scheme: LinearWeightQuant(H, 7, scheme=scheme),
+            lambda scheme=scheme: LinearWeightQuant.from_float(nn.Linear(H, 7), scheme),
+            lambda: (torch.randn(2, 5, H),),
+        )
+        for scheme in ("fp8", "hif8", "mxfp4")
+    },
+    **{
+        f"Ascend's linear, {kind}": (
+            lambda kind=kind: LinearWeightQuant(H, 7, weight_dtype=kind),
+            lambda kind=kind: filled(LinearWeightQuant(H, 7, weight_dtype=kind)),
+            lambda: (torch.randn(2, 5, H),),
+        )
+        for kind in (torch.int8, torch.int32, torch.float32, torch.float8_e4m3fn, hifloat8)
+    },
+    "indexer attention": (
+        lambda: QuantIndexerAttention(SPARSE),
+        lambda: QuantIndexerAttention.from_float(SPARSE, QuantIndexerAttention(SPARSE, None)),
+        lambda: (torch.randn(2, 5, H),),
+    ),
+    "lora linear": (
+        lambda: LoRALinear(LinearWeightQuant(H, 7, scheme="w8a16")),
+        lambda: LoRALinear(LinearWeightQuant.from_float(nn.Linear(H, 7))),
+        lambda: (torch.randn(2, 5, H),),
+    ),
+    "lora experts": (
+        lambda: LoRAExperts(QuantGroupedExperts(E, H, INNER)),
+        lambda: LoRAExperts(QuantGroupedExperts.from_float(*stacks())),
+        routed,
     ),
     "norm": (
         lambda: RMSNorm(H),
@@ -141,20 +202,34 @@ def test_a_cast_leaves_codes_and_scales_alone(case, cast):
     before = copy.deepcopy(layer)
     cast(layer)
     for (name, old), new in zip(before.named_parameters(), layer.parameters(), strict=True):
-        if not old.is_floating_point() or "scale" in name or "offset" in name:
+        codes = isinstance(layer, LinearWeightQuant) and name == "weight"
+        if codes or not old.is_floating_point() or "scale" in name or "offset" in name:
             assert_same(new, old)
         else:
             assert new.dtype == dtype
     result = first(layer(*inputs))
-    assert result.dtype in (dtype, torch.int8)
+    assert result.dtype in (dtype, torch.int8, torch.uint8)
     assert relative_error(result, first(before(*inputs))) < 0.01
 
 
-def test_a_layer_compiles_as_one_graph(case):
+def test_a_layer_compiles_as_one_graph_whatever_the_routing(case):
     _, layer, inputs = case
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     assert_same(compiled(*inputs), layer(*inputs))
+    others = [-t if t.is_floating_point() else t // 2 for t in inputs]  # some experts fall idle
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same(compiled(*others), layer(*others))
+
+
+def test_a_scheme_is_not_taken_for_a_bias():
+    for build in (
+        lambda: LinearWeightQuant(32, 8, "w4a8"),
+        lambda: QuantGroupedLinear(2, 32, 8, "w4a8"),
+        lambda: QuantGroupedLinear.from_float(torch.ones(2, 8, 32), "w4a8"),
+    ):
+        with pytest.raises(TypeError, match="bias: expected"):
+            build()
 
 
 def test_repr_shows_sizes_and_scheme():

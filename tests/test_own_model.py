@@ -170,3 +170,41 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
         qmoe.save_weights(OwnModel(), tmp_path / "w")
     assert (tmp_path / "w").read_bytes() == before
     assert os.listdir(tmp_path) == ["w"]
+
+
+@pytest.mark.parametrize(
+    ("saved", "other", "message"),
+    [
+        (
+            LinearWeightQuant(64, 8, antiquant_group_size=32),
+            LinearWeightQuant(64, 8, antiquant_group_size=48),
+            "antiquant_group_size = 32",
+        ),
+        (LinearWeightQuant(8, 8, weight_dtype=290), LinearWeightQuant(8, 8), "hifloat8 = True"),
+        (qmoe.layers.SwiGLUQuant(4, gate="second"), qmoe.layers.SwiGLUQuant(4), "gate = second"),
+        (
+            nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)),
+            nn.Sequential(*[nn.Linear(2, 2)] * 2),
+            "shares this layer",
+        ),
+    ],
+)
+def test_tensors_that_would_mean_something_else_are_refused(saved, other, message, tmp_path):
+    qmoe.save_weights(saved, tmp_path / "file")
+    with pytest.raises(ValueError, match=message):
+        qmoe.load_weights(other, tmp_path / "file")
+
+
+@pytest.mark.parametrize("scheme", [None, "w4a8"])
+def test_assigned_words_reload(scheme, tmp_path):
+    layer, fresh = (LinearWeightQuant(16, 3, scheme=scheme) for _ in range(2))
+    layer.weight.data, x = torch.randint(2**31, (3, 2)).int(), torch.randn(2, 16)
+    qmoe.save_weights(layer, tmp_path / "file")
+    qmoe.load_weights(fresh, tmp_path / "file")
+    assert torch.equal(fresh(x), layer(x))
+
+
+def test_quantize_leaves_a_layer_whose_forward_was_replaced():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    model[0].forward = lambda x: x
+    assert "forward was replaced" in qmoe.quantize(model, "w8a8").skipped["0"]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from samples.make import INPUT_IDS, LoneLayers, OwnModel
+from samples.make import INPUT_IDS, LoneLayers, OwnModel, SparseModel
 
 import qmoe
 
@@ -15,15 +15,23 @@ SAMPLES = Path(__file__).parent / "samples"
 PUBLIC = {
     "qmoe": """KVCache QuantizeReport Scheme SlowPathWarning available_backends formats functional
         generate get_backend layers load load_weights models quantize save save_weights set_backend
-        use_backend""",
-    "qmoe.formats": "QuantWeight Scheme pack_int4 unpack_int4",
+        use_backend CacheFullError PagedKVCache add_lora load_lora npu remove_lora save_lora""",
+    "qmoe.formats": "QuantWeight Scheme decode_hifloat8 encode_hifloat8 pack_int4 unpack_int4",
     "qmoe.functional": """cached_rotary_attention embedding experts grouped_linear linear
         quantize_activations quantize_weight rms_norm rotary_attention route sort_by_expert swiglu
-        swiglu_quant unsort_and_mix""",
+        swiglu_quant unsort_and_mix SparseAttentionResult SwiGLUClamp add_grouped_outer_
+        grouped_outer lightning_indexer sparse_attention write_paged""",
     "qmoe.layers": """GroupedExperts KVCache LayerCache Linear LinearWeightQuant MoEBlock
         QuantEmbedding QuantGroupedExperts QuantGroupedLinear RMSNorm RotaryAttention SwiGLUMLP
-        SwiGLUQuant TopKRouter""",
+        SwiGLUQuant TopKRouter CacheFullError IndexerAttentionConfig LoRAExperts LoRALinear
+        PagedKVCache PagedLayerCache QuantIndexerAttention SwiGLUClamp YaRN""",
     "qmoe.models": "Decoder DecoderConfig generate",
+    "qmoe.npu": """LinearWeightQuant hifloat8 npu_convert_weight_to_int4pack
+        npu_dequant_swiglu_quant
+        npu_dynamic_quant npu_gmm npu_gmm_v2 npu_grouped_matmul_add npu_grouped_matmul_add_
+        npu_groupmatmul_add_fp32 npu_quant_gmm npu_quant_gmm_v2 npu_quant_lightning_indexer
+        npu_sparse_flash_attention npu_swiglu_quant npu_trans_quant_param
+        npu_weight_quant_batchmatmul npu_weight_quant_gmm npu_weight_quant_gmm_v2""",
 }
 
 
@@ -40,5 +48,8 @@ def test_saved_samples_open_whole(version, backend):
     models = {"folder": qmoe.load(folder / "folder"), "weights": OwnModel(), "state": LoneLayers()}
     qmoe.load_weights(models["weights"], folder / "weights.safetensors")
     models["state"].load_state_dict(load_file(folder / "state.safetensors"))
+    models |= {"sparse": SparseModel(), "lora": qmoe.load(folder / "folder")}
+    qmoe.load_weights(models["sparse"], folder / "sparse.safetensors")
+    qmoe.load_lora(models["lora"], folder / "lora.safetensors")
     outputs = {name: model(INPUT_IDS) for name, model in models.items()}
     torch.testing.assert_close(outputs, load_file(folder / "outputs.safetensors"))

@@ -14,10 +14,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qmoe.checkpoint._tensors import TensorFiles
-from qmoe.formats._packing import pack_int4, unpack_int4
+from qmoe.formats._packing import pack_int4, unpack_int4, words_to_bytes
 from qmoe.formats._scheme import BLOCK, Scheme
 from qmoe.formats._weight import QuantWeight, layout
 from qmoe.functional._checks import FLOATS
+from qmoe.functional._weights import check_weight, flatten
 from qmoe.models._families import Json
 
 _METHOD, _FORMAT = "compressed-tensors", "pack-quantized"
@@ -44,8 +45,18 @@ def _words_for(count: int, scheme: Scheme) -> int:
 def encode(module: str, weight: QuantWeight) -> dict[str, Tensor]:
     """The tensors that stand for one ``[N, K]`` weight."""
     scheme = weight.scheme
+    if scheme.weights not in ("int8", "int4"):
+        raise ValueError(
+            f"{module}: save writes int8 and int4, not {scheme}; save_weights holds any"
+        )
+    if scheme.offsets != (weight.offset is not None):
+        raise ValueError(f"{module}: its offsets are not as {scheme} has them")
+    check_weight(module, flatten(weight), weight.shape[:1], weight.in_features, weight.codes.device)
+    codes = weight.codes.cpu()
     tensors = {
-        module + PACKED: _to_words(weight.codes.cpu()),
+        module + PACKED: _to_words(
+            words_to_bytes(codes, signed=True) if codes.dtype == torch.int32 else codes
+        ),
         f"{module}.weight_scale": weight.scale,
         f"{module}.weight_shape": torch.tensor(weight.shape),
     }

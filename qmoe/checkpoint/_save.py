@@ -1,5 +1,6 @@
 """Saving the decoder as a checkpoint folder."""
 
+import contextlib
 import json
 import os
 import re
@@ -11,19 +12,41 @@ from torch import Tensor, nn
 
 from qmoe.checkpoint import _compressed as compressed
 from qmoe.checkpoint._load import FORMAT_VERSION, expert_parts
-from qmoe.checkpoint._source import CONFIG, GENERATION_CONFIG, PathLike, parse_json, read_json
+from qmoe.checkpoint._source import (
+    CONFIG,
+    GENERATION_CONFIG,
+    SIDE_FILES,
+    PathLike,
+    parse_json,
+    read_json,
+)
 from qmoe.checkpoint._staging import staged_folder, write_tensors
-from qmoe.checkpoint._tensors import INDEX, SINGLE, name_some
+from qmoe.checkpoint._tensors import INDEX, SINGLE, TensorFiles, name_some
 from qmoe.formats._scheme import Scheme
 from qmoe.formats._weight import QuantWeight
-from qmoe.layers import QuantGroupedExperts, TopKRouter
+from qmoe.layers import (
+    GroupedExperts,
+    Linear,
+    LinearWeightQuant,
+    QuantEmbedding,
+    QuantGroupedExperts,
+    QuantGroupedLinear,
+    TopKRouter,
+)
 from qmoe.layers._base import QuantModule
 from qmoe.models import Decoder
 from qmoe.models._families import Json, family_of
-from qmoe.models._generation import Progress
+from qmoe.models._generation import Progress, token_list
+from qmoe.quantization._adapt import adapters_of
 
 # int8 codes change on the way out, so a shard is a copy; small ones keep the peak memory low.
 _SHARD_BYTES = 256 * 10**6
+_FLOAT_FORMS: dict[type, type] = {
+    nn.Linear: Linear,
+    LinearWeightQuant: Linear,
+    QuantEmbedding: nn.Embedding,
+    QuantGroupedExperts: GroupedExperts,
+}
 
 
 def save(model: Decoder, folder: PathLike, *, progress: Progress | None = None) -> None:
@@ -40,10 +63,17 @@ def save(model: Decoder, folder: PathLike, *, progress: Progress | None = None) 
             f"model: expected the Decoder that qmoe.load returns, got {type(model).__name__}; "
             "save a model of your own with qmoe.save_weights"
         )
+    if adapters_of(model):
+        raise ValueError(
+            "model: has adapters, which a checkpoint cannot hold; save them with qmoe.save_lora, "
+            "and the model after qmoe.remove_lora"
+        )
     target = check_target(folder)
     contents = _contents(model)
     files = model._side_files | _configs(model, contents)
-    with staged_folder(target, _is_weight_file) as staging:
+    # Another model's template must not outlive it. But tokenizer files that a user added stay.
+    replaced = SIDE_FILES if model._side_files.keys() - {CONFIG, GENERATION_CONFIG} else ()
+    with staged_folder(target, lambda name: _is_weight_file(name) or name in replaced) as staging:
         _write_shards(staging, contents, progress)
         for name, data in files.items():
             (staging / name).write_bytes(data)
@@ -58,10 +88,21 @@ def check_target(folder: PathLike) -> Path:
         raise NotADirectoryError(f"{folder}: is a file, not a folder")
     if os.path.ismount(target) or Path.cwd().is_relative_to(target):
         raise OSError(f"{folder}: is in use and cannot be replaced; save to a folder inside it")
-    ours = (target / CONFIG).is_file() and "qmoe" in read_json(target / CONFIG)
-    if not ours and any(target.iterdir()):
+    if not _is_ours(target) and any(target.iterdir()):
         raise FileExistsError(f"{folder}: is not empty, and qmoe did not write it; choose another")
     return target
+
+
+def _is_ours(folder: Path) -> bool:
+    if not (folder / CONFIG).is_file() or "qmoe" not in read_json(folder / CONFIG):
+        return False
+    # transformers passes the config's key on to what it saves, but not the weights' metadata.
+    for path in folder.iterdir():
+        if _is_weight_file(path.name) and path.name != INDEX:
+            with contextlib.suppress(ValueError), TensorFiles([path]) as files:  # if damaged
+                if files.metadata.get("writer") != "qmoe":
+                    return False
+    return True
 
 
 def _is_weight_file(name: str) -> bool:
@@ -111,14 +152,14 @@ def _contents(model: Decoder) -> dict[str, Tensor | QuantWeight]:
 
 
 def _settings(model: Decoder) -> dict[str, object]:
-    """The attributes that change the results, which the files hold only by way of the config."""
+    """The types and attributes that change results, which the files hold only as the config."""
     names = ("top_k", "renormalize", "eps", "rope_theta", "scale", "residual_scale")
-    return {
-        f"{path}.{name}": vars(layer)[name]
-        for path, layer in model.named_modules(remove_duplicate=False)
-        for name in names
-        if name in vars(layer)
-    }
+    found: dict[str, object] = {}
+    for path, layer in model.named_modules(remove_duplicate=False):
+        found |= {f"{path}.{name}": vars(layer)[name] for name in names if name in vars(layer)}
+        if path and type(layer) is not QuantGroupedLinear:
+            found[path] = _FLOAT_FORMS.get(type(layer), type(layer))
+    return found
 
 
 def _configs(model: Decoder, contents: dict[str, Tensor | QuantWeight]) -> dict[str, bytes]:
@@ -141,7 +182,7 @@ def _configs(model: Decoder, contents: dict[str, Tensor | QuantWeight]) -> dict[
         schemes.setdefault("lm_head", None)  # a tied head has no tensors of its own
         config["quantization_config"] = compressed.write_config(schemes)
 
-    stops = list(model.stop_tokens)
+    stops = token_list(model.stop_tokens)
     generation["eos_token_id"] = stops[0] if len(stops) == 1 else stops
     return {CONFIG: _dump(config), GENERATION_CONFIG: _dump(generation)}
 
@@ -177,7 +218,7 @@ def _write_shards(
             tensors |= (
                 {name: value} if isinstance(value, Tensor) else compressed.encode(name, value)
             )
-        write_tensors(folder / file, tensors)
+        write_tensors(folder / file, tensors, writer="qmoe")
         weight_map |= dict.fromkeys(tensors, file)
         size += sum(tensor.nbytes for tensor in tensors.values())
         done += len(names)

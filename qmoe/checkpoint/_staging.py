@@ -22,10 +22,23 @@ def _flush(path: Path) -> None:
         os.fsync(file.fileno())
 
 
+def file_target(path: str | os.PathLike[str]) -> Path:
+    target = Path(path).expanduser().resolve()
+    if target.is_dir():
+        raise IsADirectoryError(f"{path}: expected the name of a .safetensors file, not a folder")
+    return target
+
+
 def write_tensors(path: Path, tensors: dict[str, Tensor], **metadata: str) -> None:
     path.touch()
     mode = path.stat().st_mode  # safetensors would leave the file readable by its owner alone
     ready = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    # safetensors refuses tensors that overlap, as those of a shared layer do.
+    reached = 0
+    for name, tensor in sorted(ready.items(), key=lambda item: item[1].data_ptr()):
+        if tensor.data_ptr() < reached:
+            ready[name] = tensor.clone()
+        reached = max(reached, tensor.data_ptr() + tensor.nbytes)
     try:
         save_file(ready, path, {"format": "pt", **metadata})
     except SafetensorError as error:

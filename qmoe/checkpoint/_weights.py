@@ -3,20 +3,21 @@
 import contextlib
 import copy
 import json
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from qmoe.checkpoint._source import PathLike, check_format_version, parse_json
-from qmoe.checkpoint._staging import staged_file, write_tensors
+from qmoe.checkpoint._staging import file_target, staged_file, write_tensors
 from qmoe.checkpoint._tensors import TensorFiles, name_some
 from qmoe.formats._scheme import Scheme
 from qmoe.formats._weight import QuantWeight
-from qmoe.layers import LinearWeightQuant, QuantEmbedding, QuantGroupedExperts
+from qmoe.functional._ascend import HIFLOAT8
+from qmoe.layers import LinearWeightQuant, QuantEmbedding, QuantGroupedExperts, SwiGLUQuant
 from qmoe.layers._base import ExactModule, QuantModule
+from qmoe.layers._lora import LoRA
 from qmoe.models._families import Json
 from qmoe.quantization._convert import CONVERTIBLE, converted, swap_modules
 
@@ -29,9 +30,7 @@ def save_weights(module: nn.Module, path: PathLike) -> None:
 
     The file appears whole or not at all. Tied tensors are stored once.
     """
-    target = Path(path).expanduser().resolve()
-    if target.is_dir():
-        raise IsADirectoryError(f"{path}: expected the name of a .safetensors file, not a folder")
+    target = file_target(path)
     tensors: dict[str, Tensor] = {}
     ties: dict[str, str] = {}
     first_names: dict[object, str] = {}
@@ -43,13 +42,8 @@ def save_weights(module: nn.Module, path: PathLike) -> None:
             ties[name] = first_names[view]
         else:
             tensors[name] = tensor
-    # safetensors refuses tensors that overlap, as slices of one buffer may.
-    users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
-    tensors = {
-        n: t.clone() if users[t.untyped_storage().data_ptr()] > 1 else t for n, t in tensors.items()
-    }
-
     record = {"format_version": FORMAT_VERSION, "layers": _describe(module), "ties": ties}
+    record["settings"] = _settings(module)
     with staged_file(target) as staging:
         write_tensors(staging, tensors, qmoe=json.dumps(record))
 
@@ -66,6 +60,39 @@ def _describe(module: nn.Module) -> dict[str, Json]:
     return layers
 
 
+def _settings(module: nn.Module) -> dict[str, Json]:
+    """What gives a layer's tensors their meaning, but cannot be seen from their shapes."""
+    found: dict[str, Json] = {}
+    for name, layer in module.named_modules(remove_duplicate=False):
+        if isinstance(layer, LinearWeightQuant) and layer.scheme is None:
+            found[name] = {
+                "in_features": layer.in_features,
+                "out_features": layer.out_features,
+                "antiquant_group_size": layer.antiquant_group_size,
+                "hifloat8": layer.weight_dtype == HIFLOAT8,
+            }
+        elif isinstance(layer, SwiGLUQuant):
+            found[name] = {
+                "bits": layer.bits,
+                "gate": layer.gate,
+                "clamp": layer.clamp and list(layer.clamp),
+            }
+        elif isinstance(layer, LoRA):
+            found[name] = {"alpha": layer.alpha}
+    return found
+
+
+def _check_settings(module: nn.Module, stored: dict[str, Json]) -> None:
+    found = _settings(module)
+    for name, settings in stored.items():
+        for key, value in settings.items():
+            if name not in found or found[name].get(key) != value:
+                raise ValueError(
+                    f"{name or 'module'}: the file has {key} = {value}, and the model has "
+                    f"{found[name].get(key) if name in found else 'another kind of layer'}"
+                )
+
+
 def load_weights(module: nn.Module, path: PathLike) -> None:
     """Load a file from `save_weights` into `module`, which may be float, quantized or on meta.
 
@@ -79,9 +106,10 @@ def load_weights(module: nn.Module, path: PathLike) -> None:
         if "qmoe" in files.metadata:
             record = parse_json(files.metadata["qmoe"], file)
             check_format_version(record, FORMAT_VERSION, file)
+        _check_settings(module, record.get("settings", {}))
         with _undone_on_error(module):
             _adopt_schemes(module, record["layers"])
-            targets = _place(module, files, record["ties"])
+            targets = _place(module, files, record["ties"], record.get("settings", {}))
         with torch.no_grad():
             for name, target in targets.items():
                 target.copy_(files.read(name))
@@ -130,7 +158,9 @@ def _adopt_schemes(root: nn.Module, described: dict[str, Json]) -> None:
             layer.dtype = getattr(torch, described[name]["dtype"])
 
 
-def _place(root: nn.Module, files: TensorFiles, ties: dict[str, str]) -> dict[str, Tensor]:
+def _place(
+    root: nn.Module, files: TensorFiles, ties: dict[str, str], described: Container[str]
+) -> dict[str, Tensor]:
     """Give `root` one tensor for each in the file, and return them by the file's names."""
     state, stored = root.state_dict(keep_vars=True), files.unused | ties.keys()
     if missing := state.keys() - stored:
@@ -145,18 +175,26 @@ def _place(root: nn.Module, files: TensorFiles, ties: dict[str, str]) -> dict[st
 
     targets: dict[str, Tensor] = {}
     taken: set[int] = set()
+    sources: dict[tuple[nn.Module, str], str] = {}
     for name, current in state.items():
         path, _, attribute = name.rpartition(".")
         owner, source = root.get_submodule(path), ties.get(name, name)
         shape, dtype = files.shape(source), files.dtype(source)
         exact = isinstance(owner, ExactModule) and attribute in owner._exact
-        # Users of Ascend's layer replace its floats by others of any shape; it checks them in use.
-        free = (
-            isinstance(owner, LinearWeightQuant) and owner.scheme is None and attribute != "weight"
+        if (other := sources.setdefault((owner, attribute), source)) != source:
+            raise ValueError(
+                f"{name}: the model shares this layer with {other}, and the file does not"
+            )
+        # Users of Ascend's layer replace its tensors by others of any form; it checks them in use.
+        free = isinstance(owner, LinearWeightQuant) and (
+            path in described
+            or (owner.scheme is None and attribute != "weight")
+            or (dtype, current.dtype) == (torch.int32, torch.uint8)
         )
+        floats = dtype.is_floating_point and current.is_floating_point()
         if shape != current.shape and not free:
             raise ValueError(f"{name}: expected shape {list(current.shape)}, got {list(shape)}")
-        if dtype != current.dtype and not (dtype.is_floating_point and current.is_floating_point()):
+        if dtype != current.dtype and not (free or floats):
             raise ValueError(f"{name}: expected dtype {current.dtype}, got {dtype}")
 
         if source not in targets:

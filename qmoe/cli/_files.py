@@ -15,6 +15,8 @@ from qmoe.quantization._report import format_bytes
 def quantize(args: Namespace) -> None:
     """Quantize a float checkpoint and save it."""
     target = check_target(args.folder)  # before the long part
+    if Path(args.model).expanduser().resolve() == target:
+        raise ValueError(f"{args.folder}: is the model itself, which would be lost; choose another")
     model = load(args.model, args.scheme)
     with progress_bar("Saving") as progress:
         qmoe.save(model, target, progress=progress)

@@ -1,5 +1,6 @@
 """`qmoe generate` and `qmoe chat`."""
 
+import codecs
 import contextlib
 import sys
 import time
@@ -19,7 +20,7 @@ from qmoe.models._sampling import Sampler
 
 def generate(args: Namespace) -> None:
     """Answer one prompt."""
-    prompt = sys.stdin.read().removeprefix("\ufeff") if args.prompt == "-" else args.prompt
+    prompt = _read_stdin() if args.prompt == "-" else args.prompt
     if not prompt.strip():
         raise ValueError("--prompt: expected some text")
     if args.raw and args.system:
@@ -44,6 +45,10 @@ def chat(args: Namespace) -> None:
             line = input("\n> " if interactive else "").strip()
         except EOFError:
             return
+        except KeyboardInterrupt:
+            if interactive:
+                continue  # drops the line, as a shell does
+            raise
         if line in ("/exit", "/quit"):
             return
         if line == "/clear":
@@ -57,6 +62,14 @@ def chat(args: Namespace) -> None:
                 note("\n[stopped; that turn is forgotten]")
 
 
+def _read_stdin() -> str:
+    if not hasattr(sys.stdin, "buffer"):
+        return sys.stdin.read().removeprefix("\ufeff")
+    data = sys.stdin.buffer.read()
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
+    return data.decode("utf-16" if wide else "utf-8-sig", "surrogateescape")
+
+
 def _opening(args: Namespace) -> Messages:
     return [{"role": "system", "content": args.system}] if args.system else []
 
@@ -68,8 +81,8 @@ class _Speaker:
         self.options = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p")}
         Sampler(**self.options, seed=None)  # refuse bad options before the long part
         folder = find_folder(args.model)
-        family_of(read_config(folder).get("model_type"))
-        self.tokenizer = Tokenizer(folder)
+        family_of(model_type := read_config(folder).get("model_type"))
+        self.tokenizer = Tokenizer(folder, model_type)
         if needs_template and not self.tokenizer.can_chat:
             raise ValueError(f"{args.model}: has no chat template; use 'qmoe generate --raw'")
         self.model = load(folder, args.scheme)

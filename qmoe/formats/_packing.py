@@ -27,3 +27,10 @@ def unpack_int4(codes: Tensor, count: int) -> Tensor:
         )
     nibbles = rearrange([codes & 15, codes >> 4], "half ... byte -> ... (byte half)")
     return nibbles[..., :count].to(torch.int8) - 8
+
+
+def words_to_bytes(words: Tensor, signed: bool) -> Tensor:
+    """Ascend's int32 words of eight nibbles as qmoe's bytes. Its int4 is two's complement."""
+    data = words.flatten().contiguous().view(torch.uint8)
+    data = data.view(*words.shape[:-1], 4 * words.shape[-1])
+    return data ^ 0x88 if signed else data

@@ -5,6 +5,13 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn.functional import pad
 
+from qmoe.formats._minifloats import (
+    FP8_MAX,
+    HIFLOAT8_FINEST,
+    decode_e8m0,
+    encode_e2m1,
+    encode_hifloat8,
+)
 from qmoe.formats._packing import pack_int4
 from qmoe.formats._scheme import Scheme
 from qmoe.formats._weight import QuantWeight, copy_into
@@ -20,6 +27,8 @@ def round_into(result: QuantWeight, weight: Tensor) -> None:
             round_into(result.select(i), matrix)
         return
     step = max(1, _CHUNK // weight.shape[1])
+    if result.scheme.weights == "fp8":
+        step = result.scheme.group_size or step  # its groups are squares, a row of them at a time
     for first in range(0, len(weight), step):
         rows = slice(first, first + step)
         copy_into(result.select(rows), _round_rows(weight[rows].float(), result.scheme))
@@ -29,12 +38,38 @@ def _round_rows(rows: Tensor, scheme: Scheme) -> QuantWeight:
     k = rows.shape[1]
     size = min(scheme.group_size or k, k)
     groups = rearrange(pad(rows, (0, -k % size)), "n (g size) -> n g size", size=size)
-    lowest, highest = -(2 ** (scheme.bits - 1)), 2 ** (scheme.bits - 1) - 1
     low = groups.amin(-1, keepdim=True).clamp(max=0)
     high = groups.amax(-1, keepdim=True).clamp(min=0)
     if not (low.isfinite().all() and high.isfinite().all()):
         raise ValueError("weight: holds NaN or infinity, so it cannot be quantized")
 
+    offset = None
+    if scheme.weights in ("int8", "int4"):
+        q, scale, offset = _round_to_integers(groups, low, high, scheme)
+    else:
+        q, scale = _round_to_floats(groups, torch.maximum(high, -low), scheme)
+    q = q.flatten(1)[:, :k]
+    return QuantWeight(pack_int4(q) if scheme.bits == 4 else q, scale[..., 0], offset, scheme, k)
+
+
+def _round_to_floats(groups: Tensor, peak: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+    if scheme.weights == "mxfp4":
+        # The peak lands in [4, 8), as the MX specification has it; what passes 6 saturates.
+        scale = (peak.frexp().exponent + 124).masked_fill(peak == 0, 127).clamp(min=0).byte()
+        return encode_e2m1(groups / decode_e8m0(scale)) - 8, scale  # pack_int4 adds the 8 again
+    if scheme.weights == "hif8":
+        scale = _storable(peak / HIFLOAT8_FINEST, scheme.scale_dtype)
+        return encode_hifloat8(groups / scale, saturate=True), scale
+    if scheme.group_size:
+        peak = peak.amax(0).expand_as(peak)
+    scale = _storable(peak / FP8_MAX, scheme.scale_dtype)
+    return (groups / scale).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn), scale
+
+
+def _round_to_integers(
+    groups: Tensor, low: Tensor, high: Tensor, scheme: Scheme
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    lowest, highest = -(2 ** (scheme.bits - 1)), 2 ** (scheme.bits - 1) - 1
     if scheme.offsets:
         scale = (high - low) / (highest - lowest)
     elif scheme.bits == 4:
@@ -48,10 +83,7 @@ def _round_rows(rows: Tensor, scheme: Scheme) -> QuantWeight:
     if scheme.offsets:
         offset = (low / scale - lowest).round().clamp(-highest, -lowest)
         q, offset = q - offset, offset.squeeze(-1)
-    q = q.clamp_(lowest, highest).to(torch.int8).flatten(1)[:, :k]
-    return QuantWeight(
-        pack_int4(q) if scheme.bits == 4 else q, scale.squeeze(-1), offset, scheme, k
-    )
+    return q.clamp_(lowest, highest).to(torch.int8), scale, offset
 
 
 def _search_int4_scale(groups: Tensor, peak: Tensor) -> Tensor:

@@ -12,10 +12,14 @@ import torch
 BLOCK = 32  # the run of channels that the integer kernels sum before they scale
 
 _SCALE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_INTEGERS = ("int8", "int4")
 _PRESET_WEIGHTS: dict[str, dict[str, Any]] = {
     "int8": {"group_size": 0, "scale_dtype": torch.float32},
     # bf16 rather than fp16: no weight is too small or too large for it.
     "int4": {"group_size": BLOCK, "scale_dtype": torch.bfloat16},
+    "fp8": {"group_size": 128, "scale_dtype": torch.float32},
+    "hif8": {"group_size": 0, "scale_dtype": torch.float32},
+    "mxfp4": {"group_size": 32, "scale_dtype": torch.uint8},
 }
 
 
@@ -24,10 +28,11 @@ class Scheme:
     """How weights and activations are coded. ``Scheme.parse("w4a8")`` gives a preset.
 
     Attributes:
-        weights: ``"int8"`` or ``"int4"``.
+        weights: ``"int8"``, ``"int4"``, ``"fp8"`` (E4M3), ``"hif8"`` (HiFloat8) or ``"mxfp4"``.
         group_size: input channels that share a scale; 0 means one scale per output channel.
         offsets: whether each group has an offset too, ``W = (q + offset) * scale``.
-        scale_dtype: the type of scales and offsets.
+        scale_dtype: the type of scales and offsets. For mxfp4 it is uint8, `b` for
+            ``2 ** (b - 127)``.
         activations: ``"int8"``, quantized as they arrive, or ``"float"``.
         per_token: int8 activations get one scale per token instead of one per 32 channels.
         name: the string that `parse` turns back into this scheme.
@@ -42,10 +47,12 @@ class Scheme:
     name: str = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
+        integers, microscaled = self.weights in _INTEGERS, self.weights == "mxfp4"
         for option, allowed in (
             ("weights", list(_PRESET_WEIGHTS)),
-            ("activations", ["int8", "float"]),
-            ("scale_dtype", list(_SCALE_DTYPES.values())),
+            ("activations", ["int8", "float"] if integers else ["float"]),
+            ("offsets", [False, True] if integers else [False]),
+            ("scale_dtype", [torch.uint8] if microscaled else list(_SCALE_DTYPES.values())),
         ):
             if getattr(self, option) not in allowed:
                 raise ValueError(
@@ -57,6 +64,8 @@ class Scheme:
             raise ValueError(
                 f"group_size: int8 activations need a multiple of {BLOCK}, got {self.group_size}"
             )
+        if microscaled and self.group_size != 32:
+            raise ValueError(f"group_size: expected 32 for mxfp4, got {self.group_size}")
         if self.per_token and self.activations != "int8":
             raise ValueError("per_token: applies to int8 activations only")
         object.__setattr__(self, "name", self._spell())
@@ -73,14 +82,15 @@ class Scheme:
     @property
     def bits(self) -> int:
         """Bits in one weight's code."""
-        return 4 if self.weights == "int4" else 8
+        return 4 if self.weights in ("int4", "mxfp4") else 8
 
     def __str__(self) -> str:
         return self.name
 
     def _spell(self) -> str:
         preset = _PRESET_WEIGHTS[self.weights]
-        words = [f"w{self.bits}a{8 if self.activations == 'int8' else 16}"]
+        integer_name = f"w{self.bits}a{8 if self.activations == 'int8' else 16}"
+        words = [integer_name if self.weights in _INTEGERS else self.weights]
         if self.group_size != preset["group_size"]:
             words.append(f"g{self.group_size}" if self.group_size else "channel")
         if self.offsets:
@@ -103,11 +113,15 @@ _OPTIONS: dict[str, tuple[str, Any]] = {
 @functools.lru_cache(maxsize=256)
 def _parse(name: str) -> Scheme:
     unknown = ValueError(
-        f"unknown scheme {name!r}: expected w8a8, w4a8, w8a16 or w4a16, "
+        f"unknown scheme {name!r}: expected w8a8, w4a8, w8a16, w4a16, fp8, hif8 or mxfp4, "
         f"optionally followed by -g<size>, -{', -'.join(_OPTIONS)}"
     )
     preset, *words = name.lower().split("-")
-    if not (match := re.fullmatch(r"w([48])a(8|16)", preset)):
+    if match := re.fullmatch(r"w([48])a(8|16)", preset):
+        weights, activations = f"int{match[1]}", "int8" if match[2] == "8" else "float"
+    elif preset in _PRESET_WEIGHTS and preset not in _INTEGERS:
+        weights, activations = preset, "float"
+    else:
         raise unknown
     options: dict[str, Any] = {}
     for word in words:
@@ -119,6 +133,4 @@ def _parse(name: str) -> Scheme:
             raise unknown
         if options.setdefault(option, value) != value:
             raise ValueError(f"scheme {name!r} sets {option} twice")
-    weights = f"int{match[1]}"
-    activations = "int8" if match[2] == "8" else "float"
     return Scheme(weights=weights, activations=activations, **(_PRESET_WEIGHTS[weights] | options))

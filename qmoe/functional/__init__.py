@@ -8,19 +8,29 @@ Activations may be fp32, bf16 or fp16, and the arithmetic is fp32 or exact integ
 from qmoe.functional._attention import cached_rotary_attention, rotary_attention
 from qmoe.functional._embedding import embedding
 from qmoe.functional._experts import experts
-from qmoe.functional._linear import grouped_linear, linear
+from qmoe.functional._grouped import grouped_linear
+from qmoe.functional._indexer import lightning_indexer
+from qmoe.functional._linear import linear
 from qmoe.functional._norm import rms_norm
+from qmoe.functional._outer import add_grouped_outer_, grouped_outer
+from qmoe.functional._paging import write_paged
 from qmoe.functional._quantize import quantize_activations
 from qmoe.functional._round import quantize_weight
 from qmoe.functional._route import route
 from qmoe.functional._sort import sort_by_expert, unsort_and_mix
-from qmoe.functional._swiglu import swiglu, swiglu_quant
+from qmoe.functional._sparse_attention import SparseAttentionResult, sparse_attention
+from qmoe.functional._swiglu import SwiGLUClamp, swiglu, swiglu_quant
 
 __all__ = [
+    "SparseAttentionResult",
+    "SwiGLUClamp",
+    "add_grouped_outer_",
     "cached_rotary_attention",
     "embedding",
     "experts",
     "grouped_linear",
+    "grouped_outer",
+    "lightning_indexer",
     "linear",
     "quantize_activations",
     "quantize_weight",
@@ -28,7 +38,9 @@ __all__ = [
     "rotary_attention",
     "route",
     "sort_by_expert",
+    "sparse_attention",
     "swiglu",
     "swiglu_quant",
     "unsort_and_mix",
+    "write_paged",
 ]

@@ -52,9 +52,15 @@ def cached_rotary_attention(
     rest = key_cache, value_cache, slots, list(starts), rope_theta, scale
     if not (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)):
         return _cached_op(q, k, v, *rest)
-    out = _cached_op(q.detach(), k.detach(), v.detach(), *rest)
+    return without_gradient(_cached_op(q.detach(), k.detach(), v.detach(), *rest), q, k, v)
+
+
+def without_gradient(out: Tensor, *inputs: Tensor) -> Tensor:
+    """`out`, which came from `inputs` by way of a cache, such that a backward pass raises."""
     # A compiler traces the backward pass in advance, so there it cannot be one that raises.
-    return out if torch.compiler.is_compiling() else _RefuseBackward.apply(out, q, k, v)
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return out.detach()
+    return _RefuseBackward.apply(out.detach(), *inputs)
 
 
 class _RefuseBackward(torch.autograd.Function):

@@ -24,6 +24,8 @@ def check(
     """Check a tensor, unless it is absent. `device` is that of the op's input."""
     if tensor is None:
         return
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name}: expected a tensor, got {type(tensor).__name__}")
     if tensor.dtype not in dtypes:
         check_dtype(name, tensor.dtype, dtypes)
     if tensor.shape != shape:
@@ -52,21 +54,43 @@ def check_rank(name: str, tensor: Tensor, *dimensions: str) -> torch.Size:
     return shape
 
 
+def check_choice(name: str, value: object, allowed: Sequence[object]) -> None:
+    if value not in allowed:
+        raise ValueError(f"{name}: expected {' or '.join(map(repr, allowed))}, got {value!r}")
+
+
+def check_flag(name: str, value: object) -> None:
+    """A string is refused, since it is most likely a scheme that landed in the wrong place."""
+    if isinstance(value, str) or value not in (False, True):
+        raise TypeError(f"{name}: expected True or False, got {value!r}; scheme= is a keyword")
+
+
 def check_positive(**sizes: int) -> None:
     for name, size in sizes.items():
         if not isinstance(size, int) or size < 1:
             raise ValueError(f"{name}: expected a positive int, got {size!r}")
 
 
-def group_slices(group_list: Tensor, rows: int) -> list[slice]:
+def check_groups(group_list: Tensor | None, device: torch.device) -> int:
+    """Check the form of a group list, and return how many groups it has. None is one group."""
+    groups = 1 if group_list is None else check_rank("group_list", group_list, "G")[0]
+    if groups == 0:
+        raise ValueError("group_list: expected at least one group")
+    check("group_list", group_list, (groups,), INDICES, device)
+    return groups
+
+
+def group_slices(group_list: Tensor | None, rows: int) -> list[slice]:
     """The rows of each group, once the values of the list have been checked."""
+    if group_list is None:
+        return [slice(0, rows)]
     ends = [int(end) for end in group_list]
     slices = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
     for group, run in enumerate(slices):
         if not run.start <= run.stop <= rows:
             raise ValueError(
-                f"group_list: expected cumulative ends that never decrease, from 0 up to the "
-                f"{rows} rows of x, but entry {group} is {run.stop} after {run.start}"
+                f"group_list: expected groups of zero or more rows, within the {rows} rows there "
+                f"are, but group {group} would start at row {run.start} and end at {run.stop}"
             )
     return slices
 

@@ -1,5 +1,6 @@
 """The whole expert pass of an MoE layer."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +15,10 @@ from qmoe.functional._checks import (
     check_rank,
     check_rows,
 )
+from qmoe.functional._grouped import grouped_linear
 from qmoe.functional._op import define_op
+from qmoe.functional._outer import grouped_outer
+from qmoe.functional._sort import sort_by_expert
 from qmoe.functional._swiglu import swiglu
 from qmoe.functional._weights import (
     Weight,
@@ -23,11 +27,13 @@ from qmoe.functional._weights import (
     flatten,
     in_features,
     project,
+    rounded_input,
     unflatten,
     unstack,
     weight_schema,
 )
-from qmoe.kernels.cpu import _ops as ops
+from qmoe.functional._window import window_product
+from qmoe.kernels.cpu import _matmuls as ops
 
 
 def experts(
@@ -83,6 +89,35 @@ def _kernel(out: Tensor, x: Tensor, ids: Tensor, mixing: Tensor, *weights: Any) 
     ops.experts(out, x, ids, mixing, weights[:4], weights[4:])
 
 
+def _gradient(
+    grad: Tensor, wanted: Sequence[int], x: Tensor, ids: Tensor, mixing: Tensor, *weights: Any
+) -> dict[int, Tensor]:
+    """The pass again, step by step and then backwards, so that nothing of it had to be kept."""
+    first, second = weights[:4], weights[4:]
+    count, hidden, inner = len(first[0]), x.shape[-1], first[0].shape[1] // 2
+    tokens = x.reshape(-1, hidden)
+    rows, ends, places = sort_by_expert(tokens, ids.reshape(len(tokens), ids.shape[-1]), count)
+    pick_of_row = places.flatten().argsort()
+    dy = grad.reshape(tokens.shape)[pick_of_row // max(ids.shape[-1], 1)]
+    share = mixing.flatten()[pick_of_row, None].float()
+
+    both = grouped_linear(rows, unflatten(first, hidden), ends, out_dtype=torch.float32)
+    h, pull_back = torch.func.vjp(swiglu, both)[:2]
+    dh = window_product(dy, ends, second, inner, transposed=True)
+    (dboth,) = pull_back(dh * share)
+
+    found = {}
+    if 0 in wanted:
+        found[0] = window_product(dboth, ends, first, hidden, transposed=True)[places].sum(1)
+    if 2 in wanted:
+        found[2] = (dh * rounded_input(h, unflatten(second, inner))).sum(1)[places]
+    if 3 in wanted and not first[3]:
+        found[3] = grouped_outer(dboth, rows, ends, out_dtype=first[0].dtype)
+    if 7 in wanted and not second[3]:
+        found[7] = grouped_outer(dy, h * share, ends, out_dtype=second[0].dtype)
+    return found
+
+
 _op = define_op(
     "experts",
     "Tensor x, Tensor expert_ids, Tensor expert_weights, "
@@ -90,4 +125,5 @@ _op = define_op(
     outputs=_outputs,
     definition=_definition,
     kernel=_kernel,
+    gradient=_gradient,
 )

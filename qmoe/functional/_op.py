@@ -23,6 +23,7 @@ def define_op(
     kernel: Function | None = None,
     returns: str = "Tensor",
     differentiable: bool = True,
+    gradient: Function | None = None,
 ) -> Function:
     """Create ``torch.ops.qmoe.<name>``.
 
@@ -31,6 +32,8 @@ def define_op(
         definition: the op in plain PyTorch: the oracle, the fallback and the gradient's source.
         kernel: ``kernel(results, *arguments)`` fills the results with compiled code.
         differentiable: whether the first result has a gradient.
+        gradient: ``gradient(grad, wanted, *arguments)`` gives new tensors by the positions in
+            `wanted`. Any that it leaves out come from the definition.
     """
 
     def anywhere(*args: Any) -> Any:
@@ -55,12 +58,12 @@ def define_op(
     op = _register(f"{name}({arguments}) -> {returns}", anywhere, outputs)
     _LIBRARY.impl(name, on_cpu, "CPU")
     if differentiable:
-        _register_gradient(name, arguments, definition)
+        _register_gradient(name, arguments, definition, gradient)
     return op
 
 
-def _each(results: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return results if isinstance(results, tuple) else (results,)
+def _each(results: Tensor | tuple[Tensor, ...] | None) -> tuple[Tensor, ...]:
+    return (results,) if isinstance(results, Tensor) else results or ()
 
 
 def _register(schema: str, implementation: Function, fake: Function) -> Function:
@@ -70,17 +73,26 @@ def _register(schema: str, implementation: Function, fake: Function) -> Function
     return getattr(torch.ops.qmoe, name).default
 
 
-def _register_gradient(name: str, arguments: str, definition: Function) -> None:
-    """Differentiate the definition, as an op of its own so that a compiler need not trace it."""
+def _register_gradient(
+    name: str, arguments: str, definition: Function, shortcut: Function | None
+) -> None:
+    """The gradient is an op of its own, so that a compiler need not trace it."""
 
-    def gradients(grad: Tensor, wanted: Sequence[int], *args: Any) -> list[Tensor]:
+    def differentiate(grad: Tensor, wanted: Sequence[int], *args: Any) -> dict[int, Tensor]:
         def result(*inputs: Tensor) -> Tensor:
             replaced = dict(zip(wanted, inputs, strict=True))
             results = definition(*(replaced.get(i, arg) for i, arg in enumerate(args)))
             return _each(results)[0].to(grad.dtype)
 
         pulled = torch.func.vjp(result, *(args[i] for i in wanted))[1](grad)
-        return [to.copy_(g) for to, g in zip(shapes(grad, wanted, *args), pulled, strict=True)]
+        empty = shapes(grad, wanted, *args)
+        return {i: to.copy_(g) for i, to, g in zip(wanted, empty, pulled, strict=True)}
+
+    def gradients(grad: Tensor, wanted: Sequence[int], *args: Any) -> list[Tensor]:
+        found = shortcut(grad, wanted, *args) if shortcut else {}
+        if rest := [i for i in wanted if i not in found]:
+            found |= differentiate(grad, rest, *args)
+        return [found[i].to(args[i].dtype).reshape(args[i].shape).contiguous() for i in wanted]
 
     def shapes(grad: Tensor, wanted: Sequence[int], *args: Any) -> list[Tensor]:
         return [args[i].new_empty(args[i].shape) for i in wanted]

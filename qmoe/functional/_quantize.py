@@ -7,6 +7,7 @@ from torch.nn.functional import pad
 from qmoe.formats._scheme import BLOCK
 from qmoe.functional._checks import check_rows
 from qmoe.functional._op import define_op
+from qmoe.kernels.cpu import _ops as ops
 
 
 def quantize_activations(x: Tensor, *, per_token: bool = True) -> tuple[Tensor, Tensor]:
@@ -25,13 +26,20 @@ def quantize_activations(x: Tensor, *, per_token: bool = True) -> tuple[Tensor, 
     return _op(x.detach(), per_token)
 
 
-def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+def saturate_int8(y: Tensor) -> Tensor:
+    """The nearest int8; NaN gives 0."""
+    return y.nan_to_num(0).round().clamp(-128, 127).to(torch.int8)
+
+
+def quantize_rows(x: Tensor, largest: int = 127, invert: bool = False) -> tuple[Tensor, Tensor]:
+    """Codes, and each row's dequant scale or, with `invert`, its multiplier."""
     amax = x.abs().amax(-1, keepdim=True)
-    top = torch.full_like(amax, 127)  # a Python scalar would be divided by way of a reciprocal
+    top = torch.full_like(amax, largest)  # a Python scalar would be divided by way of a reciprocal
     multiplier = top / amax
     usable = multiplier.isfinite() & amax.isfinite()
     codes = torch.where(usable, (x * multiplier).round(), 0)
-    scale = torch.where(usable, amax / top, torch.where(amax.isfinite(), 1.0, torch.nan))
+    scale = multiplier if invert else amax / top
+    scale = torch.where(usable, scale, torch.where(amax.isfinite(), 1.0, torch.nan))
     return codes.to(torch.int8), scale.squeeze(-1)
 
 
@@ -58,11 +66,22 @@ def _outputs(x: Tensor, per_token: bool) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape, dtype=torch.int8), x.new_empty(scales, dtype=torch.float32)
 
 
+def _kernel(out: tuple[Tensor, Tensor], x: Tensor, per_token: bool) -> None:
+    (codes, scale), k = out, x.shape[-1]
+    if per_token:
+        return ops.quantize(out, x)
+    blocks = pad(x, (0, -k % BLOCK)).reshape(-1, BLOCK)
+    padded = codes.new_empty((*x.shape[:-1], k + -k % BLOCK))
+    ops.quantize((padded, scale), blocks)
+    codes.copy_(padded[..., :k])
+
+
 _op = define_op(
     "quantize_activations",
     "Tensor x, bool per_token",
     returns="(Tensor, Tensor)",
     outputs=_outputs,
     definition=_definition,
+    kernel=_kernel,
     differentiable=False,
 )

@@ -11,7 +11,7 @@ from qmoe.formats._weight import QuantWeight
 from qmoe.functional._checks import FLOATS
 from qmoe.functional._weights import flatten
 from qmoe.kernels import get_backend
-from qmoe.kernels.cpu import _ops as ops
+from qmoe.kernels.cpu import _matmuls as ops
 from qmoe.kernels.cpu._library import BadValueError
 
 
@@ -25,7 +25,8 @@ def quantize_weight(weight: Tensor, scheme: str | Scheme) -> QuantWeight:
         )
     result = QuantWeight.zeros(weight.shape, scheme, weight.device)
     plain = type(weight.data) is Tensor and weight.is_cpu and not weight.is_neg()
-    if plain and weight.dtype in FLOATS and not scheme.offsets and get_backend() != "torch":
+    symmetric = scheme.weights in ("int8", "int4") and not scheme.offsets
+    if plain and weight.dtype in FLOATS and symmetric and get_backend() != "torch":
         with contextlib.suppress(BadValueError):  # the definition will say what is wrong
             ops.round_weight(flatten(result), weight)
             return result

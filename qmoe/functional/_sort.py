@@ -36,13 +36,22 @@ def sort_by_expert(
 
 def unsort_and_mix(rows: Tensor, places: Tensor, expert_weights: Tensor) -> Tensor:
     """``y[t] = sum_j expert_weights[t, j] * rows[places[t, j]]``: the way back from sorting."""
+    return _mix_op(rows, places, expert_weights)
+
+
+def _mix_outputs(rows: Tensor, places: Tensor, mixing: Tensor) -> Tensor:
     tokens, top_k = check_rank("places", places, "T", "k")
     width = check_rank("rows", rows, "T * k", "H")[1]
     check("rows", rows, (tokens * top_k, width), FLOATS, rows.device)
     check("places", places, (tokens, top_k), INDICES, rows.device)
-    check("expert_weights", expert_weights, (tokens, top_k), FLOATS, rows.device)
-    picked = torch.nn.functional.embedding(places, rows)  # unlike indexing, refuses negatives
-    return (picked.float() * expert_weights[..., None]).sum(1).to(rows.dtype)
+    check("expert_weights", mixing, (tokens, top_k), FLOATS, rows.device)
+    return rows.new_empty((tokens, width))
+
+
+def _mix_definition(rows: Tensor, places: Tensor, mixing: Tensor) -> Tensor:
+    if len(outside := places[(places < 0) | (places >= len(rows))]):
+        raise ValueError(f"places: expected rows from 0 to {len(rows) - 1}, got {int(outside[0])}")
+    return (rows[places].float() * mixing[..., None]).sum(1)
 
 
 def _outputs(ids: Tensor, num_experts: int) -> tuple[Tensor, ...]:
@@ -67,4 +76,10 @@ _op = define_op(
     outputs=_outputs,
     definition=_definition,
     differentiable=False,
+)
+_mix_op = define_op(
+    "unsort_and_mix",
+    "Tensor rows, Tensor places, Tensor expert_weights",
+    outputs=_mix_outputs,
+    definition=_mix_definition,
 )

@@ -1,20 +1,59 @@
-"""SwiGLU, alone and with int8 quantization of its result."""
+"""SwiGLU, alone and with quantization of its result."""
+
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from qmoe.functional._checks import FLOATS, INDICES, check, check_rank, check_rows, group_slices
+from qmoe.formats._memory import new_result
+from qmoe.formats._packing import pack_int4
+from qmoe.functional._checks import (
+    FLOATS,
+    check,
+    check_choice,
+    check_groups,
+    check_rows,
+    group_slices,
+)
 from qmoe.functional._op import define_op
 from qmoe.functional._quantize import quantize_rows
 from qmoe.kernels.cpu import _ops as ops
 
+GATES = ("first", "second", "even")
 
-def swiglu(x: Tensor) -> Tensor:
-    """``silu(gate) * up``, for ``x = [gate, up]`` of shape ``[..., 2I]``."""
-    _check_halves(x)
-    gate, up = x.chunk(2, dim=-1)
-    return silu(gate) * up
+
+class SwiGLUClamp(NamedTuple):
+    """The form that gpt-oss uses: ``u * sigmoid(alpha * u) * (v + bias)``.
+
+    Here `u` is the gate, capped at `limit`, and `v` the other operand, clipped to ``±limit``.
+    """
+
+    limit: float = 7.0
+    alpha: float = 1.702
+    bias: float = 1.0
+
+
+_PLAIN = SwiGLUClamp(math.inf, 1.0, 0.0)
+
+
+def swiglu(x: Tensor, *, gate: str = "first", clamp: SwiGLUClamp | None = None) -> Tensor:
+    """``silu(gate) * up``: ``[..., 2I]`` -> ``[..., I]``.
+
+    Args:
+        gate: which columns hold it: the "first" half, the "second" half, or the "even" ones.
+    """
+    check_form(gate, clamp)
+    _check_even(check_rows("x", x))
+    u, v = (x[..., 0::2], x[..., 1::2]) if gate == "even" else x.chunk(2, dim=-1)
+    if gate == "second":
+        u, v = v, u
+    if clamp is None:
+        return silu(u) * v
+    limit, alpha, bias = clamp
+    u = u.clamp(max=limit)
+    return u * torch.sigmoid(alpha * u) * (v.clamp(-limit, limit) + bias)
 
 
 def swiglu_quant(
@@ -24,77 +63,160 @@ def swiglu_quant(
     offsets: Tensor | None = None,
     *,
     dynamic: bool = True,
+    bits: int = 8,
+    gate: str = "first",
+    clamp: SwiGLUClamp | None = None,
+    weight_scale: Tensor | None = None,
+    x_scale: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Quantize ``t = swiglu(x) * smooth_scales[g]`` to int8, where `g` is the row's group.
+    """Quantize ``t = swiglu(x) * smooth_scales[g]``, where `g` is the row's group.
 
     Dynamic quantization is that of `quantize_activations`, per token. Static quantization gives
     ``clamp(round(t + offsets[g]))`` and a scale of 1. Either way a row that holds NaN or infinity
     gets zero codes and a NaN scale.
 
     Args:
-        x: ``[..., 2I]``, the gate first. Leading dimensions count as rows.
+        x: ``[..., 2I]``. Leading dimensions count as rows. An int32 `x` is a matmul's raw sums,
+            and first becomes ``x * weight_scale[g] * x_scale[m]``.
         group_list: ``[G]``, where each group ends; None means one group. Rows after the last
-            group are quantized without smoothing or offset.
+            group are quantized without smoothing or offset; as int32 they count as zeros.
         smooth_scales: ``[G, I]``.
         offsets: ``[G, I]``, for static quantization only.
+        bits: 8, or 4 for codes up to 7 in the bytes of `pack_int4`.
+        gate, clamp: as for `swiglu`.
+        weight_scale, x_scale: ``[G, 2I]`` and ``[...]``, for an int32 `x`.
+        bias: ``[G, 2I]``, for an int32 `x`. int32 is added before the scales, a float after them.
 
     Returns:
-        int8 codes ``[..., I]``, and fp32 dequant scales ``[...]``.
+        int8 codes ``[..., I]`` or uint8 ``[..., ceil(I / 2)]``, and fp32 dequant scales ``[...]``.
     """
-    smooth_scales, offsets = (t if t is None else t.detach() for t in (smooth_scales, offsets))
-    return _op(x.detach(), smooth_scales, offsets, group_list, dynamic)
+    check_form(gate, clamp)
+    tensors = smooth_scales, offsets, group_list, weight_scale, bias, x_scale
+    scaling = "dynamic" if dynamic else "static"
+    return quantize_fused(x, *tensors, gate=gate, scaling=scaling, bits=bits, clamp=clamp)
 
 
-def _check_halves(x: Tensor) -> tuple[int, ...]:
-    *rows, both = check_rows("x", x)
-    if both % 2:
-        raise ValueError(f"x: expected shape [..., 2I], gate then up, got {list(x.shape)}")
-    return (*rows, both // 2)
-
-
-def _outputs(
-    x: Tensor, smooth: Tensor | None, offsets: Tensor | None, ends: Tensor | None, dynamic: bool
+def quantize_fused(
+    x: Tensor,
+    *tensors: Tensor | None,
+    gate: str,
+    scaling: str,
+    bits: int,
+    clamp: SwiGLUClamp | None = None,
 ) -> tuple[Tensor, Tensor]:
-    *rows, inner = _check_halves(x)
-    groups = 1 if ends is None else check_rank("group_list", ends, "G")[0]
-    if groups == 0:
-        raise ValueError("group_list: expected at least one group")
-    check("group_list", ends, (groups,), INDICES, x.device)
-    for name, tensor in (("smooth_scales", smooth), ("offsets", offsets)):
-        if tensor is not None and tensor.ndim == 2 and tensor.shape[0] != groups:
+    """The op itself, which also knows a gate of "none" and Ascend's two other scalings."""
+    detached = [t.detach() if isinstance(t, Tensor) else t for t in (x, *tensors)]
+    return _op(*detached, *[None] * (6 - len(tensors)), gate, scaling, bits, *(clamp or _PLAIN))
+
+
+def check_form(gate: str, clamp: SwiGLUClamp | None) -> None:
+    check_choice("gate", gate, GATES)
+    if clamp is not None and not (isinstance(clamp, SwiGLUClamp) and clamp.limit > 0):
+        raise ValueError(f"clamp: expected a SwiGLUClamp with a positive limit, got {clamp!r}")
+
+
+def _check_even(shape: torch.Size) -> None:
+    if shape[-1] % 2:
+        raise ValueError(f"x: expected shape [..., 2I], gate and up, got {list(shape)}")
+
+
+class _Arguments(NamedTuple):
+    x: Tensor
+    smooth_scales: Tensor | None
+    offsets: Tensor | None
+    ends: Tensor | None
+    weight_scale: Tensor | None
+    bias: Tensor | None
+    x_scale: Tensor | None
+    gate: str
+    scaling: str
+    bits: int
+    limit: float
+    alpha: float
+    up_bias: float
+
+
+def _outputs(*arguments: Any) -> tuple[Tensor, Tensor]:
+    a = _Arguments(*arguments)
+    *rows, both = shape = check_rows("x", a.x, (*FLOATS, torch.int32))
+    if a.gate != "none":
+        _check_even(shape)
+    inner, device = both if a.gate == "none" else both // 2, a.x.device
+    groups = check_groups(a.ends, device)
+    widths = {"smooth_scales": inner, "offsets": inner, "weight_scale": both, "bias": both}
+    for name, width in widths.items():
+        if (tensor := getattr(a, name)) is not None and tensor.ndim == 2 and len(tensor) != groups:
             raise ValueError(
-                f"group_list: expected shape [{tensor.shape[0]}], an end for each row of {name}, "
-                f"got {None if ends is None else list(ends.shape)}"
+                f"group_list: expected shape [{len(tensor)}], an entry for each row of {name}, "
+                f"got {None if a.ends is None else list(a.ends.shape)}"
             )
-        check(name, tensor, (groups, inner), FLOATS, x.device)
-    if dynamic and offsets is not None:
+        dtypes = (*FLOATS, torch.int32) if name == "bias" else FLOATS
+        check(name, tensor, (groups, width), dtypes, device)
+    check("x_scale", a.x_scale, tuple(rows), FLOATS, device)
+    if a.x.dtype == torch.int32 and a.weight_scale is None:
+        raise ValueError("weight_scale: expected a tensor, since x is int32")
+    for name in ("weight_scale", "x_scale", "bias"):
+        if a.x.dtype != torch.int32 and getattr(a, name) is not None:
+            raise ValueError(f"{name}: expected only with an int32 x, got one of {a.x.dtype}")
+    if a.scaling.startswith("dynamic") and a.offsets is not None:
         raise ValueError("offsets: expected None, since dynamic quantization is symmetric")
-    return x.new_empty((*rows, inner), dtype=torch.int8), x.new_empty(rows, dtype=torch.float32)
+    check_choice("bits", a.bits, (8, 4))
+    width, dtype = (inner, torch.int8) if a.bits == 8 else ((inner + 1) // 2, torch.uint8)
+    return new_result(a.x, (*rows, width), dtype), a.x.new_empty(rows, dtype=torch.float32)
 
 
-def _definition(
-    x: Tensor, smooth: Tensor | None, offsets: Tensor | None, ends: Tensor | None, dynamic: bool
-) -> tuple[Tensor, Tensor]:
-    t = swiglu(x.float().contiguous())
-    rows = t.view(-1, t.shape[-1])
-    for g, run in enumerate([slice(None)] if ends is None else group_slices(ends, len(rows))):
-        if smooth is not None:
-            rows[run] *= smooth[g]
-        if offsets is not None:
-            rows[run] += offsets[g]
-    if dynamic:
-        return quantize_rows(t)
-    finite = t.isfinite().all(-1)
-    codes = torch.where(finite[..., None], t.round().clamp(-128, 127), 0)
-    return codes, torch.where(finite, 1.0, torch.nan)
+def _dequantize(a: _Arguments, sums: Tensor, runs: list[slice]) -> Tensor:
+    assert a.weight_scale is not None
+    x = torch.zeros_like(sums, dtype=torch.float32)
+    for g, run in enumerate(runs):
+        early = a.bias[g] if a.bias is not None and a.bias.dtype == torch.int32 else 0
+        x[run] = (sums[run].long() + early).float() * a.weight_scale[g]
+        if a.x_scale is not None:
+            x[run] *= a.x_scale.reshape(-1, 1)[run]
+        if a.bias is not None and a.bias.is_floating_point():
+            x[run] += a.bias[g]
+    return x
+
+
+def _definition(*arguments: Any) -> tuple[Tensor, Tensor]:
+    a = _Arguments(*arguments)
+    t = a.x.reshape(-1, a.x.shape[-1])
+    runs = group_slices(a.ends, len(t))
+    t = _dequantize(a, t, runs) if t.dtype == torch.int32 else t.to(torch.float32, copy=True)
+    if a.gate != "none":
+        clamp = SwiGLUClamp(a.limit, a.alpha, a.up_bias)
+        t = swiglu(t, gate=a.gate, clamp=None if clamp == _PLAIN else clamp)
+    for g, run in enumerate(runs):
+        if a.smooth_scales is not None:
+            (t[run].div_ if a.scaling == "static_divisor" else t[run].mul_)(a.smooth_scales[g])
+        if a.offsets is not None:
+            t[run] += a.offsets[g]
+
+    largest = 2 ** (a.bits - 1) - 1
+    if a.scaling.startswith("dynamic"):
+        codes, scale = quantize_rows(t, largest, invert=a.scaling == "dynamic_multiplier")
+    else:
+        finite = t.isfinite().all(-1)
+        codes = torch.where(finite[:, None], t.round().clamp(-largest - 1, largest), 0)
+        scale = torch.where(finite, 1.0, torch.nan)
+    codes = pack_int4(codes.to(torch.int8)) if a.bits == 4 else codes
+    return codes.reshape(*a.x.shape[:-1], codes.shape[1]), scale.reshape(a.x.shape[:-1])
+
+
+def _kernel(out: tuple[Tensor, Tensor], *arguments: Any) -> None:
+    a = _Arguments(*arguments)
+    ops.quantize(out, *a[:9], clamp=(a.limit, a.alpha, a.up_bias))
 
 
 _op = define_op(
     "swiglu_quant",
-    "Tensor x, Tensor? smooth_scales, Tensor? offsets, Tensor? group_list, bool dynamic",
+    "Tensor x, Tensor? smooth_scales, Tensor? offsets, Tensor? group_list, Tensor? weight_scale, "
+    "Tensor? bias, Tensor? x_scale, str gate, str scaling, int bits, float limit, float alpha, "
+    "float up_bias",
     returns="(Tensor, Tensor)",
     outputs=_outputs,
     definition=_definition,
-    kernel=ops.swiglu_quant,
+    kernel=_kernel,
     differentiable=False,
 )

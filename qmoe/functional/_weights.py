@@ -4,10 +4,16 @@ import torch
 from torch import Tensor
 
 from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import QuantWeight, layout, per_channel, shifted_codes
+from qmoe.formats._weight import (
+    QuantWeight,
+    layout,
+    packed_along_outputs,
+    per_channel,
+    shifted_codes,
+)
 from qmoe.functional._checks import FLOATS, check
 from qmoe.functional._quantize import round_activations
-from qmoe.kernels.cpu._ops import FlatWeight
+from qmoe.kernels.cpu._matmuls import FlatWeight
 
 Weight = Tensor | QuantWeight
 
@@ -41,9 +47,18 @@ def unflatten(weight: FlatWeight, k: int) -> Weight:
 
 
 def check_weight(
-    name: str, weight: FlatWeight, rows: tuple[int, ...], k: int, device: torch.device
+    name: str,
+    weight: FlatWeight,
+    rows: tuple[int, ...],
+    k: int,
+    device: torch.device,
+    any_packing: bool = False,
 ) -> None:
-    """Check a weight that should stand for ``[*rows, k]``."""
+    """Check a weight that should stand for ``[*rows, k]``.
+
+    Args:
+        any_packing: the op can read words that are packed along the outputs.
+    """
     codes, scale, offset, scheme = weight
     if k <= 0 or 0 in rows:
         raise ValueError(f"{name}: expected no empty dimension, got {[*rows, k]}")
@@ -51,11 +66,26 @@ def check_weight(
         return check(name, codes, (*rows, k), FLOATS, device)
     if scale is None:
         raise ValueError(f"{name} scale: expected a tensor, since the weight is quantized")
-    dtype, width, groups = layout(Scheme.parse(scheme), k)
-    check(name, codes, (*rows, width), (dtype,), device)
-    check(f"{name} scale", scale, (*rows, groups), FLOATS, device)
+    coding = Scheme.parse(scheme)
+    dtype, width, groups = layout(coding, k)
+    shape = (*rows, width)
+    if codes.dtype == torch.int32 and coding.bits == 4:
+        if any_packing and packed_along_outputs(codes, k) and coding.activations == "float":
+            dtype, shape = torch.int32, (*rows[:-1], rows[-1] // 8, k)
+        elif k % 8 == 0:
+            dtype, shape = torch.int32, (*rows, k // 8)
+    check(name, codes, shape, (dtype,), device)
+    scale_dtypes = (torch.uint8,) if coding.weights == "mxfp4" else FLOATS
+    check(f"{name} scale", scale, (*rows, groups), scale_dtypes, device)
     if offset is not None:
         check(f"{name} offset", offset, (*rows, groups), FLOATS, device)
+
+
+def as_stack(weight: FlatWeight, count: int = 1) -> FlatWeight:
+    """A matrix as `count` of them, each with its share of the rows."""
+    codes, scale, offset = (t if t is None else t.unflatten(0, (count, -1)) for t in weight[:3])
+    assert codes is not None
+    return codes, scale, offset, weight[3]
 
 
 def unstack(weight: Weight) -> list[Weight]:
@@ -75,9 +105,13 @@ def as_float(weight: Weight, rounding: torch.dtype = torch.float32) -> Tensor:
     return (q * per_channel(weight, weight.scale)).to(rounding).float()
 
 
-def project(x: Tensor, weight: Weight, rounding: torch.dtype = torch.float32) -> Tensor:
-    """The definition of a matmul: ``x @ W.T`` in fp32, `x` rounded first if the scheme asks."""
-    x = x.float()
+def rounded_input(x: Tensor, weight: Weight) -> Tensor:
+    """`x` in fp32 as the weight meets it: rounded to int8 if its scheme asks."""
     if isinstance(weight, QuantWeight) and weight.scheme.activations == "int8":
-        x = round_activations(x, weight.scheme.per_token)
-    return x @ as_float(weight, rounding).T
+        return round_activations(x.float(), weight.scheme.per_token)
+    return x.float()
+
+
+def project(x: Tensor, weight: Weight, rounding: torch.dtype = torch.float32) -> Tensor:
+    """The definition of a matmul: ``x @ W.T`` in fp32."""
+    return rounded_input(x, weight) @ as_float(weight, rounding).T

@@ -1,28 +1,44 @@
 """nn.Modules that own parameters and call `qmoe.functional`."""
 
+from qmoe.functional._paging import CacheFullError
+from qmoe.functional._swiglu import SwiGLUClamp
 from qmoe.layers._attention import RotaryAttention
 from qmoe.layers._cache import KVCache, LayerCache
 from qmoe.layers._embedding import QuantEmbedding
 from qmoe.layers._experts import GroupedExperts, QuantGroupedExperts
 from qmoe.layers._grouped_linear import QuantGroupedLinear
+from qmoe.layers._indexer_attention import QuantIndexerAttention
+from qmoe.layers._indexer_config import IndexerAttentionConfig
 from qmoe.layers._linear import Linear, LinearWeightQuant
+from qmoe.layers._lora import LoRAExperts, LoRALinear
 from qmoe.layers._moe import MoEBlock, SwiGLUMLP, TopKRouter
 from qmoe.layers._norm import RMSNorm
+from qmoe.layers._paged_cache import PagedKVCache, PagedLayerCache
+from qmoe.layers._rope import YaRN
 from qmoe.layers._swiglu import SwiGLUQuant
 
 __all__ = [
+    "CacheFullError",
     "GroupedExperts",
+    "IndexerAttentionConfig",
     "KVCache",
     "LayerCache",
     "Linear",
     "LinearWeightQuant",
+    "LoRAExperts",
+    "LoRALinear",
     "MoEBlock",
+    "PagedKVCache",
+    "PagedLayerCache",
     "QuantEmbedding",
     "QuantGroupedExperts",
     "QuantGroupedLinear",
+    "QuantIndexerAttention",
     "RMSNorm",
     "RotaryAttention",
+    "SwiGLUClamp",
     "SwiGLUMLP",
     "SwiGLUQuant",
     "TopKRouter",
+    "YaRN",
 ]

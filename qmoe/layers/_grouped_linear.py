@@ -9,7 +9,7 @@ from qmoe import functional
 from qmoe.formats._memory import Device
 from qmoe.formats._scheme import Scheme
 from qmoe.formats._weight import QuantWeight
-from qmoe.functional._checks import FLOATS, check, check_positive, check_rank
+from qmoe.functional._checks import FLOATS, check, check_flag, check_positive, check_rank
 from qmoe.functional._round import quantize_weight
 from qmoe.layers._base import QuantModule, copy_of, frozen
 
@@ -32,6 +32,7 @@ class QuantGroupedLinear(QuantModule):
     ) -> None:
         super().__init__()
         check_positive(num_groups=num_groups, in_features=in_features, out_features=out_features)
+        check_flag("bias", bias)
         self.num_groups, self.in_features, self.out_features = num_groups, in_features, out_features
         self._set_weight(QuantWeight.zeros((num_groups, out_features, in_features), scheme, device))
         zeros = torch.zeros(num_groups, out_features, device=device, dtype=dtype) if bias else None
@@ -55,11 +56,18 @@ class QuantGroupedLinear(QuantModule):
         group_list: Tensor,
         x_scale: Tensor | None = None,
         *,
+        activation: str | None = None,
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         """``[M, K]`` -> ``[M, N]``. `x` is floats, or `SwiGLUQuant`'s codes and `x_scale`."""
         return functional.grouped_linear(
-            x, self.quant_weight, group_list, self.bias, x_scale=x_scale, out_dtype=out_dtype
+            x,
+            self.quant_weight,
+            group_list,
+            self.bias,
+            x_scale=x_scale,
+            activation=activation,
+            out_dtype=out_dtype,
         )
 
     def extra_repr(self) -> str:

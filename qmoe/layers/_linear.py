@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from qmoe import functional
 from qmoe.formats._memory import Device
 from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import QuantWeight, layout
-from qmoe.functional._checks import FLOATS, check_dtype, check_positive
+from qmoe.formats._weight import QuantWeight
+from qmoe.functional import _ascend as ascend
+from qmoe.functional._checks import check_choice, check_flag, check_positive
 from qmoe.functional._round import quantize_weight
 from qmoe.layers._base import QuantModule, copy_of, frozen
 
@@ -25,8 +26,8 @@ class LinearWeightQuant(QuantModule):
     """``y = x @ W.T + bias``, with ``W = (weight + antiquant_offset) * antiquant_scale``.
 
     Give it a `scheme`, or use `from_float`. Without a scheme it is Ascend's layer of this name:
-    int8 weights, parameters that may be replaced through ``.data``, and W rounded to the dtype of
-    `x` before the product.
+    parameters may be replaced through ``.data``, the dtype of `weight` says how it is coded, and W
+    is rounded to the dtype of `x` before the product.
 
     Args:
         dtype: of the bias.
@@ -35,7 +36,8 @@ class LinearWeightQuant(QuantModule):
             ``clamp(round(y * quant_scale + quant_offset))``.
         antiquant_group_size: without a scheme, the input channels that share a scale; 0 for all.
         inner_precise: 0 or 1. Ascend's switch for a less exact kernel, which changes nothing here.
-        weight_dtype: without a scheme, None or ``torch.int8``.
+        weight_dtype: without a scheme, how `weight` starts: int8 by default, ``torch.int32`` for
+            int4, ``torch.float8_e4m3fn``, ``torch.float32`` for MX fp4, or `qmoe.npu.hifloat8`.
     """
 
     _exact = (*QuantModule._exact, "quant_scale", "quant_offset")
@@ -62,8 +64,9 @@ class LinearWeightQuant(QuantModule):
     ) -> None:
         super().__init__()
         check_positive(in_features=in_features, out_features=out_features)
-        if inner_precise not in (0, 1):
-            raise ValueError(f"inner_precise: expected 0 or 1, got {inner_precise!r}")
+        check_flag("bias", bias)
+        check_choice("inner_precise", inner_precise, (0, 1))
+        check_choice("weight_dtype", weight_dtype, (None, *ascend.STORAGE))
         if quant_offset and not quant_scale:
             raise ValueError("quant_offset: expected only together with quant_scale")
         if scheme is not None and (antiquant_offset or antiquant_group_size or weight_dtype):
@@ -71,18 +74,14 @@ class LinearWeightQuant(QuantModule):
                 "scheme: expected without antiquant_offset, antiquant_group_size and weight_dtype, "
                 "which it sets itself, as in 'w4a16-g128-asym'"
             )
-        if weight_dtype not in (None, torch.int8):
-            raise ValueError(f"weight_dtype: expected None or torch.int8, got {weight_dtype!r}")
 
         self.in_features, self.out_features = in_features, out_features
+        self.antiquant_group_size, self.weight_dtype = antiquant_group_size, weight_dtype
         self._ascend = scheme is None
         if scheme is None:
-            scheme = Scheme(group_size=antiquant_group_size, offsets=bool(antiquant_offset))
-        weight = QuantWeight.zeros((out_features, in_features), scheme, device)
-        if self._ascend and not antiquant_group_size:
-            offset = None if weight.offset is None else weight.offset[:, 0]
-            weight = weight._replace(scale=weight.scale[:, 0], offset=offset)
-        self._set_weight(weight)
+            self._set_weight(self._blank_ascend_weight(antiquant_offset, device))
+        else:
+            self._set_weight(QuantWeight.zeros((out_features, in_features), scheme, device))
         for name, wanted, value, its_dtype in (
             ("bias", bias, 0.0, dtype),
             ("quant_scale", quant_scale, 1.0, torch.float32),
@@ -90,6 +89,23 @@ class LinearWeightQuant(QuantModule):
         ):
             tensor = torch.full((out_features,), value, dtype=its_dtype, device=device)
             self.register_parameter(name, frozen(tensor if wanted else None))
+
+    def _blank_ascend_weight(self, offsets: bool, device: Device) -> QuantWeight:
+        n, k = self.out_features, self.in_features
+        storage = ascend.STORAGE[self.weight_dtype or torch.int8]
+        scheme = self._ascend_scheme(storage)
+        codes, scale, *_ = weight = QuantWeight.zeros((n, k), scheme, device)
+        if scheme.bits == 4:
+            if k % 8:
+                raise ValueError(f"in_features: expected a multiple of 8 for 4-bit words, got {k}")
+            codes = codes.zero_().view(storage)
+        scale = scale if scheme.group_size else scale[:, 0]
+        offset = torch.zeros_like(scale) if offsets else None
+        return weight._replace(codes=codes, scale=scale, offset=offset)
+
+    def _ascend_scheme(self, storage: torch.dtype) -> Scheme:
+        hifloat8 = self.weight_dtype == ascend.HIFLOAT8
+        return ascend.coding_of(storage, hifloat8, self.antiquant_group_size)
 
     @classmethod
     def from_float(cls, linear: nn.Linear, scheme: str | Scheme = "w8a16") -> LinearWeightQuant:
@@ -113,56 +129,41 @@ class LinearWeightQuant(QuantModule):
 
     @property
     def quant_weight(self) -> QuantWeight:
-        weight = self._stored_weight()
-        if weight.scale.ndim == 2 and not self._ascend:
+        codes, scale, offset, scheme, k = weight = self._stored_weight()
+        if codes.ndim != 2 or codes.shape[0] != self.out_features:
+            raise ValueError(
+                f"weight: expected {self.out_features} rows, one per output, "
+                f"got shape {list(codes.shape)}"
+            )
+        if self._ascend:
+            scheme = self._ascend_scheme(codes.dtype)
+        if codes.element_size() == 4 and 8 * codes.shape[1] != k:
+            raise ValueError(
+                f"weight: expected codes; as {codes.dtype} that is eight to a word, in shape "
+                f"[{self.out_features}, {k} / 8], got {list(codes.shape)}"
+            )
+        if scale.ndim == 2 and not self._ascend:
             return weight
-        groups = layout(weight.scheme, self.in_features)[2]
-        scale, offset = (self._per_output(t, groups) for t in weight[1:3])
-        assert scale is not None
-        return QuantWeight(weight.codes, scale, offset, weight.scheme, self.in_features)
-
-    def _per_output(self, values: Tensor | None, groups: int) -> Tensor | None:
-        """Ascend's other spellings of ``[N, G]``: one value for the tensor, or a plain ``[N]``."""
-        if values is not None and values.numel() == 1:
-            return values.reshape(1, 1).expand(self.out_features, groups)
-        return values[:, None] if values is not None and values.ndim == 1 else values
+        return ascend.as_quant_weight(codes, scale, offset, scheme, k, turned=False)
 
     def forward(self, x: Tensor) -> Tensor:
         """``[..., in_features]`` -> ``[..., out_features]``."""
-        weight = self.quant_weight
-        if weight.codes.shape[0] != self.out_features:
-            raise ValueError(
-                f"weight: expected {self.out_features} rows, one per output, "
-                f"got shape {list(weight.codes.shape)}"
-            )
-        bias, multiplier = self._vector("bias"), self._vector("quant_scale")
-        if multiplier is None:
-            return functional.linear(x, weight, bias, round_weight=self._ascend)
-        y = functional.linear(x, weight, bias, out_dtype=torch.float32, round_weight=self._ascend)
-        offset = self._vector("quant_offset")
-        y = y * multiplier if offset is None else y * multiplier + offset
-        return y.round().clamp(-128, 127).to(torch.int8)
-
-    def _vector(self, name: str) -> Tensor | None:
-        """A parameter of shape ``[N]``, ``[1, N]`` or ``[1]``, as ``[N]``."""
-        values, n = self._parameters[name], self.out_features
-        if values is None:
-            return None
-        check_dtype(name, values.dtype, FLOATS)
-        if values.shape == (n,):
-            return values
-        if values.shape not in ((1,), (1, 1), (1, n)):
-            raise ValueError(
-                f"{name}: expected shape [{n}], [1, {n}] or [1], got {list(values.shape)}"
-            )
-        return values.flatten().expand(n)
+        own = self._parameters
+        bias = ascend.per_output("bias", own["bias"], self.out_features)
+        dtype = None if own["quant_scale"] is None else torch.float32
+        y = functional.linear(
+            x, self.quant_weight, bias, out_dtype=dtype, round_weight=self._ascend
+        )
+        return ascend.requantize(y, own["quant_scale"], own["quant_offset"])
 
     def extra_repr(self) -> str:
         coding = f"scheme={self.scheme}"
         if self._ascend:
+            codes = "hifloat8" if self.weight_dtype == ascend.HIFLOAT8 else self.weight.dtype
             coding = (
+                f"weight_dtype={codes}, "
                 f"antiquant_offset={self.antiquant_offset is not None}, "
-                f"antiquant_group_size={self._scheme.group_size}"
+                f"antiquant_group_size={self.antiquant_group_size}"
             )
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "

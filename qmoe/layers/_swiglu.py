@@ -1,4 +1,4 @@
-"""SwiGLU that hands int8 codes to the next matmul."""
+"""SwiGLU that hands integer codes to the next matmul."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from torch import Tensor, nn
 
 from qmoe import functional
 from qmoe.formats._memory import Device
-from qmoe.functional._checks import FLOATS, check, check_positive, check_rank
+from qmoe.functional._checks import FLOATS, check, check_choice, check_positive, check_rank
+from qmoe.functional._swiglu import SwiGLUClamp, check_form
 from qmoe.layers._base import ExactModule, copy_of, frozen
 
 
 class SwiGLUQuant(ExactModule):
-    """``silu(gate) * up * smooth_scales[g]`` as int8 codes; see `functional.swiglu_quant`.
+    """``silu(gate) * up * smooth_scales[g]`` as integer codes; see `functional.swiglu_quant`.
 
     The codes stand for the *smoothed* values, so the weight that follows should be divided by the
     same scales.
@@ -21,16 +22,23 @@ class SwiGLUQuant(ExactModule):
         num_groups: how many groups of rows, usually experts, have scales of their own.
         dynamic: find a scale for each row. If False, `smooth_scales` and `offsets` alone map
             values to codes.
+        bits: 8, or 4 for packed codes.
+        gate, clamp: the form of SwiGLU, as for `functional.swiglu`.
+        dequantize: the input is a matmul's int32 sums, which `weight_scale` restores.
+        bias: with `dequantize`, whether a float bias follows the scales.
 
     Attributes:
         smooth_scales: fp32 ``[G, I]``, ones at first.
         offsets: fp32 ``[G, I]``, or None when dynamic.
+        weight_scale, bias: fp32 ``[G, 2I]``, or None.
     """
 
-    _exact = ("smooth_scales", "offsets")
+    _exact = ("smooth_scales", "offsets", "weight_scale", "bias")
 
     smooth_scales: nn.Parameter
     offsets: nn.Parameter | None
+    weight_scale: nn.Parameter | None
+    bias: nn.Parameter | None
 
     def __init__(
         self,
@@ -38,37 +46,95 @@ class SwiGLUQuant(ExactModule):
         num_groups: int = 1,
         *,
         dynamic: bool = True,
+        bits: int = 8,
+        gate: str = "first",
+        clamp: SwiGLUClamp | None = None,
+        dequantize: bool = False,
+        bias: bool = False,
         device: Device = None,
     ) -> None:
         super().__init__()
         check_positive(intermediate_size=intermediate_size, num_groups=num_groups)
+        check_choice("bits", bits, (8, 4))
+        check_form(gate, clamp)
+        if bias and not dequantize:
+            raise ValueError("bias: expected only when dequantizing")
         self.intermediate_size, self.num_groups = intermediate_size, num_groups
-        self.dynamic = dynamic
-        ones = torch.ones(num_groups, intermediate_size, dtype=torch.float32, device=device)
-        self.register_parameter("smooth_scales", frozen(ones))
-        self.register_parameter("offsets", None if dynamic else frozen(torch.zeros_like(ones)))
+        self.dynamic, self.bits, self.gate, self.clamp = dynamic, bits, gate, clamp
+        for name, wanted, halves, value in (
+            ("smooth_scales", True, 1, 1.0),
+            ("offsets", not dynamic, 1, 0.0),
+            ("weight_scale", dequantize, 2, 1.0),
+            ("bias", bias, 2, 0.0),
+        ):
+            shape = num_groups, halves * intermediate_size
+            tensor = torch.full(shape, value, dtype=torch.float32, device=device)
+            self.register_parameter(name, frozen(tensor if wanted else None))
 
     @classmethod
-    def from_float(cls, smooth_scales: Tensor, offsets: Tensor | None = None) -> SwiGLUQuant:
-        """A layer with copies of these ``[G, I]`` tensors. With offsets it is static."""
+    def from_float(
+        cls,
+        smooth_scales: Tensor,
+        offsets: Tensor | None = None,
+        *,
+        weight_scale: Tensor | None = None,
+        bias: Tensor | None = None,
+        bits: int = 8,
+        gate: str = "first",
+        clamp: SwiGLUClamp | None = None,
+    ) -> SwiGLUQuant:
+        """A layer with copies of these tensors. With offsets it is static."""
         groups, inner = check_rank("smooth_scales", smooth_scales, "G", "I")
-        check("offsets", offsets, (groups, inner), FLOATS, smooth_scales.device)
-        layer = cls(inner, groups, dynamic=offsets is None, device="meta")
-        for name, tensor in zip(cls._exact, (smooth_scales, offsets), strict=True):
+        layer = cls(
+            inner,
+            groups,
+            dynamic=offsets is None,
+            bits=bits,
+            gate=gate,
+            clamp=clamp,
+            dequantize=weight_scale is not None,
+            bias=bias is not None,
+            device="meta",
+        )
+        for name, tensor in zip(
+            cls._exact, (smooth_scales, offsets, weight_scale, bias), strict=True
+        ):
             if tensor is not None:
+                shape = layer.get_parameter(name).shape
+                check(name, tensor, shape, (*FLOATS, torch.float64), smooth_scales.device)
                 layer.register_parameter(name, frozen(copy_of(tensor, torch.float32)))
         return layer
 
-    def forward(self, x: Tensor, group_list: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """``[M, 2I]`` and the groups' ends -> int8 codes ``[M, I]`` and dequant scales ``[M]``."""
+    def forward(
+        self, x: Tensor, group_list: Tensor | None = None, x_scale: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """``[M, 2I]`` and the groups' ends -> codes and dequant scales ``[M]``.
+
+        `x_scale`, ``[M]``, is the dequant scale of the activations behind int32 sums.
+        """
         if not x.ndim or x.shape[-1] != 2 * self.intermediate_size:
             raise ValueError(
-                f"x: expected shape [..., {2 * self.intermediate_size}], gate then up, "
+                f"x: expected shape [..., {2 * self.intermediate_size}], gate and up, "
                 f"got {list(x.shape)}"
             )
         return functional.swiglu_quant(
-            x, group_list, self.smooth_scales, self.offsets, dynamic=self.dynamic
+            x,
+            group_list,
+            self.smooth_scales,
+            self.offsets,
+            dynamic=self.dynamic,
+            bits=self.bits,
+            gate=self.gate,
+            clamp=self.clamp,
+            weight_scale=self.weight_scale,
+            x_scale=x_scale,
+            bias=self.bias,
         )
 
     def extra_repr(self) -> str:
-        return f"{self.intermediate_size}, num_groups={self.num_groups}, dynamic={self.dynamic}"
+        return (
+            f"{self.intermediate_size}, num_groups={self.num_groups}, dynamic={self.dynamic}, "
+            f"bits={self.bits}, gate={self.gate!r}"
+            + ("" if self.clamp is None else f", clamp={self.clamp}")
+            + ("" if self.weight_scale is None else ", dequantize=True")
+        )

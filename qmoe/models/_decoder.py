@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from qmoe import functional
 from qmoe.functional._checks import check_positive, check_rank
 from qmoe.functional._residual import add_scaled
+from qmoe.functional._weights import Weight
 from qmoe.layers import (
     GroupedExperts,
     KVCache,
@@ -115,17 +116,35 @@ class Decoder(nn.Module):
     ) -> Tensor:
         """``[B, S]`` -> logits ``[B, S, V]``, or ``[B, 1, V]`` with `last_only`."""
         check_rank("input_ids", input_ids, "B", "S")
-        embed = self.embed_tokens
-        table = embed.quant_weight if isinstance(embed, QuantEmbedding) else embed.weight
-        x = functional.embedding(input_ids, table, dtype=self.dtype) * self.config.embedding_scale
+        if cache is not None and not isinstance(cache, KVCache):
+            raise TypeError(f"cache: expected a KVCache, got {type(cache).__name__}")
+        if cache is None or torch.compiler.is_compiling():
+            return self._logits(input_ids, cache, last_only)
+        with cache.atomic():
+            return self._logits(input_ids, cache, last_only)
+
+    def _logits(self, input_ids: Tensor, cache: KVCache | None, last_only: bool) -> Tensor:
+        x = self._embed(input_ids) * self.config.embedding_scale
         x = (
             self._run_layers(x, None)
             if cache is None
             else with_replay(self._run_layers, self.layers, x, cache)
         )
         x = self.norm(x[:, -1:] if last_only else x)
-        logits = functional.linear(x, table) if self.lm_head is None else self.lm_head(x)
+        logits = functional.linear(x, self._table()) if self.lm_head is None else self.lm_head(x)
         return logits.div_(self.config.logits_divisor)
+
+    def _table(self) -> Weight:
+        embed = self.embed_tokens
+        return embed.quant_weight if isinstance(embed, QuantEmbedding) else embed.weight
+
+    def _embed(self, input_ids: Tensor) -> Tensor:
+        """The module would round to its own dtype, so it is called only if a user changed it."""
+        embed = self.embed_tokens
+        hooked = embed._forward_hooks or embed._forward_pre_hooks or "forward" in vars(embed)
+        if hooked or type(embed) not in (nn.Embedding, QuantEmbedding):
+            return embed(input_ids).to(self.dtype)
+        return functional.embedding(input_ids, self._table(), dtype=self.dtype)
 
     def _run_layers(self, x: Tensor, cache: KVCache | None) -> Tensor:
         for i, layer in enumerate(self.layers):

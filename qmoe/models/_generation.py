@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from qmoe.functional._checks import INDICES, check_dtype, check_positive
-from qmoe.layers import KVCache
+from qmoe.layers import KVCache, PagedKVCache
 from qmoe.models._sampling import Sampler
 
 Progress = Callable[[int, int], None]  # called with how much is done, and how much there is
@@ -26,7 +26,7 @@ def generate(
     top_p: float | None = None,
     seed: int | None = None,
     stop_tokens: int | Iterable[int] | None = None,
-    cache: KVCache | None = None,
+    cache: KVCache | PagedKVCache | None = None,
     chunk_size: int = 512,
     progress: Progress | None = None,
 ) -> Iterator[Tensor]:
@@ -45,7 +45,7 @@ def generate(
         seed: makes sampling repeatable; without it, torch's global generator is used.
         stop_tokens: ``model.stop_tokens`` by default, if it has any. Pass ``()`` for none.
         cache: one to continue, in which case `input_ids` holds only what is new. Afterwards it has
-            everything but each sequence's last token.
+            everything but each sequence's last token. By default it is a new `KVCache`.
         chunk_size: prompt tokens given to the model at once, which bounds its working memory.
         progress: called with the prompt tokens read so far, and their total.
     """
@@ -55,7 +55,7 @@ def generate(
         raise ValueError(f"max_new_tokens: expected a non-negative int, got {max_new_tokens!r}")
     if stop_tokens is None:
         stop_tokens = getattr(model, "stop_tokens", ())
-    stops = {stop_tokens} if isinstance(stop_tokens, int) else set(map(int, stop_tokens))
+    stops = set(token_list(stop_tokens))
     sample = Sampler(temperature, top_k, top_p, seed)
     runner = _Runner(model, KVCache() if cache is None else cache, len(prompts))
 
@@ -78,6 +78,10 @@ def generate(
     return steps()
 
 
+def token_list(tokens: int | Iterable[int]) -> list[int]:
+    return [tokens] if isinstance(tokens, int) else list(map(int, tokens))
+
+
 def _as_prompts(input_ids: Prompts) -> list[Tensor]:
     if isinstance(input_ids, str) or not isinstance(input_ids, Tensor | Sequence):
         raise TypeError(f"input_ids: expected token ids, got {type(input_ids).__name__}")
@@ -97,7 +101,7 @@ def _as_prompts(input_ids: Prompts) -> list[Tensor]:
 class _Runner:
     """Feeds tokens to some of the sequences in a cache."""
 
-    def __init__(self, model: nn.Module, cache: KVCache, batch_size: int) -> None:
+    def __init__(self, model: nn.Module, cache: KVCache | PagedKVCache, batch_size: int) -> None:
         if cache._batch.size not in (None, batch_size):
             raise ValueError(f"cache: expected {batch_size} sequences, got {cache._batch.size}")
         cache._batch.size = batch_size
@@ -108,19 +112,15 @@ class _Runner:
 
     def feed(self, rows: list[int], input_ids: Tensor) -> Tensor:
         """The logits after the last token of each row."""
-        with torch.inference_mode(), self.cache.select(rows):
+        with torch.inference_mode(), self.cache.select(rows), self.cache.atomic():
             before = self.cache.lengths
-            try:
-                logits = self.model(input_ids, cache=self.cache, **self.options)
-                if self.cache.lengths != [length + input_ids.shape[1] for length in before]:
-                    raise RuntimeError(
-                        "model: expected it to hand cache[i] to attention layer i, once each; "
-                        f"{input_ids.shape[1]} tokens took the cache from {before} "
-                        f"to {self.cache.lengths}"
-                    )
-            except BaseException:
-                self.cache.truncate(before)  # an interrupt must not leave the layers out of step
-                raise
+            logits = self.model(input_ids, cache=self.cache, **self.options)
+            if self.cache.lengths != [length + input_ids.shape[1] for length in before]:
+                raise RuntimeError(
+                    "model: expected it to hand cache[i] to attention layer i, once each; "
+                    f"{input_ids.shape[1]} tokens took the cache from {before} "
+                    f"to {self.cache.lengths}"
+                )
             return logits[:, -1]
 
     def prefill(self, prompts: list[Tensor], chunk_size: int, progress: Progress | None) -> Tensor:

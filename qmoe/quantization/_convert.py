@@ -1,7 +1,7 @@
 """Replacing the float layers of a module by quantized ones."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
@@ -17,10 +17,12 @@ from qmoe.layers import (
     MoEBlock,
     QuantEmbedding,
     QuantGroupedExperts,
+    QuantIndexerAttention,
     TopKRouter,
 )
 from qmoe.layers._base import ExactModule, as_parameters
 from qmoe.layers._experts import Experts
+from qmoe.layers._lora import LoRA
 from qmoe.quantization._report import QuantizeReport, parameter_bytes
 
 # Exact types: a subclass may compute something else with its weight.
@@ -60,7 +62,7 @@ def quantize(
         name: reasons.get(name, f"no quantized form of {type(child).__name__}")
         for name, child in modules.items()
         if name not in schemes
-        and not isinstance(child, ExactModule)
+        and not isinstance(child, ExactModule | LoRA)
         and any(p.ndim > 1 for p in child.parameters(recurse=False))
     }
     return QuantizeReport(
@@ -120,7 +122,7 @@ def converted(
     return layers
 
 
-def swap_modules(root: nn.Module, layers: dict[str, nn.Module]) -> None:
+def swap_modules(root: nn.Module, layers: Mapping[str, nn.Module]) -> None:
     for name, layer in layers.items():
         root.set_submodule(name, layer)
 
@@ -137,12 +139,16 @@ def _reasons_to_leave(modules: dict[str, nn.Module], skip: list[str]) -> dict[st
             leave(child, "a router")
         elif isinstance(child, MoEBlock):
             leave(child.router, "a router")
+        elif isinstance(child, QuantIndexerAttention):
+            leave(child.indexer.weights_proj, "it weighs the indexer's heads")
         elif isinstance(child, nn.TransformerEncoderLayer):
             leave(child, "torch reads these weights directly")
         elif isinstance(child, nn.Embedding) and child.max_norm is not None:
             leave(child, "it has a max_norm")
         elif type(child) in CONVERTIBLE and (child._forward_hooks or child._forward_pre_hooks):
             leave(child, "it has forward hooks, which would be lost")
+        elif type(child) in CONVERTIBLE and "forward" in vars(child):
+            leave(child, "its forward was replaced, and that would be lost")
         # A plain nn.Linear beside experts, with an output for each of them, is their router.
         counts = [part.num_experts for part in child.children() if isinstance(part, Experts)]
         for part in child.children() if counts else ():

@@ -48,6 +48,27 @@ class LoneLayers(nn.Module):
         return self.grouped(codes, ends, scale)
 
 
+class SparseModel(nn.Module):
+    """Indexer attention, and the weight formats that OwnModel lacks."""
+
+    def __init__(self):
+        super().__init__()
+        sizes = dict.fromkeys(("q_lora_rank", "kv_lora_rank", "index_head_dim", "hidden_size"), 8)
+        sizes |= dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"), 4)
+        config = layers.IndexerAttentionConfig(
+            num_attention_heads=2, index_n_heads=4, index_topk=3, **sizes
+        )
+        self.embedding, self.attention = (
+            nn.Embedding(12, 8),
+            layers.QuantIndexerAttention(config, None),
+        )
+        self.fp8, self.mxfp4 = (nn.Sequential(nn.Linear(8, 8)) for _ in range(2))
+        self.ascend = layers.LinearWeightQuant(8, 8, weight_dtype=qmoe.npu.hifloat8)
+
+    def forward(self, input_ids):
+        return self.ascend(self.mxfp4(self.fp8(self.attention(self.embedding(input_ids)))))
+
+
 def main(folder):
     folder.mkdir()
     torch.manual_seed(0)
@@ -63,6 +84,17 @@ def main(folder):
     for parameter in models["state"].parameters():
         parameter.random_(1, 9)
     save_file(models["state"].state_dict(), folder / "state.safetensors")
+
+    sparse = models["sparse"] = SparseModel()
+    for part, scheme in ((sparse.attention, "hif8"), (sparse.fp8, "fp8"), (sparse.mxfp4, "mxfp4")):
+        qmoe.quantize(part, scheme)
+    sparse.ascend.weight.random_(8, 32)
+    qmoe.save_weights(sparse, folder / "sparse.safetensors")
+    models["lora"] = qmoe.load(folder / "folder")
+    for parameter in qmoe.add_lora(models["lora"], 1, targets=["*.experts", "*.o_proj"]):
+        parameter.data.normal_(std=0.3)
+    qmoe.save_lora(models["lora"], folder / "lora.safetensors")
+
     outputs = {name: model(INPUT_IDS).detach() for name, model in models.items()}
     save_file(outputs, folder / "outputs.safetensors")
 

@@ -1,146 +1,58 @@
-"""One function per kernel. Each packs a struct of src/api.h, field by field, and makes the call.
+"""The kernels that read no weight matrix.
 
 Shapes, dtypes and devices have been checked by `qmoe.functional`; nothing here is safe without it.
 """
 
-import struct
+import math
 from array import array
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from qmoe.formats._scheme import Scheme
-from qmoe.kernels.cpu import _library as library
+from qmoe.kernels.cpu._call import DTYPES, Call
 from qmoe.kernels.cpu._tape import recording
 
-# A weight as ops take it: codes or floats, scale, offset, and the scheme's name or "" for floats.
-FlatWeight = tuple[Tensor, Tensor | None, Tensor | None, str]
-
-_DTYPES = {
-    torch.float32: 0,
-    torch.float16: 1,
-    torch.bfloat16: 2,
-    torch.int8: 3,
-    torch.uint8: 4,
-    torch.int32: 5,
-    torch.int64: 6,
-}
-_FLOATING, _INT8_PER_BLOCK, _INT8_PER_TOKEN = range(3)
+GATES = ("none", "first", "second", "even")
+SCALINGS = ("dynamic", "dynamic_multiplier", "static", "static_divisor")
 
 
-class _Call:
-    """A struct in the making. It starts with the arrays that the kernel only writes."""
+class SequenceLayout(NamedTuple):
+    """Which queries and keys belong to each sequence."""
 
-    __slots__ = ("fields", "outputs", "tensors")
-
-    def __init__(self, *arrays: Tensor | None, outputs: int = 1) -> None:
-        self.fields: list[int] = []
-        self.tensors: list[Tensor] = []  # keeps contiguous copies alive too
-        self.outputs = outputs
-        self.arrays(arrays)
-
-    def arrays(self, tensors: Sequence[Tensor | None]) -> None:
-        for tensor in tensors:
-            if tensor is None:
-                self.fields += (0, 0)
-            else:
-                self.tensors.append(tensor := tensor.contiguous())
-                if not (address := tensor.data_ptr()) and tensor.numel():
-                    raise ValueError(f"a {list(tensor.shape)} tensor has had its storage freed")
-                self.fields += (address, _DTYPES[tensor.dtype])
-
-    def weight(
-        self, weight: FlatWeight, k: int, coded_input: bool = False, rounding: int = 0
-    ) -> None:
-        self.arrays(weight[:3])
-        group, activations = k, _FLOATING
-        if weight[3]:
-            scheme = Scheme.parse(weight[3])
-            group = min(scheme.group_size or k, k)
-            if coded_input or scheme.activations == "int8":
-                activations = _INT8_PER_TOKEN if scheme.per_token else _INT8_PER_BLOCK
-        self.fields += (weight[0].shape[-2], k, group, activations, rounding)
-
-    def run(self, kernel: str, *sizes: int, real: float = 0.0, keep: object = None) -> None:
-        """`real` is the closing double of the structs that have one; the others never read it."""
-        packed = struct.pack(f"{len(self.fields) + len(sizes)}qd", *self.fields, *sizes, real)
-        library.run(kernel, packed)
-        if tape := recording.get():
-            tape.need(self.tensors[self.outputs :])
-            tape.give(self.tensors[: self.outputs])
-            tape.append(kernel, packed, keep)
+    query_lengths: Tensor | None
+    key_lengths: Tensor | None
+    block_table: Tensor | None
+    causal: bool
 
 
-def linear(
-    out: Tensor,
-    x: Tensor,
-    weight: FlatWeight,
-    bias: Tensor | None,
-    ends: Tensor | None = None,
-    x_scale: Tensor | None = None,
-    round_weight: bool = False,
-) -> None:
-    k = x.shape[-1]
-    call = _Call(out, x, x_scale, bias, ends)
-    call.weight(weight, k, x_scale is not None, _DTYPES[x.dtype] if round_weight else 0)
-    call.run("qmoe_linear", x.numel() // k, 1 if ends is None else ends.shape[0])
-
-
-def experts(
-    out: Tensor, x: Tensor, ids: Tensor, mixing: Tensor, gate_up: FlatWeight, down: FlatWeight
-) -> None:
-    hidden = x.shape[-1]
-    count, both, _ = gate_up[0].shape
-    call = _Call(out, x, ids, mixing)
-    call.weight(gate_up, hidden)
-    call.weight(down, both // 2)
-    call.run("qmoe_experts", x.numel() // hidden, ids.shape[-1], count)
-
-
-def route(
-    out: tuple[Tensor, Tensor], x: Tensor, weight: Tensor, top_k: int, renormalize: bool
-) -> None:
-    hidden = x.shape[-1]
-    call = _Call(*out, x, outputs=2)
-    call.weight((weight, None, None, ""), hidden)
-    call.run("qmoe_route", x.numel() // hidden, top_k, renormalize)
-
-
-def embedding(out: Tensor, ids: Tensor, weight: FlatWeight) -> None:
-    call = _Call(out, ids)
-    call.weight(weight, out.shape[-1])
-    call.run("qmoe_embedding", ids.numel())
-
-
-def round_weight(out: FlatWeight, source: Tensor) -> None:
-    k = source.shape[-1]
-    call = _Call(source, outputs=0)
-    call.weight(out, k)
-    call.run("qmoe_round_weight", source.numel() // k)
-
-
-def swiglu_quant(
+def quantize(
     out: tuple[Tensor, Tensor],
     x: Tensor,
-    smooth: Tensor | None,
-    offsets: Tensor | None,
-    ends: Tensor | None,
-    dynamic: bool,
+    smooth: Tensor | None = None,
+    offsets: Tensor | None = None,
+    ends: Tensor | None = None,
+    weight_scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    x_scale: Tensor | None = None,
+    gate: str = "none",
+    scaling: str = "dynamic",
+    clamp: Sequence[float] = (math.inf, 1, 0),
 ) -> None:
-    codes, scale = out
-    groups = 1 if ends is None else ends.shape[0]
-    call = _Call(codes, scale, x, smooth, offsets, ends, outputs=2)
-    call.run("qmoe_swiglu_quant", scale.numel(), codes.shape[-1], groups, dynamic)
+    call = Call(*out, x, smooth, offsets, ends, weight_scale, bias, x_scale, outputs=2)
+    width = x.shape[-1] // (1 if gate == "none" else 2)
+    sizes = out[1].numel(), width, 1 if ends is None else ends.shape[0]
+    call.run("qmoe_quantize", *sizes, GATES.index(gate), SCALINGS.index(scaling), reals=clamp)
 
 
 def rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
     width = x.shape[-1]
-    _Call(out, x, weight).run("qmoe_rms_norm", x.numel() // width, width, real=eps)
+    Call(out, x, weight).run("qmoe_rms_norm", x.numel() // width, width, reals=[eps])
 
 
 def add_scaled(out: Tensor, x: Tensor, y: Tensor, alpha: float) -> None:
-    _Call(out, x, y).run("qmoe_add_scaled", x.numel(), real=alpha)
+    Call(out, x, y).run("qmoe_add_scaled", x.numel(), reals=[alpha])
 
 
 def attention(
@@ -157,12 +69,54 @@ def attention(
 ) -> None:
     batch, length, heads, dim = q.shape
     count, kv_heads, capacity, _ = keys.shape
-    call = _Call(out, q, k, v, keys, values, frequencies)
+    call = Call(out, q, k, v, keys, values, frequencies)
     lists = [array("q", slots), array("q", starts)]  # a tenth of the cost of two tensors
     if tape := recording.get():
         tape.give((keys, values, frequencies))
         lists[1] = tape.share_starts(lists[1])
     for indices in lists:
-        call.fields += (indices.buffer_info()[0], _DTYPES[torch.int64])
+        call.fields += (indices.buffer_info()[0], DTYPES[torch.int64])
     sizes = batch, length, heads, kv_heads, dim, count, capacity
-    call.run("qmoe_attention", *sizes, real=scale, keep=lists)
+    call.run("qmoe_attention", *sizes, reals=[scale], keep=lists)
+
+
+def _add_layout(call: Call, query: Tensor, key: Tensor, layout: SequenceLayout) -> None:
+    query_lengths, _, table, causal = layout
+    call.arrays(layout[:3])
+    batch = len(query if query_lengths is None else query_lengths)
+    rows = math.prod(query.shape[:-2]), math.prod(key.shape[:-1])
+    strides = query.shape[1] if query.ndim == 4 else -1, key.shape[1] if key.ndim == 3 else -1
+    call.fields += (batch, *rows, -1 if table is None else table.shape[1], *strides, causal)
+
+
+def indexer(
+    out: Tensor,
+    query: Tensor,
+    key: Tensor,
+    factors: Sequence[Tensor | None],
+    layout: SequenceLayout,
+    round_fp16: bool,
+) -> None:
+    call = Call(out, query, key, *factors, bytes_are="hif8")
+    _add_layout(call, query, key, layout)
+    call.run("qmoe_indexer", *query.shape[-2:], out.shape[-1], round_fp16)
+
+
+def sparse_attention(
+    out: tuple[Tensor, Tensor, Tensor],
+    query: Tensor,
+    query_rope: Tensor | None,
+    key: Tensor,
+    key_rope: Tensor | None,
+    value: Tensor,
+    indices: Tensor,
+    sinks: Tensor | None,
+    layout: SequenceLayout,
+    scale: float,
+    keys_per_entry: int,
+) -> None:
+    call = Call(*out, query, query_rope, key, key_rope, value, indices, sinks, outputs=3)
+    _add_layout(call, query, key, layout)
+    widths = key.shape[-1], 0 if key_rope is None else key_rope.shape[-1], value.shape[-1]
+    sizes = query.shape[-2], *widths, indices.shape[-1], keys_per_entry
+    call.run("qmoe_sparse_attention", *sizes, reals=[scale])

@@ -19,8 +19,22 @@ using Index = std::int64_t;
 
 enum class Status : int { ok, bad_value, out_of_memory, failed };
 
-// int4 is offset binary, low nibble first; each row starts on a byte.
-enum class DType : Index { f32, f16, bf16, int8, int4, int32, int64 };
+// 4-bit types come low nibble first, and each row starts on a byte. int4 is offset binary and
+// int4_signed is two's complement. e8m0 is a scale: the byte b stands for 2^(b - 127).
+enum class DType : Index {
+  f32,
+  f16,
+  bf16,
+  int8,
+  int4,
+  int32,
+  int64,
+  int4_signed,
+  fp4,
+  fp8,
+  hif8,
+  e8m0
+};
 
 struct Array {
   void* data;  // null when the argument is absent
@@ -32,21 +46,34 @@ enum class Activations : Index { floating, int8_per_block, int8_per_token };
 // A stack of [n, k] matrices: W = (codes + offset) * scale, or the codes alone if they are floats.
 struct Weight {
   Array codes;
-  Array scale;   // [stack, n, ceil(k / group)]
+  Array scale;   // [stack, ceil(n / row_group), ceil(k / group)]
   Array offset;  // like scale
-  Index n, k, group;
+  Index n, k, group, row_group;
   Activations activations;
   DType rounding;  // a 16-bit type rounds W to it as Ascend does; f32 leaves W alone
 };
 
+enum class Activation : Index { none, relu, gelu_tanh, gelu, fast_gelu, silu };
+
+// With V the `window` rows of a group's matrix from `first_row` on: x V^T, or x V if `transposed`.
 struct LinearArgs {
-  Array out;      // [rows, n]
-  Array x;        // [rows, k]: floats, or int8 codes
-  Array x_scale;  // [rows], with int8 codes
-  Array bias;     // [groups, n]
+  Array out;      // [rows, outputs]: floats, or int8 to round and saturate
+  Array x;        // [rows, inputs]: floats, or int8 or int4 codes
+  Array x_scale;  // [rows], with codes
+  Array bias;     // [groups, outputs]: floats, or int32 to add to the exact integer sums
   Array ends;     // [groups]; absent means one group of all rows
   Weight weight;
-  Index rows, groups;
+  Index rows, groups, first_row, window, transposed;
+  Activation activation;
+};
+
+// out[g] = a[R]^T b[R], where R are the rows of group g.
+struct OuterArgs {
+  Array out;   // [groups, n, k]
+  Array a, b;  // [rows, n] and [rows, k]
+  Array ends;  // [groups]
+  Index rows, groups, n, k;
+  Index accumulate;  // add to what out holds
 };
 
 struct ExpertsArgs {
@@ -76,13 +103,24 @@ struct RoundArgs {
   Index rows;
 };
 
-struct SwigluArgs {
-  Array codes;           // [rows, width]
-  Array scale;           // [rows], f32
-  Array x;               // [rows, 2 * width]
-  Array smooth, offset;  // [groups, width]
-  Array ends;            // [groups]; absent means one group of all rows
-  Index rows, width, groups, dynamic;
+// Where a row of x has its gate. Without one the row is quantized as it is.
+enum class Gate : Index { none, first, second, even };
+
+// The second and the fourth are Ascend's: they return 1 / scale, and divide by `smooth`.
+enum class Scaling : Index { dynamic, dynamic_multiplier, fixed, fixed_divisor };
+
+struct QuantizeArgs {
+  Array codes;               // [rows, width], int8 or int4
+  Array scale;               // [rows], f32
+  Array x;                   // [rows, 2 * width], or [rows, width] without a gate
+  Array smooth, offset;      // [groups, width]
+  Array ends;                // [groups]; absent means one group of all rows
+  Array weight_scale, bias;  // [groups, 2 * width], to dequantize an int32 x
+  Array x_scale;             // [rows], likewise
+  Index rows, width, groups;
+  Gate gate;
+  Scaling scaling;
+  double limit, alpha, up_bias;  // of the clamped SwiGLU; the plain one has infinity, 1 and 0
 };
 
 struct NormArgs {
@@ -108,6 +146,37 @@ struct AttentionArgs {
   double scale;
 };
 
+// Which rows of the queries and of the keys belong to each sequence.
+struct SequenceLayout {
+  Array query_lengths, key_lengths;  // [batch]: counts, or ends where packed; absent means full
+  Array block_table;                 // [batch, table_width], if the keys are paged
+  Index batch, query_rows, key_rows;
+  Index table_width;               // -1 without a table
+  Index query_stride, key_stride;  // rows per sequence or per block; -1 means packed
+  Index causal;
+};
+
+struct IndexerArgs {
+  Array indices;               // [query_rows, top_k], int32
+  Array query, key;            // [query_rows, heads, dim] and [key_rows, dim]
+  Array weights, query_scale;  // [query_rows, heads]
+  Array key_scale;             // [key_rows]
+  SequenceLayout layout;
+  Index heads, dim, top_k, round_fp16;
+};
+
+struct SparseAttentionArgs {
+  Array out;                   // [query_rows, heads, value_dim]
+  Array peak, total;           // [query_rows, heads], f32: the softmax's largest score and its sum
+  Array query, query_rope;     // [query_rows, heads, dim or rope_dim]
+  Array key, key_rope, value;  // [key_rows, dim or rope_dim or value_dim]
+  Array indices;               // [query_rows, entries]
+  Array sinks;                 // [heads]
+  SequenceLayout layout;
+  Index heads, dim, rope_dim, value_dim, entries, keys_per_entry;
+  double scale;
+};
+
 // qmoe_replay takes an Index, then that many of these.
 struct Call {
   Status (*kernel)(const void*);
@@ -123,14 +192,17 @@ QMOE_EXPORT void qmoe_use_pool(ParallelFor, ThreadCount);
 
 // Each takes the struct of its name.
 QMOE_EXPORT Status qmoe_linear(const void*);
+QMOE_EXPORT Status qmoe_outer(const void*);
 QMOE_EXPORT Status qmoe_experts(const void*);
 QMOE_EXPORT Status qmoe_route(const void*);
 QMOE_EXPORT Status qmoe_embedding(const void*);
 QMOE_EXPORT Status qmoe_round_weight(const void*);
-QMOE_EXPORT Status qmoe_swiglu_quant(const void*);
+QMOE_EXPORT Status qmoe_quantize(const void*);
 QMOE_EXPORT Status qmoe_rms_norm(const void*);
 QMOE_EXPORT Status qmoe_add_scaled(const void*);
 QMOE_EXPORT Status qmoe_attention(const void*);
+QMOE_EXPORT Status qmoe_indexer(const void*);
+QMOE_EXPORT Status qmoe_sparse_attention(const void*);
 
 QMOE_EXPORT Status qmoe_replay(const void*);
 

@@ -9,28 +9,24 @@
 
 namespace qmoe {
 
-// Writes round_up(count, kLanes) floats; those past count are unspecified for int4, else zero.
+// The last `count` values of an array, at most kLanes, and then zeros.
 template <class Format>
-QMOE_INLINE void decode(const Byte* from, Index count, float* to) {
-  constexpr Index kStep = bytes_of<Format>(kLanes);
-  for (; count >= kLanes; count -= kLanes, from += kStep, to += kLanes) {
-    simd::store(to, Format::decode(from));
-  }
-  if (count) {
-    Byte tail[kStep] = {};
-    std::memcpy(tail, from, bytes_of<Format>(count));
-    simd::store(to, Format::decode(tail));
-  }
+Floats decode_tail(const Byte* from, Index count) {
+  Byte bytes[bytes_of<Format>(kLanes)] = {};
+  std::memcpy(bytes, from, bytes_of<Format>(count));
+  float values[kLanes];
+  simd::store(values, Format::decode(bytes));
+  std::fill(values + count, values + kLanes, 0.0f);
+  return simd::load(values);
+}
+
+// Values from the start of one row to that of the next: a row of nibbles starts on a byte.
+inline Index row_pitch(Array array, Index width) {
+  return array.dtype == DType::int4 ? round_up(width, 2) : width;
 }
 
 // to[0, padded) = array[first, first + count), then zeros. padded is a multiple of kLanes.
-inline void read(Array array, Index first, Index count, float* to, Index padded) {
-  with_writable_format(array.dtype, [&](auto format) {
-    using Format = decltype(format);
-    decode<Format>(static_cast<const Byte*>(array.data) + bytes_of<Format>(first), count, to);
-  });
-  std::fill(to + round_up(count, kLanes), to + padded, 0.0f);
-}
+void read(Array array, Index first, Index count, float* to, Index padded);
 
 inline void read(Array array, Index first, Index count, float* to) {
   read(array, first, count, to, round_up(count, kLanes));
@@ -42,47 +38,15 @@ inline float read_one(Array array, Index at) {
   return value[0];
 }
 
-// array[first, first + count) = from, which must be readable in whole vectors.
-inline void write(Array array, Index first, Index count, const float* from) {
-  with_writable_format(array.dtype, [&](auto format) {
-    using Format = decltype(format);
-    constexpr Index kStep = bytes_of<Format>(kLanes);
-    Byte* to = static_cast<Byte*>(array.data) + bytes_of<Format>(first);
-    for (; count >= kLanes; count -= kLanes, from += kLanes, to += kStep) {
-      Format::encode(to, simd::load(from));
-    }
-    if (count) {
-      Byte tail[kStep];
-      Format::encode(tail, simd::load(from));
-      std::memcpy(to, tail, bytes_of<Format>(count));
-    }
-  });
-}
+// array[first, first + count) = from, which must be readable in whole vectors. Values for an
+// integer array must be in range; int4 takes whole ones only, and an even `first`.
+void write(Array array, Index first, Index count, const float* from);
 
 // A private copy, so that what was checked cannot change while it is in use.
-inline std::vector<Index> read_indices(Array array, Index count) {
-  std::vector<Index> indices(count);
-  const Byte* from = static_cast<const Byte*>(array.data);
-  for (Index i = 0; i < count; ++i) {
-    if (array.dtype == DType::int64) {
-      std::memcpy(&indices[i], from + 8 * i, 8);
-    } else {
-      std::int32_t narrow;
-      std::memcpy(&narrow, from + 4 * i, 4);
-      indices[i] = narrow;
-    }
-  }
-  return indices;
-}
+std::vector<Index> read_indices(Array array, Index first, Index count);
 
-inline std::vector<Index> read_group_ends(Array array, Index groups, Index rows) {
-  if (!array.data) return {rows};
-  std::vector<Index> ends = read_indices(array, groups);
-  if (ends.front() < 0 || ends.back() > rows || !std::is_sorted(ends.begin(), ends.end())) {
-    throw BadValue{};
-  }
-  return ends;
-}
+// Checked ends of groups. An absent array is one group of all rows.
+std::vector<Index> read_group_ends(Array array, Index groups, Index rows);
 
 // Calls row(i, scratch) for each of `rows` rows, in parallel, with `floats` floats of scratch.
 template <class Row>

@@ -5,12 +5,12 @@ namespace qmoe {
 namespace {
 
 void embedding(const EmbeddingArgs& a) {
-  std::vector<Index> ids = read_indices(a.ids, a.count);
+  std::vector<Index> ids = read_indices(a.ids, 0, a.count);
   for (Index id : ids) {
     if (id < 0 || id >= a.weight.n) throw BadValue{};
   }
   for_each_row(a.count, round_up(a.weight.k, kLanes), [&](Index i, float* row) {
-    dequantize_row(a.weight, ids[i], row);
+    Dequantizer(a.weight).read(ids[i], 0, a.weight.k, row);
     write(a.out, i * a.weight.k, a.weight.k, row);
   });
 }

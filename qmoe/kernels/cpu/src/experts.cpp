@@ -118,7 +118,7 @@ class Pass {
 };
 
 void experts(const ExpertsArgs& a) {
-  std::vector<Index> ids = read_indices(a.ids, a.tokens * a.top_k);
+  std::vector<Index> ids = read_indices(a.ids, 0, a.tokens * a.top_k);
   if (std::any_of(ids.begin(), ids.end(), [](Index id) { return id < 0; })) throw BadValue{};
   for (Index first = 0; first < a.tokens; first += kTokenPass) {
     Pass(a, ids.data(), first, std::min(kTokenPass, a.tokens - first)).run();

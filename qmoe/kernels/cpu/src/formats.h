@@ -10,6 +10,7 @@
 //   finish()
 #pragma once
 
+#include <array>
 #include <stdexcept>
 
 #include "api.h"
@@ -43,6 +44,33 @@ struct BF16 {
   static void encode(Byte* p, Floats a) { simd::store_bf16(p, a); }
 };
 
+struct Int32 {
+  static constexpr Index kBits = 32;
+  static Floats decode(const Byte* p) { return simd::to_floats(simd::load_ints(p)); }
+};
+
+struct E8M0 {
+  static constexpr Index kBits = 8;
+  static Floats decode(const Byte* p) { return simd::load_e8m0(p); }
+};
+
+struct Fp4 {
+  static constexpr Index kBits = 4;
+  static Floats decode(const Byte* p) { return simd::load_e2m1(p); }
+};
+
+struct Fp8 {
+  static constexpr Index kBits = 8;
+  static Floats decode(const Byte* p) { return simd::load_e4m3(p); }
+};
+
+// Its fields move with the exponent, so a table is simpler than arithmetic.
+struct HiFloat8 {
+  static constexpr Index kBits = 8;
+  static const std::array<float, 256> kValues;
+  static Floats decode(const Byte* p) { return simd::look_up_bytes(kValues.data(), p); }
+};
+
 struct Int8 {
   static constexpr Index kBits = 8;
   static Floats decode(const Byte* p) { return simd::load_int8(p); }
@@ -67,9 +95,10 @@ struct Int8 {
 };
 
 // The low nibbles are the even channels, so activations come 32 even, then 32 odd.
-struct Int4 {
+template <bool Signed>
+struct Nibbles {
   static constexpr Index kBits = 4;
-  static Floats decode(const Byte* p) { return simd::load_int4(p); }
+  static Floats decode(const Byte* p) { return simd::load_int4<Signed>(p); }
 
   using Code = std::int8_t;
   static constexpr int kBias = 8, kSteps = 8;
@@ -79,11 +108,11 @@ struct Int4 {
   }
   template <int Rows>
   static QMOE_INLINE void block_dots(const Byte* const* w, const Code* x, Floats (&dots)[Rows]) {
-    simd::block_dots_nibbles(w, x, dots);
+    simd::block_dots_nibbles<Signed>(w, x, dots);
   }
 
   static constexpr int kReadBytes = 4 * kLanes, kVectorsPerWord = 2;
-  static Ints read(const Byte* w) { return simd::load_ints(w); }
+  static Ints read(const Byte* w) { return simd::offset_binary<Signed>(simd::load_ints(w)); }
   static Ints unpack(Ints word, int i) {
     return i ? simd::high_nibbles(word) : simd::low_nibbles(word);
   }
@@ -93,6 +122,9 @@ struct Int4 {
   static Ints mac(Ints sum, Ints w, Ints x) { return simd::dot_nibbles(sum, w, x); }
   static Ints finish(Ints sum) { return simd::sum_pairs(sum); }
 };
+
+using Int4 = Nibbles<false>;
+using SignedInt4 = Nibbles<true>;
 
 template <class Format>
 constexpr Index bytes_of(Index count) {
@@ -109,17 +141,31 @@ QMOE_INLINE auto with_writable_format(DType dtype, const Visit& visit) {
   throw std::invalid_argument("unexpected dtype");
 }
 
+// The same for any dtype that a weight may have.
 template <class Visit>
 QMOE_INLINE auto with_format(DType dtype, const Visit& visit) {
-  return dtype == DType::int4 ? visit(Int4{}) : with_writable_format(dtype, visit);
+  if (dtype == DType::int4) return visit(Int4{});
+  if (dtype == DType::int4_signed) return visit(SignedInt4{});
+  if (dtype == DType::fp4) return visit(Fp4{});
+  if (dtype == DType::fp8) return visit(Fp8{});
+  if (dtype == DType::hif8) return visit(HiFloat8{});
+  return with_writable_format(dtype, visit);
+}
+
+template <class Visit>
+QMOE_INLINE auto with_readable_format(DType dtype, const Visit& visit) {
+  if (dtype == DType::int32) return visit(Int32{});
+  if (dtype == DType::e8m0) return visit(E8M0{});
+  return with_format(dtype, visit);
+}
+
+inline Index bytes_of(DType dtype, Index count) {
+  return with_readable_format(dtype,
+                              [count](auto format) { return bytes_of<decltype(format)>(count); });
 }
 
 QMOE_INLINE Floats rounded_to(DType dtype, Floats a) {
-  return with_writable_format(dtype, [a](auto format) {
-    Byte narrow[sizeof a];
-    format.encode(narrow, a);
-    return format.decode(narrow);
-  });
+  return dtype == DType::f16 ? simd::round_f16(a) : dtype == DType::bf16 ? simd::round_bf16(a) : a;
 }
 
 }  // namespace qmoe

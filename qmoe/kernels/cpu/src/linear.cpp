@@ -1,55 +1,96 @@
 // The grouped linear map. A dense one is the case of a single group.
+#include <cmath>
+
 #include "matmul.h"
 
 namespace qmoe {
 namespace {
 
-void multiply_batch(const LinearArgs& a, const Matmul& matmul, const Batch& batch, Byte* prepared,
-                    Index column, Index width) {
-  thread_local Scratch<float> scratch;
-  Index n = a.weight.n, columns = std::min(width, n - column), row = batch.group * n + column;
-  float* y = scratch.get((batch.count + 1) * width);
-  float* bias = y + batch.count * width;
-  if (a.bias.data) read(a.bias, row, columns, bias);
-
-  Byte* tokens[kTokenChunk];
-  for (Index t = 0; t < batch.count; ++t) tokens[t] = prepared + t * matmul.token_bytes();
-  matmul.multiply(row, columns, tokens, batch.count, y, width);
-
-  for (Index t = 0; t < batch.count; ++t, y += width) {
-    if (a.bias.data) {
-      for (Index j = 0; j < columns; ++j) y[j] += bias[j];
-    }
-    write(a.out, (batch.first + t) * n + column, columns, y);
+void activate(Activation activation, float* y, Index count) {
+  using namespace simd;
+  auto each = [&](auto function) {
+    for (Index j = 0; j < count; j += kLanes) store(y + j, function(load(y + j)));
+  };
+  switch (activation) {
+    case Activation::none:
+      return;
+    case Activation::relu:
+      return each([](Floats z) { return max(splat(0), z); });
+    case Activation::silu:
+      return each([](Floats z) { return times_sigmoid(z, z); });
+    case Activation::fast_gelu:
+      return each([](Floats z) { return times_sigmoid(z, mul(z, splat(1.702f))); });
+    case Activation::gelu_tanh:  // (1 + tanh(u)) / 2 is sigmoid(2u)
+      return each([](Floats z) {
+        Floats cubic = simd::fma(mul(z, z), mul(z, splat(0.044715f)), z);
+        return times_sigmoid(z, mul(cubic, splat(1.59576912f)));
+      });
+    case Activation::gelu:
+      for (Index j = 0; j < count; ++j) y[j] *= std::erfc(y[j] * -0.707106781f) / 2;
   }
+}
+
+// Bias, activation and the output's type, for some columns of a batch.
+void finish(const LinearArgs& a, Index outputs, const Batch& batch, Index column, Index columns,
+            float* y, Index stride) {
+  float* bias = y + batch.count * stride;
+  bool biased = a.bias.data && a.bias.dtype != DType::int32;
+  if (biased) read(a.bias, batch.group * outputs + column, columns, bias);
+  for (Index t = 0; t < batch.count; ++t, y += stride) {
+    for (Index j = 0; biased && j < columns; ++j) y[j] += bias[j];
+    activate(a.activation, y, columns);
+    for (Index j = 0; a.out.dtype == DType::int8 && j < columns; ++j) {
+      y[j] = std::isnan(y[j]) ? 0 : std::clamp(y[j], -128.0f, 127.0f);
+    }
+    write(a.out, (batch.first + t) * outputs + column, columns, y);
+  }
+}
+
+// multiply(row, column, ...) gives some columns of the product with the window that starts at row.
+template <class Multiply>
+void run(const LinearArgs& a, const TokenCoder& coder, Index outputs, const Multiply& multiply) {
+  std::vector<Index> ends = read_group_ends(a.ends, a.groups, a.rows);
+  Index covered = ends.back(), bytes = coder.token_bytes();
+  thread_local Scratch<Byte> token_scratch;
+
+  for (Index first = 0; first < covered; first += kTokenPass) {
+    Index count = std::min(kTokenPass, covered - first);
+    Byte* prepared = token_scratch.get(count * bytes);
+    coder.prepare(a.x, a.x_scale, first, count, prepared);
+
+    std::vector<Batch> batches = batches_of(ends, first, first + count);
+    Index width = columns_per_task(outputs, batches.size()), splits = ceil_div(outputs, width);
+    parallel(batches.size() * splits, count * a.window * a.weight.k, [&](Index task) {
+      thread_local Scratch<float> scratch;
+      const Batch& batch = batches[task / splits];
+      Index column = task % splits * width, columns = std::min(width, outputs - column);
+      float* y = scratch.get((batch.count + 1) * width);
+      Byte* tokens[kTokenChunk];
+      for (Index t = 0; t < batch.count; ++t)
+        tokens[t] = prepared + (batch.first - first + t) * bytes;
+      multiply(batch.group * a.weight.n + a.first_row, column, columns, tokens, batch.count, y,
+               width);
+      finish(a, outputs, batch, column, columns, y, width);
+    });
+  }
+
+  for_each_row(a.rows - covered, round_up(outputs, kLanes), [&](Index i, float* zeros) {
+    std::fill_n(zeros, round_up(outputs, kLanes), 0.0f);
+    write(a.out, (covered + i) * outputs, outputs, zeros);
+  });
 }
 
 }  // namespace
 
 void linear(const LinearArgs& a) {
-  std::vector<Index> ends = read_group_ends(a.ends, a.groups, a.rows);
-  Index n = a.weight.n, covered = ends.back();
-  Matmul matmul(a.weight);
-  thread_local Scratch<Byte> scratch;
-
-  for (Index first = 0; first < covered; first += kTokenPass) {
-    Index count = std::min(kTokenPass, covered - first);
-    Byte* prepared = scratch.get(count * matmul.token_bytes());
-    matmul.prepare(a.x, a.x_scale, first, count, prepared);
-
-    std::vector<Batch> batches = batches_of(ends, first, first + count);
-    Index width = columns_per_task(n, batches.size()), splits = ceil_div(n, width);
-    parallel(batches.size() * splits, count * n * a.weight.k, [&](Index task) {
-      const Batch& batch = batches[task / splits];
-      Byte* tokens = prepared + (batch.first - first) * matmul.token_bytes();
-      multiply_batch(a, matmul, batch, tokens, task % splits * width, width);
-    });
+  Array exact_bias = a.bias.dtype == DType::int32 ? a.bias : Array{};
+  if (a.transposed) {
+    TransposedMatmul matmul(a.weight, a.window, exact_bias);
+    return run(a, matmul, a.weight.k, [&](auto... all) { matmul.multiply(all...); });
   }
-
-  for_each_row(a.rows - covered, round_up(n, kLanes), [&](Index i, float* zeros) {
-    std::fill_n(zeros, round_up(n, kLanes), 0.0f);
-    write(a.out, (covered + i) * n, n, zeros);
-  });
+  Matmul matmul(a.weight, exact_bias);
+  run(a, matmul, a.window,
+      [&](Index row, Index column, auto... rest) { matmul.multiply(row + column, rest...); });
 }
 
 Status qmoe_linear(const void* args) { return guarded(linear, args); }

@@ -12,11 +12,13 @@ struct FloatMath {
 
   static constexpr int kTile = 6;         // 12 sums, 2 weights and a broadcast fit in 16 registers
   static constexpr Index kPanelFrom = 8;  // tokens; measured on Zen 3
-  static constexpr bool kPanelHoldsOffsets = true;
+  static constexpr bool kStreamScales = true, kPanelScales = false;
+  static Floats add_sums(Floats a, Floats b) { return simd::add(a, b); }
 
-  // Streaming factors the scale out of each block's sum, which these two cases rule out.
+  // Streaming factors the scale out of each block's sum, which the other cases rule out.
   static bool can_stream(const Weight& w) {
-    return w.rounding == DType::f32 && (w.group % kBlock == 0 || w.group >= w.k);
+    return w.rounding == DType::f32 && w.row_group == 1 &&
+           (w.group % kBlock == 0 || w.group >= w.k);
   }
 
   struct Token {
@@ -67,9 +69,10 @@ struct FloatMath {
   static void pack(const Strip<Format>& strip, float* panel) {
     Index width = round_up(strip.weight.k, kLanes);
     float* rows = panel + width * kPanel;
+    Dequantizer dequantizer(strip.weight);
     for (Index first = 0; first < kPanel; first += kLanes) {
       for (int r = 0; r < kLanes; ++r) {
-        dequantize_row(strip.weight, strip.row(first + r), rows + r * width);
+        dequantizer.read(strip.row(first + r), 0, strip.weight.k, rows + r * width);
       }
       transpose_rows(rows, width, panel + first);
     }

@@ -11,9 +11,10 @@ struct IntegerMath {
   using Code = typename Format::Code;
 
   static constexpr int kTile = 4;  // 8 sums, 2 weights and a broadcast fit in 16 registers
-  static constexpr Index kPanelFrom = Format::kBits == 4 ? 4 : 6;  // tokens; measured on Zen 3
-  static constexpr bool kPanelHoldsOffsets = false;
+  static constexpr Index kPanelFrom = Format::kBits == 4 ? 4 : 6;   // tokens; measured on Zen 3
+  static constexpr bool kStreamScales = true, kPanelScales = true;  // whether they read the strip's
   static bool can_stream(const Weight&) { return true; }
+  static Floats add_sums(Floats a, Floats b) { return simd::add(a, b); }
 
   // A prepared token. Padding has zero codes, so whatever weights it meets add nothing.
   struct Token {
@@ -46,7 +47,7 @@ struct IntegerMath {
         for (int i = 0; i < kLanes; ++i) each[i] = largest_magnitudes(x + i * kBlock, kBlock);
         largest = reduce_each<max_magnitude>(each);
       }
-      Int8Scales rounding(given_scale ? splat(127) : largest);  // 127 leaves codes as they are
+      DynamicScales rounding(given_scale ? splat(127) : largest);  // 127 leaves codes as they are
       Code* codes = token.codes + b * kBlock;
       for (int i = 0; i < kLanes; ++i) {
         each[i] = splat(0);
@@ -85,6 +86,13 @@ struct IntegerMath {
   static Index panel_floats(Index blocks) { return blocks * (kBlockFloats + kPanel); }
 
   static void pack(const Strip<Format>& strip, float* panel) {
+    pack_codes(strip, panel);
+    for (Index r = 0; r < kPanel; r += kLanes) {
+      transpose_rows(strip.scales(r), strip.blocks, panel + strip.blocks * kBlockFloats + r);
+    }
+  }
+
+  static void pack_codes(const Strip<Format>& strip, float* panel) {
     for (int v = 0; v < kPanelVectors; ++v) {
       const Byte* rows[kLanes];
       for (int r = 0; r < kLanes; ++r) rows[r] = strip.codes(v * kLanes + r);
@@ -103,8 +111,6 @@ struct IntegerMath {
         }
         to = pack_words(padded, 0, to);
       }
-      transpose_rows(strip.scales(v * kLanes), strip.blocks,
-                     panel + strip.blocks * kBlockFloats + v * kLanes);
     }
   }
 

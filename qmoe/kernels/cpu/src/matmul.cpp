@@ -3,8 +3,10 @@
 // sum.
 #include "matmul.h"
 
+#include <type_traits>
+
+#include "math_exact.h"
 #include "math_float.h"
-#include "math_integer.h"
 
 namespace qmoe {
 namespace {
@@ -48,7 +50,7 @@ void stream(const StripOf<Math>& strip, const typename Math::Token x, float* y) 
     QMOE_UNROLL for (int r = 0; r < kRows; ++r) dots[first / kLanes][first % kLanes + r] = sums[r];
   }
   for (int v = 0; v < kPanelVectors; ++v)
-    simd::store(y + v * kLanes, simd::reduce_each<simd::add>(dots[v]));
+    simd::store(y + v * kLanes, simd::reduce_each<Math::add_sums>(dots[v]));
 }
 
 // Runs the tile of the right height for the `count` tokens at x.
@@ -87,16 +89,49 @@ void add_offsets(const Strip<Format>& strip, const float* sums, float* y) {
   }
 }
 
+// For a few tokens and a weight that cannot be streamed: each row passes through L1 as floats.
+void dot_rows(const Weight& w, Index row, Index columns, Byte* const* tokens, Index count, float* y,
+              Index stride) {
+  using namespace simd;
+  constexpr Index kSegment = Dequantizer::kSegment, kChains = 4;
+  Dequantizer dequantizer(w);
+  Index row_bytes = bytes_of(w.codes.dtype, w.k), segment_bytes = bytes_of(w.codes.dtype, kSegment);
+  for (Index t = 0; t < count; ++t) std::fill_n(y + t * stride, round_up(columns, kPanel), 0.0f);
+
+  for (Index j = 0; j < columns; ++j) {
+    for (Index first = 0; first < w.k; first += kSegment) {
+      Index ahead = (row + j) * row_bytes + first / kSegment * segment_bytes + kPrefetchBytes;
+      prefetch_range(w.codes.data, ahead, ahead + std::min(segment_bytes, row_bytes));
+      float values[kSegment];
+      Index size = std::min(kSegment, w.k - first), padded = round_up(size, kChains * kLanes);
+      std::fill(values + size, values + padded, 0.0f);
+      dequantizer.read(row + j, first, size, values);
+      for (Index t = 0; t < count; ++t) {
+        const float* x = reinterpret_cast<const float*>(tokens[t]) + first;
+        Floats sums[kChains] = {};
+        for (Index i = 0; i < padded; i += kChains * kLanes) {
+          QMOE_UNROLL for (Index c = 0; c < kChains; ++c) {
+            sums[c] = simd::fma(load(values + i + c * kLanes), load(x + i + c * kLanes), sums[c]);
+          }
+        }
+        y[t * stride + j] += reduce<add>(add(add(sums[0], sums[1]), add(sums[2], sums[3])));
+      }
+    }
+  }
+}
+
 template <class Math>
-void multiply_with(const Weight& w, Index row, Index columns, Byte* const* tokens, Index count,
-                   float* y, Index stride) {
+void multiply_with(const Weight& w, Array bias, Index row, Index columns, Byte* const* tokens,
+                   Index count, float* y, Index stride) {
+  bool streams = count < Math::kPanelFrom;
+  if (streams && !Math::can_stream(w)) return dot_rows(w, row, columns, tokens, count, y, stride);
+
   StripOf<Math> strip(w);
   typename Math::Token x[kTokenChunk];
   for (Index t = 0; t < count; ++t) x[t] = {tokens[t], strip.blocks};
 
   thread_local Scratch<float> scratch;
-  bool streams = count < Math::kPanelFrom && Math::can_stream(w);
-  bool factors_scales = streams || !Math::kPanelHoldsOffsets;
+  bool factors_scales = streams ? Math::kStreamScales : Math::kPanelScales;
   float* panel = streams ? nullptr : scratch.get(Math::panel_floats(strip.blocks));
 
   for (Index j = 0; j < columns; j += kPanel) {
@@ -113,34 +148,42 @@ void multiply_with(const Weight& w, Index row, Index columns, Byte* const* token
       for (Index t = 0; t < count; ++t) add_offsets(strip, x[t].sums, y + t * stride + j);
     }
   }
+  if constexpr (std::is_same_v<Math, ExactMath>) {
+    Math::scale_sums(w.scale, bias, row, columns, x, count, y, stride);
+  }
 }
 
 }  // namespace
 
+void TokenCoder::prepare(Array x, Array x_scale, Index first, Index count, Byte* tokens) const {
+  Index k = partner_.k, padded = round_up(k, kSpan);
+  bool coded = x.dtype == DType::int8 || x.dtype == DType::int4;
+  for_each_row(count, padded, [&](Index i, float* row) {
+    read(x, (first + i) * row_pitch(x, k), k, row, padded);
+    float scale = x_scale.data ? read_one(x_scale, first + i) : 1;
+    prepare_(partner_, row, coded ? &scale : nullptr, tokens + i * token_bytes_);
+  });
+}
+
 template <class Math>
 void Matmul::use() {
-  token_bytes_ = round_up(Math::Token::bytes(padded_blocks(weight_)), kCacheLine);
-  prepare_ = Math::prepare;
+  code_for<Math>();
   multiply_ = multiply_with<Math>;
 }
 
-Matmul::Matmul(const Weight& weight) : weight_(weight) {
-  if (weight.activations == Activations::floating) {
-    with_format(weight.codes.dtype, [this](auto format) { use<FloatMath<decltype(format)>>(); });
-  } else if (weight.codes.dtype == DType::int4) {
+Matmul::Matmul(const Weight& w, Array bias) : TokenCoder(w), bias_(bias) {
+  bool one_scale = w.activations == Activations::int8_per_token && w.group >= w.k;
+  if (w.activations == Activations::floating) {
+    with_format(w.codes.dtype, [this](auto format) { use<FloatMath<decltype(format)>>(); });
+  } else if (w.codes.dtype == DType::int4) {
     use<IntegerMath<Int4>>();
+  } else if (w.codes.dtype == DType::int4_signed) {
+    use<IntegerMath<SignedInt4>>();
+  } else if (one_scale && !w.offset.data && w.k <= ExactMath::kDeepest) {
+    use<ExactMath>();
   } else {
     use<IntegerMath<Int8>>();
   }
-}
-
-void Matmul::prepare(Array x, Array x_scale, Index first, Index count, Byte* tokens) const {
-  Index k = weight_.k, padded = round_up(k, kSpan);
-  for_each_row(count, padded, [&](Index i, float* row) {
-    read(x, (first + i) * k, k, row, padded);
-    float scale = x_scale.data ? read_one(x_scale, first + i) : 0;
-    prepare_(weight_, row, x_scale.data ? &scale : nullptr, tokens + i * token_bytes_);
-  });
 }
 
 Index columns_per_task(Index columns, Index batches) {

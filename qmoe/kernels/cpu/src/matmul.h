@@ -1,10 +1,9 @@
-// The one matrix product under every linear layer, the router and the expert pass.
+// The matrix products under every linear layer, the router, the expert pass and the indexer.
 #pragma once
 
 #include <vector>
 
-#include "arrays.h"
-#include "vector_math.h"
+#include "weights.h"
 
 namespace qmoe {
 
@@ -18,32 +17,66 @@ constexpr Index kTokenPass = 1024;
 // This follows the thread count, which is safe: no sum is ever split between tasks.
 Index columns_per_task(Index columns, Index batches);
 
-// A weight, with the arithmetic that its format and its activations call for.
-class Matmul {
+// Brings tokens into the form that some arithmetic reads.
+class TokenCoder {
  public:
-  explicit Matmul(const Weight& weight);
-
   Index token_bytes() const { return token_bytes_; }
 
-  // Brings rows [first, first + count) of x into the form that multiply() reads, token_bytes()
-  // apart. If x holds int8 codes, x_scale has a scale for each row.
+  // Prepares rows [first, first + count) of x, token_bytes() apart. If x holds integer codes,
+  // x_scale has a scale for each row, or is absent for scales of 1.
   void prepare(Array x, Array x_scale, Index first, Index count, Byte* tokens) const;
+
+ protected:
+  // The tokens will be as long as the rows of `partner`, and coded as it asks.
+  explicit TokenCoder(const Weight& partner) : partner_(partner) {}
+
+  template <class Math>
+  void code_for() {
+    token_bytes_ = round_up(Math::Token::bytes(padded_blocks(partner_)), simd::kCacheLine);
+    prepare_ = Math::prepare;
+  }
+
+  const Weight partner_;
+
+ private:
+  Index token_bytes_ = 0;
+  void (*prepare_)(const Weight&, const float*, const float*, Byte*) = nullptr;
+};
+
+// x W^T, with the arithmetic that the weight's format and activations call for.
+class Matmul : public TokenCoder {
+ public:
+  // `bias` is int32, one per row of the stack. Only exact sums can take it.
+  explicit Matmul(const Weight& weight, Array bias = {});
 
   // y[t * stride + j] = tokens[t] . W[row + j], for t < count and j < columns. Rows count on
   // through the stack of matrices. The columns of y are written in whole panels.
   void multiply(Index row, Index columns, Byte* const* tokens, Index count, float* y,
                 Index stride) const {
-    multiply_(weight_, row, columns, tokens, count, y, stride);
+    multiply_(partner_, bias_, row, columns, tokens, count, y, stride);
   }
 
  private:
   template <class Math>
   void use();
 
-  const Weight& weight_;
-  Index token_bytes_;
-  void (*prepare_)(const Weight&, const float*, const float*, Byte*);
-  void (*multiply_)(const Weight&, Index, Index, Byte* const*, Index, float*, Index);
+  const Array bias_;
+  void (*multiply_)(const Weight&, Array, Index, Index, Byte* const*, Index, float*, Index);
+};
+
+// x W, where the sums run down `depth` rows: the backward pass, and weights that are stored [K, N].
+// Integer activations need int8 weights with a scale per column.
+class TransposedMatmul : public TokenCoder {
+ public:
+  TransposedMatmul(const Weight& weight, Index depth, Array bias = {});
+
+  // y[t * stride + j] = the sum over i of tokens[t][i] * W[row + i][column + j].
+  void multiply(Index row, Index column, Index columns, Byte* const* tokens, Index count, float* y,
+                Index stride) const;
+
+ private:
+  const Weight weight_;
+  const Array bias_;
 };
 
 // A run of rows that share a matrix.

@@ -74,19 +74,10 @@ void transpose_back(const float* panel, Index width, float* rows) {
   }
 }
 
-// `codes` has a spare float after its k, for an odd k.
-void write_codes(const Weight& w, Index row, float* codes) {
-  if (w.codes.dtype == DType::int8) return write(w.codes, row * w.k, w.k, codes);
-  Index bytes = bytes_of<Int4>(w.k);
-  Byte* to = static_cast<Byte*>(w.codes.data) + row * bytes;
-  if (w.k % 2) codes[w.k] = -8;
-  for (Index i = 0; i < bytes; ++i) to[i] = Byte(int(codes[2 * i] + 16 * codes[2 * i + 1]) + 0x88);
-}
-
 void round_weight(const RoundArgs& a) {
   const Weight& w = a.weight;
   Index width = round_up(w.k, kLanes), groups = groups_per_row(w);
-  Index padded_groups = round_up(groups, kLanes);
+  Index padded_groups = round_up(groups, kLanes), pitch = row_pitch(w.codes, w.k);
   std::atomic<bool> refused{false};
 
   Index floats = (kLanes + kPanel) * width + kPanel * padded_groups;
@@ -103,7 +94,7 @@ void round_weight(const RoundArgs& a) {
     }
     if (refused) return;
     transpose_back(panel, width, rows);
-    for (Index r = 0; r < count; ++r) write_codes(w, first + r, rows + r * width);
+    for (Index r = 0; r < count; ++r) write(w.codes, (first + r) * pitch, w.k, rows + r * width);
     transpose_back(scales, padded_groups, rows);
     for (Index r = 0; r < count; ++r) {
       write(w.scale, (first + r) * groups, groups, rows + r * padded_groups);

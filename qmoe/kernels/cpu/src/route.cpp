@@ -24,7 +24,18 @@ void route(const RouteArgs& a) {
   thread_local Scratch<float> scratch;
   Index experts = a.weight.n;
   float* all_logits = scratch.get(a.tokens * experts);
-  linear({{all_logits, DType::f32}, a.x, {}, {}, {}, a.weight, a.tokens, 1});
+  linear({{all_logits, DType::f32},
+          a.x,
+          {},
+          {},
+          {},
+          a.weight,
+          a.tokens,
+          1,
+          0,
+          experts,
+          false,
+          Activation::none});
 
   parallel(a.tokens, a.tokens * experts * a.top_k, [&](Index t) {
     const float* logits = all_logits + t * experts;

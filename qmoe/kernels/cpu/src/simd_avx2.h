@@ -97,12 +97,53 @@ QMOE_INLINE Floats load_f16(const void* p) { return _mm256_cvtph_ps(load_half(p)
 QMOE_INLINE Floats load_bf16(const void* p) {
   return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_half(p)), 16));
 }
-QMOE_INLINE Floats load_int8(const void* p) {
-  return to_floats(_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(p))));
+QMOE_INLINE __m128i load_bytes(const void* p) {
+  return _mm_loadl_epi64(static_cast<const __m128i*>(p));
 }
+QMOE_INLINE Floats load_int8(const void* p) {
+  return to_floats(_mm256_cvtepi8_epi32(load_bytes(p)));
+}
+
+// Nibble i in the low bits of lane i, with others above it.
+QMOE_INLINE Ints spread_nibbles(const void* p) {
+  return _mm256_srlv_epi32(splat_word(p), _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+}
+// Flipping each nibble's top bit turns two's complement into offset binary.
+template <bool Signed>
+QMOE_INLINE Ints offset_binary(Ints nibbles) {
+  return Signed ? _mm256_xor_si256(nibbles, _mm256_set1_epi8(char(0x88))) : nibbles;
+}
+template <bool Signed>
 QMOE_INLINE Floats load_int4(const void* p) {
-  Ints shifted = _mm256_srlv_epi32(splat_word(p), _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
-  return sub(to_floats(_mm256_and_si256(shifted, _mm256_set1_epi32(15))), splat(8));
+  Ints nibbles = _mm256_and_si256(offset_binary<Signed>(spread_nibbles(p)), _mm256_set1_epi32(15));
+  return sub(to_floats(nibbles), splat(8));
+}
+QMOE_INLINE Floats load_e2m1(const void* p) {
+  Ints nibbles = spread_nibbles(p);
+  Floats size = _mm256_permutevar8x32_ps(_mm256_setr_ps(0, 0.5f, 1, 1.5f, 2, 3, 4, 6), nibbles);
+  Floats sign = _mm256_and_ps(_mm256_castsi256_ps(_mm256_slli_epi32(nibbles, 28)), splat(-0.0f));
+  return _mm256_or_ps(size, sign);
+}
+
+// Moved up seven bits, an E4M3 code is the fp16 of 1/256 of its value, but for a copy of the sign
+// in bit 14. Only NaN's all-ones pattern carries into that bit, so the carry both clears the copy
+// and makes an fp16 NaN.
+QMOE_INLINE Floats load_e4m3(const void* p) {
+  __m128i moved = _mm_slli_epi16(_mm_cvtepi8_epi16(load_bytes(p)), 7);
+  __m128i carry = _mm_and_si128(_mm_add_epi16(moved, _mm_set1_epi16(0x80)), _mm_set1_epi16(0x4000));
+  return mul(_mm256_cvtph_ps(_mm_xor_si128(moved, carry)), splat(256));
+}
+
+// The byte 0 is 2^-127, a subnormal, and 255 is NaN.
+QMOE_INLINE Floats load_e8m0(const void* p) {
+  Ints bytes = _mm256_cvtepu8_epi32(load_bytes(p));
+  Ints bits = _mm256_max_epi32(_mm256_slli_epi32(bytes, 23), _mm256_set1_epi32(1 << 22));
+  return _mm256_castsi256_ps(
+      _mm256_or_si256(bits, _mm256_cmpeq_epi32(bytes, _mm256_set1_epi32(255))));
+}
+
+QMOE_INLINE Floats look_up_bytes(const float* table, const void* p) {
+  return _mm256_i32gather_ps(table, _mm256_cvtepu8_epi32(load_bytes(p)), sizeof(float));
 }
 
 QMOE_INLINE __m128i narrow_to_int16(Ints a) {
@@ -111,12 +152,21 @@ QMOE_INLINE __m128i narrow_to_int16(Ints a) {
 QMOE_INLINE void store_f16(void* p, Floats a) {
   store_half(p, _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
 }
-QMOE_INLINE void store_bf16(void* p, Floats a) {
+QMOE_INLINE Floats round_f16(Floats a) {
+  return _mm256_cvtph_ps(_mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
+}
+// The upper half of each lane is the nearest bf16.
+QMOE_INLINE Ints bf16_bits(Floats a) {
   Ints bits = _mm256_castps_si256(a);
   Ints odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
   Ints nearest_even = _mm256_add_epi32(bits, _mm256_add_epi32(odd, _mm256_set1_epi32(0x7FFF)));
-  Ints nan = _mm256_castps_si256(_mm256_cmp_ps(a, a, _CMP_UNORD_Q));
-  store_half(p, narrow_to_int16(_mm256_srai_epi32(_mm256_or_si256(nearest_even, nan), 16)));
+  return _mm256_or_si256(nearest_even, _mm256_castps_si256(_mm256_cmp_ps(a, a, _CMP_UNORD_Q)));
+}
+QMOE_INLINE Floats round_bf16(Floats a) {
+  return _mm256_castsi256_ps(_mm256_and_si256(bf16_bits(a), _mm256_set1_epi32(~0xFFFF)));
+}
+QMOE_INLINE void store_bf16(void* p, Floats a) {
+  store_half(p, narrow_to_int16(_mm256_srai_epi32(bf16_bits(a), 16)));
 }
 
 // These two round to nearest even; the values must fit.
@@ -179,6 +229,11 @@ QMOE_INLINE Ints dot_int16(Ints sum, Ints w, Ints x) {
   return in_order(add(sum, _mm256_madd_epi16(w, x)));
 }
 
+// Lane i of the result is the pair (a[i], b[i]).
+QMOE_INLINE Ints pair_int8(const void* a, const void* b) {
+  return _mm256_cvtepi8_epi16(_mm_unpacklo_epi8(load_bytes(a), load_bytes(b)));
+}
+
 // Nibbles meet int8 activations four to a lane, and are summed as int16 pairs. Eight steps fit:
 // 16 * 15 * 128 = 30,720.
 QMOE_INLINE Ints low_nibbles(Ints a) { return _mm256_and_si256(a, _mm256_set1_epi8(15)); }
@@ -208,9 +263,9 @@ QMOE_INLINE Floats block_dots_int8(const std::uint8_t* w, const std::int16_t* x)
   return reduce_each<add>(dots);
 }
 
-// The same for several rows of unsigned nibbles, with x as split_even_odd leaves it. The rows go in
-// step, since one row's chain of dependent operations would leave the processor idle.
-template <int Rows>
+// The same for several rows of nibbles, taken as unsigned, with x as split_even_odd leaves it. The
+// rows go in step, since one row's chain of dependent operations would leave the processor idle.
+template <bool Signed, int Rows>
 QMOE_INLINE void block_dots_nibbles(const std::uint8_t* const* w, const std::int8_t* x,
                                     Floats (&dots)[Rows]) {
   auto halve = [](Ints a, Ints b) { return in_order(sum_pairs(_mm256_packs_epi32(a, b))); };
@@ -218,7 +273,7 @@ QMOE_INLINE void block_dots_nibbles(const std::uint8_t* const* w, const std::int
   QMOE_UNROLL for (int i = 0; i < 4; ++i) {
     Ints even = load_ints(x + 64 * i), odd = load_ints(x + 64 * i + 32);
     QMOE_UNROLL for (int r = 0; r < Rows; ++r) {
-      Ints bytes = load_ints(w[r] + 32 * i);
+      Ints bytes = offset_binary<Signed>(load_ints(w[r] + 32 * i));
       Ints pairs = _mm256_maddubs_epi16(low_nibbles(bytes), even);
       sums[i][r] = in_order(sum_pairs(dot_nibbles(pairs, high_nibbles(bytes), odd)));
     }

@@ -25,13 +25,17 @@ QMOE_INLINE Floats exponential(Floats x) {
   return mul(series, power_of_two(n));
 }
 
+// x * sigmoid(z)
+QMOE_INLINE Floats times_sigmoid(Floats x, Floats z) {
+  using namespace simd;
+  return simd::div(x, add(splat(1), exponential(sub(splat(0), z))));
+}
+
 // out = silu(gate) * up
 inline void swiglu(const float* gate, const float* up, Index count, float* out) {
   using namespace simd;
   for (Index i = 0; i < count; i += kLanes) {
-    Floats g = load(gate + i);
-    Floats silu = simd::div(g, add(splat(1), exponential(sub(splat(0), g))));
-    store(out + i, mul(silu, load(up + i)));
+    store(out + i, mul(times_sigmoid(load(gate + i), load(gate + i)), load(up + i)));
   }
 }
 
@@ -48,15 +52,15 @@ inline float largest_magnitude(const float* x, Index count) {
   return simd::reduce<simd::max_magnitude>(largest_magnitudes(x, count));
 }
 
-// Dynamic int8 quantization for a largest magnitude in each lane. Values too small to scale up get
-// zero codes and a scale of 1; NaN or infinity gets zero codes and a NaN scale.
-struct Int8Scales {
+// Dynamic quantization that maps the largest magnitude in each lane to `top`. Values too small to
+// scale up get zero codes and a scale of 1; NaN or infinity gets zero codes and a NaN scale.
+struct DynamicScales {
   float multiplier[kLanes], scale[kLanes];
 
-  explicit Int8Scales(Floats largest) {
+  explicit DynamicScales(Floats largest, float top = 127) {
     using namespace simd;
-    Floats ratio = simd::div(splat(127), largest), infinity = splat(kInfinity);
-    Floats step = if_less(ratio, infinity, simd::div(largest, splat(127)), splat(1));
+    Floats ratio = simd::div(splat(top), largest), infinity = splat(kInfinity);
+    Floats step = if_less(ratio, infinity, simd::div(largest, splat(top)), splat(1));
     store(multiplier, if_less(ratio, infinity, ratio, splat(0)));
     store(scale, if_less(largest, infinity, step, splat(std::numeric_limits<float>::quiet_NaN())));
   }
@@ -77,8 +81,16 @@ inline void transpose_rows(const float* rows, Index width, float* to) {
   }
 }
 
-// The float tile: sums[r][v] += the sum over i < depth of rows[r][i * step] * panel[i * stride][v].
-template <int Rows, int Vectors>
+// As simd::fma, for words that are pairs of int16 and sums that are int32.
+QMOE_INLINE Floats add_pair_products(Floats w, Floats x, Floats sum) {
+  using namespace simd;
+  return as_floats(dot_int16(as_ints(sum), as_ints(w), as_ints(x)));
+}
+
+using MultiplyAdd = Floats (*)(Floats, Floats, Floats);
+
+// The tile: sums[r][v] += the sum over i < depth of rows[r][i * step] * panel[i * stride][v].
+template <MultiplyAdd multiply_add = simd::fma, int Rows, int Vectors>
 QMOE_INLINE void outer_products(const float* panel, Index stride, const float* const* rows,
                                 Index step, Index depth, Floats (&sums)[Rows][Vectors]) {
   for (Index i = 0; i < depth; ++i) {
@@ -87,13 +99,21 @@ QMOE_INLINE void outer_products(const float* panel, Index stride, const float* c
       w[v] = simd::load(panel + i * stride + v * kLanes);
     }
     QMOE_UNROLL for (int r = 0; r < Rows; ++r) {
-      Floats x = simd::splat(rows[r][i * step]);
-      QMOE_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = simd::fma(w[v], x, sums[r][v]);
+      Floats x = simd::as_floats(simd::splat_word(rows[r] + i * step));
+      QMOE_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add(w[v], x, sums[r][v]);
     }
   }
 }
 
-// Stores a tile's sums as rows that lie `stride` floats apart.
+// These two move a tile's sums from and to rows that lie `stride` floats apart.
+template <int Rows, int Vectors>
+QMOE_INLINE void load_tile(const float* from, Index stride, Floats (&sums)[Rows][Vectors]) {
+  QMOE_UNROLL for (int r = 0; r < Rows; ++r) {
+    QMOE_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] =
+        simd::load(from + r * stride + v * kLanes);
+  }
+}
+
 template <int Rows, int Vectors>
 QMOE_INLINE void store_tile(const Floats (&sums)[Rows][Vectors], float* to, Index stride) {
   QMOE_UNROLL for (int r = 0; r < Rows; ++r) {

@@ -1,45 +1,71 @@
 #include "weights.h"
 
 namespace qmoe {
-namespace {
 
-void round_to(DType dtype, float* values, Index count) {
-  for (Index i = 0; i < count; i += kLanes) {
-    simd::store(values + i, rounded_to(dtype, simd::load(values + i)));
+void Dequantizer::read(Index row, Index first, Index count, float* to, Index stride) {
+  for (Index done = 0; done < count; done += kSegment, to += kSegment / kPanel * stride) {
+    hold_scales(row, first + done, std::min(kSegment, count - done));
+    with_format(w_.codes.dtype, [&](auto format) {
+      using Format = decltype(format);
+      convert<Format>(codes_of_row<Format>(w_, row) + bytes_of<Format>(first_), to, stride);
+    });
   }
 }
 
-// values[i] = combine(values[i], the entry of `per_group` for channel i of this row)
-template <class Combine>
-void apply(const Weight& w, Array per_group, Index row, float* values, const Combine& combine) {
-  thread_local Scratch<float> scratch;
-  Index groups = groups_per_row(w);
-  float* entries = scratch.get(round_up(groups, kLanes));
-  read(per_group, row * groups, groups, entries);
-  for (Index g = 0, i = 0; g < groups; ++g) {
-    float entry = entries[g];
-    for (Index end = std::min(i + w.group, w.k); i < end; ++i) {
-      values[i] = combine(values[i], entry);
+void Dequantizer::hold_scales(Index row, Index first, Index count) {
+  if (w_.row_group > 1) {
+    row = row / w_.n * ceil_div(w_.n, w_.row_group) + row % w_.n / w_.row_group;
+  }
+  if (row == scale_row_ && first == first_ && count == count_) return;
+  scale_row_ = row, first_ = first, count_ = count;
+  if (!w_.scale.data) return;
+  uniform_ = first / w_.group == (first + count - 1) / w_.group;
+  spread(w_.scale, scales_);
+  if (w_.offset.data) spread(w_.offset, offsets_);
+}
+
+// From one value per group to one per column.
+void Dequantizer::spread(Array source, float* to) const {
+  Index group = first_ / w_.group, at = scale_row_ * groups_per_row(w_) + group;
+  if (uniform_) return simd::store(to, simd::splat(read_one(source, at)));
+  if (w_.group == 1) return qmoe::read(source, at, count_, to);
+  float entries[kSegment];
+  Index groups = (first_ + count_ - 1) / w_.group - group + 1;
+  qmoe::read(source, at, groups, entries);
+  for (Index g = 0, start = 0; g < groups; ++g) {
+    Index end = g + 1 < groups ? (group + g + 1) * w_.group - first_ : round_up(count_, kLanes);
+    std::fill(to + start, to + end, entries[g]);
+    start = end;
+  }
+}
+
+template <class Format>
+void Dequantizer::convert(const Byte* codes, float* to, Index stride) const {
+  using namespace simd;
+  // Copies, since the compiler must assume that any store changes a member.
+  const Index count = count_, step = uniform_ ? 0 : 1;
+  const bool scaled = w_.scale.data, shifted = w_.offset.data;
+  const DType rounding = w_.rounding;
+  auto restore = [&](Floats q, Index i) {
+    if (shifted) {
+      q = add(q, load(offsets_ + i * step));
+      // Ascend rounds fp16 after the addition too, and bf16 only at the end.
+      if (rounding == DType::f16) q = round_f16(q);
+    }
+    return rounded_to(rounding, scaled ? mul(q, load(scales_ + i * step)) : q);
+  };
+
+  Index i = 0;
+  for (; i + kPanel <= count; i += kPanel, to += stride, codes += bytes_of<Format>(kPanel)) {
+    QMOE_UNROLL for (Index j = 0; j < kPanel; j += kLanes) {
+      store(to + j, restore(Format::decode(codes + bytes_of<Format>(j)), i + j));
     }
   }
-}
-
-}  // namespace
-
-void dequantize_row(const Weight& w, Index row, float* out) {
-  Index padded = round_up(w.k, kLanes);
-  with_format(w.codes.dtype, [&](auto format) {
-    using Format = decltype(format);
-    decode<Format>(codes_of_row<Format>(w, row), w.k, out);
-  });
-  std::fill(out + w.k, out + padded, 0.0f);
-  if (w.offset.data) {
-    apply(w, w.offset, row, out, [](float code, float offset) { return code + offset; });
-    // Ascend rounds fp16 after the addition too, and bf16 only at the end.
-    if (w.rounding == DType::f16) round_to(DType::f16, out, padded);
+  for (; i < count; i += kLanes, to += kLanes, codes += bytes_of<Format>(kLanes)) {
+    Index rest = std::min<Index>(kLanes, count - i);
+    store(to, restore(decode_tail<Format>(codes, rest), i));
+    std::fill(to + rest, to + kLanes, 0.0f);
   }
-  if (w.scale.data) apply(w, w.scale, row, out, [](float q, float scale) { return q * scale; });
-  if (w.rounding != DType::f32) round_to(w.rounding, out, padded);
 }
 
 }  // namespace qmoe

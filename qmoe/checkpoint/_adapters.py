@@ -1,0 +1,93 @@
+"""One safetensors file for a model's LoRA adapters."""
+
+import json
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from qmoe.checkpoint._source import PathLike, check_format_version, parse_json
+from qmoe.checkpoint._staging import file_target, staged_file, write_tensors
+from qmoe.checkpoint._tensors import TensorFiles, name_some
+from qmoe.functional._checks import FLOATS
+from qmoe.layers._lora import LoRA
+from qmoe.quantization._adapt import adaptable, adapter_for, adapters_of, install
+
+FORMAT_VERSION = 1
+_KEY = "qmoe_lora"
+
+
+def save_lora(module: nn.Module, path: PathLike) -> None:
+    """Write the adapters of `module`, and nothing else. The file appears whole or not at all."""
+    target = file_target(path)
+    if not (adapters := adapters_of(module)):
+        raise ValueError("module: has no adapters; qmoe.add_lora adds them")
+    if target.is_file() and not _holds_adapters(target):
+        raise FileExistsError(f"{path}: exists and holds something other than adapters")
+    layers = {name: {"rank": layer.rank, "alpha": layer.alpha} for name, layer in adapters.items()}
+    record = json.dumps({"format_version": FORMAT_VERSION, "layers": layers})
+    with staged_file(target) as staging:
+        write_tensors(staging, _parameters(adapters), **{_KEY: record})
+
+
+def load_lora(module: nn.Module, path: PathLike) -> None:
+    """Give `module` the adapters in a file from `save_lora`, and freeze all else.
+
+    Layers that have an adapter of the same rank keep its parameters, so an optimizer stays valid.
+    If anything does not fit, nothing is changed.
+    """
+    file = Path(path).expanduser()
+    present, bare = adapters_of(module), adaptable(module)
+    with TensorFiles([file]) as files:
+        if _KEY not in files.metadata:
+            raise ValueError(f"{file}: was not written by qmoe.save_lora")
+        record = parse_json(files.metadata[_KEY], file)
+        check_format_version(record, FORMAT_VERSION, file)
+        layers = record["layers"]
+        if unknown := layers.keys() - present.keys() - bare.keys():
+            raise ValueError(
+                f"{name_some(unknown)}: in the file, but not layers that the model can adapt"
+            )
+        if stale := present.keys() - layers.keys():
+            raise ValueError(
+                f"{name_some(stale)}: adapted in the model but not in the file; "
+                "call qmoe.remove_lora first"
+            )
+
+        by_base: dict[nn.Module, LoRA] = {}  # a shared layer shares its adapter
+        adapters = {}
+        for name, options in layers.items():
+            adapter = present.get(name)
+            base = bare[name] if adapter is None else adapter.base
+            if adapter is None or adapter.rank != options["rank"]:
+                adapter = adapter_for(base, options["rank"], options["alpha"])
+            adapters[name] = by_base.setdefault(base, adapter)
+        targets = _parameters(adapters)
+        values = {name: files.read(name, target.shape, FLOATS) for name, target in targets.items()}
+        files.check_all_used()
+
+    with torch.no_grad():
+        for name, target in targets.items():
+            target.copy_(values[name])
+    for name, adapter in adapters.items():
+        adapter.alpha = float(layers[name]["alpha"])
+    install(module, adapters)
+
+
+def _parameters(adapters: dict[str, LoRA]) -> dict[str, Tensor]:
+    parameters: dict[str, Tensor] = {
+        name: parameter
+        for prefix, adapter in adapters.items()
+        for name, parameter in adapter.named_parameters(prefix, recurse=False)
+    }
+    if empty := [name for name, parameter in parameters.items() if parameter.is_meta]:
+        raise ValueError(f"{name_some(empty)}: on the meta device; load the model's weights first")
+    return parameters
+
+
+def _holds_adapters(path: Path) -> bool:
+    try:
+        with TensorFiles([path]) as files:
+            return _KEY in files.metadata
+    except ValueError:
+        return path.stat().st_size == 0

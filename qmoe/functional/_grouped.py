@@ -1,0 +1,202 @@
+"""The grouped linear map: rows sorted by group, and a matrix for each group."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import gelu, silu
+
+from qmoe.formats._memory import new_result
+from qmoe.formats._packing import unpack_int4
+from qmoe.formats._scheme import BLOCK, Scheme
+from qmoe.formats._weight import QuantWeight, out_features, packed_along_outputs
+from qmoe.functional._checks import (
+    FLOATS,
+    INDICES,
+    check,
+    check_choice,
+    check_dtype,
+    check_rank,
+    group_slices,
+)
+from qmoe.functional._linear import rounding_of
+from qmoe.functional._op import define_op
+from qmoe.functional._outer import add_grouped_outer_, divert_weight_gradient, grouped_outer
+from qmoe.functional._quantize import saturate_int8
+from qmoe.functional._weights import (
+    Weight,
+    as_float,
+    check_weight,
+    check_width,
+    flatten,
+    in_features,
+    project,
+    unflatten,
+    unstack,
+    weight_schema,
+)
+from qmoe.functional._window import window_product
+from qmoe.kernels.cpu import _matmuls as ops
+from qmoe.kernels.cpu._matmuls import FlatWeight
+
+_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: lambda z: z,
+    "relu": torch.relu,
+    "gelu": gelu,
+    "gelu_tanh": functools.partial(gelu, approximate="tanh"),
+    "fast_gelu": lambda z: z * torch.sigmoid(1.702 * z),
+    "silu": silu,
+}
+
+
+def grouped_linear(
+    x: Tensor,
+    weight: Weight,
+    group_list: Tensor,
+    bias: Tensor | None = None,
+    *,
+    x_scale: Tensor | None = None,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    round_weight: bool = False,
+    main_grad: Tensor | None = None,
+) -> Tensor:
+    """``y[m] = activation(x[m] @ W[g].T + bias[g])``, where `g` is the group of row `m`.
+
+    Integer codes times int8 weights with one scale per output are summed exactly, in int32.
+
+    Args:
+        x: ``[M, K]``, sorted by group: floats, or with `x_scale` int8 or packed int4 codes.
+        weight: ``[G, N, K]``. The transposed view of a ``[G, K, N]`` tensor is read in place.
+        group_list: ``[G]``, where each group ends. Rows after the last group give zeros.
+        bias: ``[G, N]``: floats, or int32 to add to exact sums before they are scaled.
+        x_scale: ``[M]``, the dequant scale of each row of codes.
+        activation: "relu", "gelu", "gelu_tanh", "fast_gelu" (``z * sigmoid(1.702 * z)``) or "silu".
+        out_dtype: by default that of `x`, or fp32 for codes. int8 rounds and saturates.
+        round_weight: as for `linear`.
+        main_grad: fp32 ``[G, N, K]``. The backward pass adds a float weight's gradient to it,
+            unrounded, instead of handing it to autograd.
+    """
+    if x.dtype != torch.uint8:
+        check_width(x, weight)
+    if round_weight and x_scale is not None:
+        raise ValueError("round_weight: expected only with a float x")
+    rounding = rounding_of(x, weight, round_weight)
+    options = x_scale, in_features(weight), activation, out_dtype, rounding
+    if main_grad is None:
+        return _op(x, group_list, bias, *options, *flatten(weight))
+
+    if isinstance(weight, QuantWeight) or activation is not None:
+        raise ValueError("main_grad: expected only with a float weight and no activation")
+    check("main_grad", main_grad, weight.shape, (torch.float32,), x.device)
+    y = _op(x, group_list, bias, *options, *flatten(weight.detach()))
+    return divert_weight_gradient(
+        y, x, weight, lambda x, dy: add_grouped_outer_(main_grad, dy, x, group_list)
+    )
+
+
+class _Arguments(NamedTuple):
+    x: Tensor
+    ends: Tensor
+    bias: Tensor | None
+    x_scale: Tensor | None
+    k: int
+    activation: str | None
+    dtype: torch.dtype | None
+    rounding: torch.dtype
+    codes: Tensor
+    scale: Tensor | None
+    offset: Tensor | None
+    scheme: str
+
+    @property
+    def weight(self) -> FlatWeight:
+        return self.codes, self.scale, self.offset, self.scheme
+
+    @property
+    def exact(self) -> bool:
+        return self.x_scale is not None and ops.sums_exactly(self.weight, self.k)
+
+
+def _outputs(*arguments: Any) -> Tensor:
+    a = _Arguments(*arguments)
+    m, device = check_rank("x", a.x, "M", "K")[0], a.x.device
+    groups, n = check_rank("weight", a.codes, "G", "N", "K")[0], out_features(a.codes, a.k)
+    check_weight("weight", a.weight, (groups, n), a.k, device, any_packing=True)
+    check("group_list", a.ends, (groups,), INDICES, device)
+    check("bias", a.bias, (groups, n), (*FLOATS, torch.int32) if a.exact else FLOATS, device)
+    check_choice("activation", a.activation, ops.ACTIVATIONS)
+    if a.x_scale is None:
+        check("x (without x_scale)", a.x, (m, a.k), FLOATS, device)
+    else:
+        width = (a.k + 1) // 2 if a.x.dtype == torch.uint8 else a.k
+        check("x (with x_scale)", a.x, (m, width), (torch.int8, torch.uint8), device)
+        check("x_scale", a.x_scale, (m,), FLOATS, device)
+        _check_takes_codes(a)
+    dtype = a.dtype or (a.x.dtype if a.x_scale is None else torch.float32)
+    check_dtype("out_dtype", dtype, (*FLOATS, torch.int8))
+    return new_result(a.x, (m, n), dtype)
+
+
+def _check_takes_codes(a: _Arguments) -> None:
+    scheme = Scheme.parse(a.scheme) if a.scheme else None
+    integers = scheme and scheme.weights in ("int8", "int4") and scheme.group_size % BLOCK == 0
+    if not integers or packed_along_outputs(a.codes, a.k):
+        raise ValueError(
+            f"weight: int8 x needs integer weights packed along K, per channel or in groups of a "
+            f"multiple of {BLOCK}, got {a.scheme or a.codes.dtype}"
+        )
+
+
+def _definition(*arguments: Any) -> Tensor:
+    a = _Arguments(*arguments)
+    x = unpack_int4(a.x, a.k) if a.x.dtype == torch.uint8 else a.x
+    matrices = unstack(unflatten(a.weight, a.k))
+    y = x.new_zeros((len(x), out_features(a.codes, a.k)), dtype=torch.float32)
+    for g, rows in enumerate(group_slices(a.ends, len(x))):
+        if rows.start == rows.stop:
+            continue
+        bias = None if a.bias is None else a.bias[g]
+        if a.x_scale is None:
+            part = project(x[rows], matrices[g], a.rounding)
+        elif a.exact and a.scale is not None:
+            sums = x[rows].double() @ a.codes[g].double().T
+            if bias is not None and bias.dtype == torch.int32:
+                sums, bias = sums + bias, None
+            part = sums.float() * a.scale[g].T * a.x_scale[rows, None]
+        else:
+            part = x[rows].float() @ as_float(matrices[g]).T * a.x_scale[rows, None]
+        y[rows] = _ACTIVATIONS[a.activation](part if bias is None else part + bias)
+    return saturate_int8(y) if a.dtype == torch.int8 else y
+
+
+def _kernel(out: Tensor, *arguments: Any) -> None:
+    a = _Arguments(*arguments)
+    ops.linear(out, a.x, a.weight, a.k, a.bias, a.ends, a.x_scale, a.rounding, a.activation)
+
+
+def _gradient(grad: Tensor, wanted: Sequence[int], *arguments: Any) -> dict[int, Tensor]:
+    a, found = _Arguments(*arguments), {}
+    if a.activation is not None:
+        before = _op(*a._replace(activation=None, dtype=torch.float32))
+        (grad,) = torch.func.vjp(_ACTIVATIONS[a.activation], before)[1](grad.float())
+    if 0 in wanted:
+        found[0] = window_product(grad, a.ends, a.weight, a.k, transposed=True, rounding=a.rounding)
+    if 2 in wanted:
+        found[2] = grouped_outer(grad.new_ones(len(grad), 1), grad, a.ends, out_dtype=torch.float32)
+    if 8 in wanted and not a.scheme:
+        found[8] = grouped_outer(grad, a.x, a.ends, out_dtype=a.codes.dtype)
+    return found
+
+
+_op = define_op(
+    "grouped_linear",
+    "Tensor x, Tensor group_list, Tensor? bias, Tensor? x_scale, SymInt k, str? activation, "
+    f"ScalarType? out_dtype, ScalarType rounding, {weight_schema('weight')}",
+    outputs=_outputs,
+    definition=_definition,
+    kernel=_kernel,
+    gradient=_gradient,
+)

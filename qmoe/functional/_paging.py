@@ -1,0 +1,138 @@
+"""Handing out the blocks of a paged cache, and writing tokens into them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from qmoe.functional._checks import FLOATS, INDICES, check, check_rank
+from qmoe.functional._op import define_op
+from qmoe.functional._sequences import check_blocks, check_table
+
+UNASSIGNED = -1
+
+
+class CacheFullError(RuntimeError):
+    """A paged cache has too few free blocks. Nothing was written; free some and call again."""
+
+
+def write_paged(
+    caches: Sequence[Tensor],
+    values: Sequence[Tensor],
+    block_table: Tensor,
+    starts: Tensor,
+    lengths: Tensor | None = None,
+) -> None:
+    """Write ``values[i][b, s]`` to position ``starts[b] + s`` of sequence `b` in ``caches[i]``.
+
+    If anything is wrong, nothing is written. It has no gradient.
+
+    Args:
+        caches: each ``[blocks, block_size, ...]``.
+        values: each ``[B, S, ...]``. Floats are converted; codes must have their cache's dtype.
+        block_table: ``[B, n]``, as for `lightning_indexer`.
+        starts: ``[B]``.
+        lengths: ``[B]``, how many of the `S` tokens are real; all by default.
+    """
+    _write_op(list(caches), [value.detach() for value in values], block_table, starts, lengths)
+
+
+def _write_outputs(
+    caches: list[Tensor],
+    values: list[Tensor],
+    table: Tensor,
+    starts: Tensor,
+    lengths: Tensor | None,
+) -> None:
+    if not caches or len(caches) != len(values):
+        raise ValueError(
+            f"values: expected one for each of {len(caches)} caches, got {len(values)}"
+        )
+    if caches[0].ndim < 2 or values[0].ndim < 2 or not caches[0].shape[1]:
+        raise ValueError(
+            "caches: expected shapes [blocks, block_size, ...], and values [B, S, ...]"
+        )
+    pages, tokens, device = caches[0].shape[:2], values[0].shape[:2], values[0].device
+    for cache, value in zip(caches, values, strict=True):
+        check("caches", cache, (*pages, *cache.shape[2:]), (cache.dtype,), device)
+        dtypes = FLOATS if cache.dtype in FLOATS else (cache.dtype,)
+        check("values", value, (*tokens, *cache.shape[2:]), dtypes, device)
+    check_table(table, tokens[0], device)
+    check("starts", starts, tokens[:1], INDICES, device)
+    check("lengths", lengths, tokens[:1], INDICES, device)
+
+
+def _checked_lengths(lengths: Tensor, length: int) -> Tensor:
+    if ((lengths < 0) | (lengths > length)).any():
+        raise ValueError(f"lengths: expected values from 0 to {length}, got {lengths.tolist()}")
+    return lengths
+
+
+def _write(
+    caches: list[Tensor],
+    values: list[Tensor],
+    table: Tensor,
+    starts: Tensor,
+    lengths: Tensor | None,
+) -> None:
+    (count, size), length = caches[0].shape[:2], values[0].shape[1]
+    lengths = (
+        torch.full_like(starts, length) if lengths is None else _checked_lengths(lengths, length)
+    )
+    if ((starts < 0) | (starts > table.shape[1] * size - lengths)).any():
+        raise ValueError(
+            f"starts: expected room for {lengths.tolist()} more tokens in the "
+            f"{table.shape[1] * size} that block_table spans, got {starts.tolist()}"
+        )
+    b, s = (torch.arange(length, device=table.device) < lengths[:, None]).nonzero().unbind(1)
+    positions = starts[b] + s
+    blocks, slots = table[b, positions // size].long(), positions % size
+    check_blocks(blocks, count)
+    if len((blocks * size + slots).unique()) != len(slots):
+        raise ValueError(
+            "block_table: expected a place of its own for each token, but a block repeats"
+        )
+    for cache, value in zip(caches, values, strict=True):
+        cache[blocks, slots] = value[b, s].to(cache.dtype)
+
+
+def _reserve_outputs(table: Tensor, rows: Tensor, starts: Tensor, lengths: Tensor, *_: int) -> None:
+    check("lengths", lengths, (check_rank("rows", rows, "B")[0],), INDICES, table.device)
+
+
+def _reserve(
+    table: Tensor, rows: Tensor, starts: Tensor, lengths: Tensor, length: int, size: int
+) -> None:
+    """Give these rows of the table, which is as wide as there are blocks, room for more tokens."""
+    count, needed = table.shape[1], (starts + _checked_lengths(lengths, length) + size - 1) // size
+    held = (table[rows] != UNASSIGNED).sum(1)
+    if not (missing := int((needed - held).clamp(min=0).sum())):
+        return
+    free = table.new_ones(count, dtype=torch.bool)
+    free[table[table != UNASSIGNED]] = False
+    if missing > len(blocks := free.nonzero()[:, 0]):
+        raise CacheFullError(
+            f"cache: {int(lengths.sum())} more tokens need {missing} more blocks of {size}, but "
+            f"only {len(blocks)} of its {count} are free; free a sequence, or make the cache larger"
+        )
+    column = torch.arange(count, device=table.device)
+    b, place = ((column >= held[:, None]) & (column < needed[:, None])).nonzero().unbind(1)
+    table[rows[b], place] = blocks[:missing].to(table.dtype)
+
+
+_write_op = define_op(
+    "write_paged",
+    "Tensor(a!)[] caches, Tensor[] values, Tensor block_table, Tensor starts, Tensor? lengths",
+    returns="()",
+    outputs=_write_outputs,
+    definition=_write,
+    differentiable=False,
+)
+reserve_blocks = define_op(
+    "reserve_blocks",
+    "Tensor(a!) table, Tensor rows, Tensor starts, Tensor lengths, SymInt length, SymInt size",
+    returns="()",
+    outputs=_reserve_outputs,
+    definition=_reserve,
+    differentiable=False,
+)

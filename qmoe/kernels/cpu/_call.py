@@ -1,0 +1,61 @@
+"""Packing a struct of src/api.h, field by field, and making the call."""
+
+import struct
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from qmoe.kernels.cpu import _library as library
+from qmoe.kernels.cpu._tape import recording
+
+# The enum DType. Bytes and words can stand for several of its members, so callers name those.
+_MEMBERS = "f32 f16 bf16 int8 int4 int32 int64 int4_signed fp4 fp8 hif8 e8m0"
+DTYPES: dict[torch.dtype | str, int] = {name: i for i, name in enumerate(_MEMBERS.split())}
+DTYPES |= {
+    torch.float32: DTYPES["f32"],
+    torch.float16: DTYPES["f16"],
+    torch.bfloat16: DTYPES["bf16"],
+    torch.float8_e4m3fn: DTYPES["fp8"],
+    torch.int8: DTYPES["int8"],
+    torch.int32: DTYPES["int32"],
+    torch.int64: DTYPES["int64"],
+}
+
+
+class Call:
+    """A struct in the making. It starts with the arrays that the kernel only writes."""
+
+    __slots__ = ("fields", "outputs", "tensors")
+
+    def __init__(self, *arrays: Tensor | None, outputs: int = 1, bytes_are: str = "int4") -> None:
+        self.fields: list[int] = []
+        self.tensors: list[Tensor] = []  # keeps contiguous copies alive too
+        self.outputs = outputs
+        self.arrays(arrays, bytes_are)
+
+    def arrays(self, tensors: Sequence[Tensor | None], bytes_are: str = "int4") -> None:
+        for tensor in tensors:
+            if tensor is None:
+                self.fields += (0, 0)
+            else:
+                dtype = tensor.dtype
+                self.array(tensor, bytes_are if dtype == torch.uint8 else dtype)
+
+    def array(self, tensor: Tensor, dtype: torch.dtype | str) -> None:
+        self.tensors.append(tensor := tensor.contiguous())
+        if not (address := tensor.data_ptr()) and tensor.numel():
+            raise ValueError(f"a {list(tensor.shape)} tensor has had its storage freed")
+        self.fields += (address, DTYPES[dtype])
+
+    def run(
+        self, kernel: str, *sizes: int, reals: Sequence[float] = (), keep: object = None
+    ) -> None:
+        """`sizes` and then `reals` close the struct."""
+        layout = f"{len(self.fields) + len(sizes)}q{len(reals)}d"
+        packed = struct.pack(layout, *self.fields, *sizes, *reals)
+        library.run(kernel, packed)
+        if tape := recording.get():
+            tape.need(self.tensors[self.outputs :])
+            tape.give(self.tensors[: self.outputs])
+            tape.append(kernel, packed, keep)

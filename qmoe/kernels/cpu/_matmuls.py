@@ -1,0 +1,132 @@
+"""The kernels that read a weight.
+
+Shapes, dtypes and devices have been checked by `qmoe.functional`; nothing here is safe without it.
+"""
+
+import torch
+from torch import Tensor
+
+from qmoe.formats._scheme import Scheme
+from qmoe.formats._weight import out_features, packed_along_outputs
+from qmoe.kernels.cpu._call import DTYPES, Call
+
+# A weight as ops take it: codes or floats, scale, offset, and the scheme's name or "" for floats.
+FlatWeight = tuple[Tensor, Tensor | None, Tensor | None, str]
+
+ACTIVATIONS = (None, "relu", "gelu_tanh", "gelu", "fast_gelu", "silu")
+DEEPEST_EXACT = 2**17 - 1  # that many int8 products always fit an int32
+
+_FLOATING, _INT8_PER_BLOCK, _INT8_PER_TOKEN = range(3)
+
+
+def sums_exactly(weight: FlatWeight, k: int) -> bool:
+    """Whether its products with int8 codes, one scale per token, are summed in int32."""
+    codes, scale, offset, _ = weight
+    one_scale = scale is not None and scale.shape[-1] == 1 and offset is None
+    return codes.dtype == torch.int8 and one_scale and k <= DEEPEST_EXACT
+
+
+def _add_weight(
+    call: Call,
+    weight: FlatWeight,
+    k: int,
+    activations: int | None = None,
+    rounding: torch.dtype = torch.float32,
+    may_turn: bool = False,
+) -> bool:
+    """Append a struct Weight. Returns whether it describes ``W.T``, which is how it is stored."""
+    codes, scale, offset, name = weight
+    n, group, dtype = out_features(codes, k), k, codes.dtype
+    coding: torch.dtype | str = dtype
+    if name:
+        scheme = Scheme.parse(name)
+        group = min(scheme.group_size or k, k)
+        coding = "fp4" if scheme.weights == "mxfp4" else scheme.weights
+        if dtype == torch.int32 and coding == "int4":
+            coding = "int4_signed"
+        if activations is None and scheme.activations == "int8":
+            activations = _INT8_PER_TOKEN if scheme.per_token else _INT8_PER_BLOCK
+    activations = activations or _FLOATING
+
+    turned = packed_along_outputs(codes, k)
+    if may_turn and not codes.is_contiguous() and codes.shape[-1] == k:
+        exact = activations == _INT8_PER_TOKEN and sums_exactly(weight, k)
+        whole_bytes = not name or scheme.bits == 8
+        turned |= whole_bytes and codes.mT.is_contiguous() and (activations == _FLOATING or exact)
+    call.array(codes.mT if turned else codes, coding)
+    call.arrays([t.mT if turned and t is not None else t for t in (scale, offset)], "e8m0")
+    sizes = (n, k, group, 1) if not turned else (k, n, 1, group) if name else (k, n, n, 1)
+    call.fields += (*sizes, activations, DTYPES[rounding])
+    return turned
+
+
+def linear(
+    out: Tensor,
+    x: Tensor,
+    weight: FlatWeight,
+    k: int,
+    bias: Tensor | None,
+    ends: Tensor | None = None,
+    x_scale: Tensor | None = None,
+    rounding: torch.dtype = torch.float32,
+    activation: str | None = None,
+) -> None:
+    call, n = Call(out, x, x_scale, bias, ends), out.shape[-1]
+    coded = None if x_scale is None else _INT8_PER_TOKEN
+    turned = _add_weight(call, weight, k, coded, rounding, may_turn=True)
+    sizes = out.numel() // n, 1 if ends is None else ends.shape[0], 0, k if turned else n
+    call.run("qmoe_linear", *sizes, turned, ACTIVATIONS.index(activation))
+
+
+def window_product(
+    out: Tensor,
+    x: Tensor,
+    ends: Tensor | None,
+    weight: FlatWeight,
+    k: int,
+    window: tuple[int, int],
+    transposed: bool,
+    rounding: torch.dtype,
+) -> None:
+    call = Call(out, x, None, None, ends)
+    whole = window[1] == out_features(weight[0], k)
+    if _add_weight(call, weight, k, _FLOATING, rounding, may_turn=whole):
+        window, transposed = (0, k), not transposed
+    call.run("qmoe_linear", len(x), 1 if ends is None else len(ends), *window, transposed, 0)
+
+
+def outer(out: Tensor, a: Tensor, b: Tensor, ends: Tensor | None, accumulate: bool) -> None:
+    Call(out, a, b, ends).run("qmoe_outer", len(a), *out.shape, accumulate)
+
+
+def experts(
+    out: Tensor, x: Tensor, ids: Tensor, mixing: Tensor, gate_up: FlatWeight, down: FlatWeight
+) -> None:
+    hidden = x.shape[-1]
+    count, both, _ = gate_up[0].shape
+    call = Call(out, x, ids, mixing)
+    _add_weight(call, gate_up, hidden)
+    _add_weight(call, down, both // 2)
+    call.run("qmoe_experts", x.numel() // hidden, ids.shape[-1], count)
+
+
+def route(
+    out: tuple[Tensor, Tensor], x: Tensor, weight: Tensor, top_k: int, renormalize: bool
+) -> None:
+    hidden = x.shape[-1]
+    call = Call(*out, x, outputs=2)
+    _add_weight(call, (weight, None, None, ""), hidden)
+    call.run("qmoe_route", x.numel() // hidden, top_k, renormalize)
+
+
+def embedding(out: Tensor, ids: Tensor, weight: FlatWeight) -> None:
+    call = Call(out, ids)
+    _add_weight(call, weight, out.shape[-1])
+    call.run("qmoe_embedding", ids.numel())
+
+
+def round_weight(out: FlatWeight, source: Tensor) -> None:
+    k = source.shape[-1]
+    call = Call(source, outputs=0)
+    _add_weight(call, out, k)
+    call.run("qmoe_round_weight", source.numel() // k)

@@ -1,0 +1,90 @@
+"""What every cache has: a batch of sequences, of which some may be selected."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from qmoe.functional._checks import FLOATS, check_dtype, check_positive
+
+
+@dataclass
+class Batch:
+    """What the layers of one cache have in common."""
+
+    size: int | None
+    dtype: torch.dtype | None
+    selected: list[int] | None = None
+    allocations: int = 0
+
+    @property
+    def rows(self) -> list[int]:
+        return list(range(self.size or 0)) if self.selected is None else self.selected
+
+    def admit(self, count: int) -> list[int]:
+        """The rows of the `count` sequences that have arrived at a layer."""
+        if self.size is None:
+            self.size = count
+        if count != len(rows := self.rows):
+            raise ValueError(f"cache: expected a batch of {len(rows)} sequences, got {count}")
+        return rows
+
+
+def outside_inference_mode() -> contextlib.AbstractContextManager[object]:
+    """For allocating: an inference tensor could not be written to once that mode has ended."""
+    return (
+        contextlib.nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False)
+    )
+
+
+class Cache(ABC):
+    def __init__(self, batch_size: int | None, dtype: torch.dtype | None) -> None:
+        if batch_size is not None:
+            check_positive(batch_size=batch_size)
+        if dtype is not None:
+            check_dtype("dtype", dtype, FLOATS)
+        self._batch = Batch(batch_size, dtype)
+
+    __iter__ = None  # or Python would iterate by __getitem__, which never runs out
+
+    @property
+    @abstractmethod
+    def lengths(self) -> list[int]:
+        """How many tokens each (selected) sequence has, which is the position of its next one."""
+
+    @abstractmethod
+    def _cut(self, rows: list[int], limits: list[int]) -> None: ...
+
+    def truncate(self, length: int | Sequence[int]) -> None:
+        """Forget all but the first `length` tokens: one number, or one per (selected) sequence."""
+        rows = self._batch.rows
+        limits = [length] * len(rows) if isinstance(length, int) else list(length)
+        if len(limits) != len(rows) or any(limit < 0 for limit in limits):
+            raise ValueError(f"length: expected 1 or {len(rows)} non-negative ints, got {length}")
+        self._cut(rows, limits)
+
+    @contextlib.contextmanager
+    def select(self, rows: Sequence[int]) -> Iterator[None]:
+        """Within the block, a batch holds these sequences only. So none ever needs padding."""
+        batch, rows = self._batch, list(rows)
+        if len(set(rows)) != len(rows) or not all(0 <= row < (batch.size or 0) for row in rows):
+            raise ValueError(
+                f"rows: expected different ones below batch_size = {batch.size}, got {rows}"
+            )
+        before, batch.selected = batch.selected, rows
+        try:
+            yield
+        finally:
+            batch.selected = before
+
+    @contextlib.contextmanager
+    def atomic(self) -> Iterator[None]:
+        """If the block fails or is interrupted, forget what it added, so no layer is left ahead."""
+        before = self.lengths
+        try:
+            yield
+        except BaseException:
+            self.truncate(before or 0)
+            raise

@@ -1,0 +1,110 @@
+"""The small, quantized attention that decides which keys the real one looks at."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import layer_norm
+
+from qmoe import functional
+from qmoe.formats._memory import Device
+from qmoe.formats._minifloats import FP8_MAX, HIFLOAT8_FINEST, encode_hifloat8
+from qmoe.formats._scheme import Scheme
+from qmoe.functional._checks import check_choice
+from qmoe.layers._indexer_config import IndexerAttentionConfig
+from qmoe.layers._linear import Linear, make_linear
+from qmoe.layers._rope import rotate
+
+
+def _hadamard(size: int) -> Tensor:
+    """An orthogonal matrix that spreads outliers. It is block diagonal unless `size` is 2^n."""
+    matrix, pair = torch.ones(1, 1, device="cpu"), torch.tensor([[1.0, 1], [1, -1]], device="cpu")
+    while size % (2 * len(matrix)) == 0:
+        matrix = torch.kron(matrix, pair)
+    return torch.block_diag(*[matrix.float() / len(matrix) ** 0.5] * (size // len(matrix)))
+
+
+class LightningIndexer(nn.Module):
+    """The ``indexer`` of a `QuantIndexerAttention`. No gradient flows through it."""
+
+    def __init__(
+        self,
+        config: IndexerAttentionConfig,
+        scheme: str | Scheme | None,
+        index_format: str | None,
+        device: Device,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        check_choice("index_format", index_format, (None, "float", "int8", "fp8", "hif8"))
+        self.config, self._format = config, index_format
+        hidden, heads, dim = config.hidden_size, config.index_n_heads, config.index_head_dim
+        self.wq_b = make_linear(config.q_lora_rank, heads * dim, False, scheme, device, dtype)
+        self.wk = make_linear(hidden, dim, False, scheme, device, dtype)
+        self.k_norm = nn.LayerNorm(dim, eps=1e-6, device=device, dtype=dtype)
+        self.weights_proj = Linear(hidden, heads, False, device, dtype)  # like a router, in float
+        self._hadamard = _hadamard(dim)
+
+    @property
+    def index_format(self) -> str:
+        """How queries and keys are coded. Unless it was given, it follows the key projection."""
+        scheme = getattr(self.wk, "scheme", None)
+        if self._format or scheme is None:
+            return self._format or "float"
+        return scheme.weights if scheme.weights in ("fp8", "hif8") else "int8"
+
+    def _encode(self, vectors: Tensor, turns: Tensor) -> tuple[Tensor, Tensor]:
+        """RoPE on the first channels, then codes and a scale for each vector."""
+        c, coding = self.config, self.index_format
+        turned = rotate(vectors[..., : c.qk_rope_head_dim], turns, c.index_rope_interleaved)
+        vectors = torch.cat([turned, vectors[..., c.qk_rope_head_dim :].float()], -1)
+        if coding == "float":
+            return vectors, vectors.new_ones(vectors.shape[:-1])
+        vectors = functional.linear(vectors, self._hadamard.to(vectors.device))
+        if coding == "int8":
+            return functional.quantize_activations(vectors)
+        scale = vectors.abs().amax(-1).clamp(min=1e-4) / (
+            FP8_MAX if coding == "fp8" else HIFLOAT8_FINEST
+        )
+        vectors = vectors / scale[..., None]
+        return vectors.to(torch.float8_e4m3fn) if coding == "fp8" else encode_hifloat8(
+            vectors
+        ), scale
+
+    @torch.no_grad()
+    def keys(self, x: Tensor, turns: Tensor) -> tuple[Tensor, Tensor]:
+        """``[B, S, H]`` -> codes ``[B, S, D]`` and scales ``[B, S]``."""
+        norm, k = self.k_norm, self.wk(x).float()
+        k = layer_norm(k, norm.normalized_shape, norm.weight.float(), norm.bias.float(), norm.eps)
+        return self._encode(k, turns)
+
+    @torch.no_grad()
+    def forward(
+        self,
+        x: Tensor,
+        q_latent: Tensor,
+        turns: Tensor,
+        keys: Tensor,
+        key_scale: Tensor,
+        **layout: Any,
+    ) -> Tensor:
+        """The positions that each token should attend to, ``[B, S, index_topk]``."""
+        c = self.config
+        query, scale = self._encode(
+            self.wq_b(q_latent).unflatten(-1, (c.index_n_heads, c.index_head_dim)), turns
+        )
+        # DeepSeek also divides the weights by a constant, which cannot change the ranking.
+        return functional.lightning_indexer(
+            query,
+            keys,
+            self.weights_proj(x),
+            c.index_topk,
+            query_scale=scale,
+            key_scale=key_scale,
+            **layout,
+        )
+
+    def extra_repr(self) -> str:
+        return f"top_k={self.config.index_topk}, index_format={self.index_format!r}"

@@ -1,0 +1,107 @@
+"""Putting LoRA adapters on a whole model, and taking them off."""
+
+import functools
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from qmoe.layers import (
+    GroupedExperts,
+    Linear,
+    LinearWeightQuant,
+    LoRAExperts,
+    LoRALinear,
+    MoEBlock,
+    QuantGroupedExperts,
+    QuantIndexerAttention,
+)
+from qmoe.layers._lora import LoRA
+from qmoe.quantization._convert import swap_modules
+
+_EXPERTS = (QuantGroupedExperts, GroupedExperts)
+_ADAPTABLE = (nn.Linear, Linear, LinearWeightQuant, *_EXPERTS)
+
+
+def add_lora(
+    module: nn.Module,
+    rank: int = 8,
+    alpha: float | None = None,
+    *,
+    targets: str | Iterable[str] | None = None,
+) -> list[nn.Parameter]:
+    """Wrap the linear layers and experts inside `module` in adapters, and freeze all else.
+
+    Args:
+        alpha: each update is multiplied by ``alpha / rank``. It is twice the rank by default.
+        targets: shell-style patterns for the layers' names, such as ``"*.q_proj"``. By default all
+            layers are adapted but routers, indexers, `kv_b_proj` and `lm_head`.
+
+    Returns:
+        The new parameters, for an optimizer.
+    """
+    layers = adaptable(module)
+    if targets is None:
+        routers = {
+            part for m in module.modules() if isinstance(m, MoEBlock) for part in m.router.modules()
+        }
+        names = [n for n, m in layers.items() if m not in routers and not n.endswith("lm_head")]
+    else:
+        names = []
+        for pattern in [targets] if isinstance(targets, str) else targets:
+            if not (matches := [name for name in layers if fnmatchcase(name, pattern)]):
+                raise ValueError(f"targets: no layer that can take an adapter matches {pattern!r}")
+            names += matches
+    if not names:
+        raise ValueError(
+            f"module: found no layer that can take an adapter in this {type(module).__name__}"
+        )
+
+    wrap = functools.cache(lambda layer: adapter_for(layer, rank, alpha))  # shared stays shared
+    adapters = {name: wrap(layers[name]) for name in names}
+    install(module, adapters)
+    return [p for a in dict.fromkeys(adapters.values()) for p in a.parameters(recurse=False)]
+
+
+def remove_lora(module: nn.Module) -> None:
+    """Take all adapters off, which leaves the layers as they were, though frozen."""
+    swap_modules(module, {name: adapter.base for name, adapter in adapters_of(module).items()})
+
+
+def adapters_of(module: nn.Module) -> dict[str, LoRA]:
+    if isinstance(module, LoRA):
+        raise ValueError("module: expected a model around the adapter, such as an nn.Sequential")
+    modules = module.named_modules(remove_duplicate=False)
+    return {name: layer for name, layer in modules if isinstance(layer, LoRA)}
+
+
+def adaptable(module: nn.Module) -> dict[str, nn.Module]:
+    """The layers inside `module` that have no adapter, and whose output one could change."""
+    unfit: set[nn.Module] = {adapter.base for adapter in adapters_of(module).values()}
+    for layer in module.modules():
+        if isinstance(layer, QuantIndexerAttention):
+            unfit |= {layer.kv_b_proj, *layer.indexer.modules()}
+        elif isinstance(layer, nn.TransformerEncoderLayer):
+            unfit |= set(layer.modules())  # torch reads these weights directly
+    return {
+        name: layer
+        for name, layer in module.named_modules(remove_duplicate=False)
+        if name
+        and type(layer) in _ADAPTABLE
+        and layer not in unfit
+        and getattr(layer, "quant_scale", None) is None
+    }
+
+
+def adapter_for(layer: nn.Module, rank: int, alpha: float | None) -> LoRA:
+    if isinstance(layer, _EXPERTS):
+        return LoRAExperts(layer, rank, alpha)
+    assert isinstance(layer, LinearWeightQuant | nn.Linear)
+    return LoRALinear(layer, rank, alpha)
+
+
+def install(module: nn.Module, adapters: dict[str, LoRA]) -> None:
+    swap_modules(module, adapters)
+    for layer in module.modules():
+        for parameter in () if isinstance(layer, LoRA) else layer.parameters(recurse=False):
+            parameter.requires_grad_(False)

@@ -1,0 +1,64 @@
+"""Every adapter traces into one graph, which other group lists and lengths can reuse."""
+
+import pytest
+import torch
+
+from qmoe import npu
+
+
+def calls():
+    x, codes = torch.randn(12, 16).half(), torch.randint(-8, 8, (3, 16, 24), dtype=torch.int8)
+    scale, words = torch.rand(3, 24).half(), npu.npu_convert_weight_to_int4pack(codes[0].int())
+    query, key, weights = codes[:, :4, None, :], codes[:, :, None, :], torch.rand(3, 4, 1)
+    chosen, packed = torch.zeros(3, 4, 1, 1).int(), npu.npu_trans_quant_param(scale / 99)
+
+    def accumulate(groups):
+        grad = torch.ones(48, 16)
+        npu.npu_groupmatmul_add_fp32(x, x, groups, grad)
+        return npu.npu_grouped_matmul_add(grad, x, x, groups)
+
+    return {
+        "quant_gmm": lambda g: npu.npu_quant_gmm(
+            x.char(), codes, packed, group_list=g, output_dtype=torch.int8
+        ),
+        "weight_quant_gmm": lambda g: npu.npu_weight_quant_gmm_v2(x, codes, scale, group_list=g),
+        "gmm": lambda g: npu.npu_gmm(x, codes.half(), group_list=g),
+        "batchmatmul": lambda g: npu.npu_weight_quant_batchmatmul(
+            x, words, scale[:2], antiquant_group_size=8
+        ),
+        "swiglu": lambda g: npu.npu_swiglu_quant(
+            x, smooth_scales=scale[:, :8], group_index=g, quant_mode=1, dst_type=torch.quint4x2
+        ),
+        "dequant_swiglu": lambda g: npu.npu_dequant_swiglu_quant(
+            x.int(), weight_scale=scale[:, :16], group_index=g, swiglu_mode=1
+        ),
+        "dynamic_quant": lambda g: npu.npu_dynamic_quant(
+            x, smooth_scales=scale[:, :16], group_index=g
+        ),
+        "indexer": lambda g: npu.npu_quant_lightning_indexer(
+            query,
+            key,
+            weights,
+            weights,
+            scale[:, :16, None],
+            0,
+            0,
+            actual_seq_lengths_key=g,
+            sparse_count=3,
+        ),
+        "attention": lambda g: npu.npu_sparse_flash_attention(
+            query.half(), key.half(), key.half(), chosen, 0.1, actual_seq_lengths_kv=g
+        ),
+        "accumulate": accumulate,
+    }
+
+
+@pytest.mark.parametrize("name", calls())
+def test_compiles(name):
+    torch.compiler.reset()
+    call = calls()[name]
+    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager")
+    for groups, stance in (([1, 4, 6], "default"), ([2, 2, 7], "fail_on_recompile")):
+        with torch.compiler.set_stance(stance):
+            results = (f(torch.tensor(groups)) for f in (compiled, call))
+            torch.testing.assert_close(*results, rtol=0, atol=0)
