@@ -8,6 +8,7 @@ All forms start from the same tensors, are checked to agree, and take turns with
 import argparse
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from statistics import median
 from unittest import mock
 
@@ -64,38 +65,39 @@ def grouped_case(rows: int, size: int) -> Case:
         "fp32 bmm": lambda: (
             x.float() @ weight.float() * scale[:, None] * token_scale[..., None]
         ).half(),
-        "`_int_mm`": lambda: by_expert(torch._int_mm),
     }
+    if rows < 1000:  # without VNNI it is far too slow to be worth the wait beyond that
+        forms["`_int_mm`"] = lambda: by_expert(torch._int_mm)
     return f"int8 grouped matmul, 32 x {size} x {size}, {rows} rows", forms
 
 
-def linear_case(rows: int, k: int, n: int, k_first: bool) -> Case:
+def linear_case(rows: int, k: int, n: int, k_first: bool, rounded: bool = True) -> Case:
+    """With `rounded` False the other forms skip the fp16 rounding of W, and so fail case C1."""
     x, weight = torch.randn(rows, k).half(), codes(k, n) if k_first else codes(n, k).T
     scale, offset = (torch.randn(2, n) / 16).half()
 
-    def factored(step: int) -> Tensor:
-        """Faster than rounding W, and so not quite what Ascend computes."""
-        wide = x.float()
-        if k_first:
-            y = sum(
-                a @ w.float() for a, w in zip(wide.split(step, 1), weight.split(step), strict=True)
-            )
-        else:
-            y = torch.cat([wide @ w.float() for w in weight.split(step * n // k, 1)], 1)
-        return ((y + wide.sum(1, keepdim=True) * offset) * scale).half()
+    def product(a: Tensor, w: Tensor, s: Tensor, o: Tensor) -> Tensor:
+        if rounded:
+            return a @ w.half().add_(o).mul_(s).to(a.dtype)
+        return (a @ w.to(a.dtype)).addr_(a.sum(1), o.to(a.dtype)).mul_(s)
 
-    forms = {
-        "qmoe": lambda: npu.npu_weight_quant_batchmatmul(x, weight, scale, offset),
-        "fp16 W, fp32 matmul": lambda: (
-            x.float() @ weight.half().add_(offset).mul_(scale).float()
-        ).half(),
-        "fp32, unrounded": lambda: factored(k),
-        "fp32 in pieces, unrounded": lambda: factored(512 if rows == 1 else 2816),
-    }
-    if rows == 1:
-        forms["fp16"] = lambda: x @ weight.half().add_(offset).mul_(scale)
-    layout = f"[K, N] = {k} x {n}" if k_first else f"[N, K] = {n} x {k}"
-    return f"Weight-only linear, {layout}, {rows} row{'s' * (rows > 1)}", forms
+    def plain(pieces: int, dtype: torch.dtype) -> Tensor:
+        a = x.to(dtype)
+        if k_first:
+            parts = zip(a.chunk(pieces, 1), weight.chunk(pieces), strict=True)
+            return sum(product(*part, scale, offset).float() for part in parts).half()
+        parts = zip(*(t.chunk(pieces, -1) for t in (weight, scale, offset)), strict=True)
+        return torch.cat([product(a, *part) for part in parts], 1).half()
+
+    forms = {"qmoe": lambda: npu.npu_weight_quant_batchmatmul(x, weight, scale, offset)}
+    for dtype in (torch.float32, torch.float16)[: 2 if rows == 1 else 1]:
+        for pieces in (1, 8, 26, 104) if rows == 1 else (1, 4):
+            forms[f"fp{dtype.itemsize * 8}, {pieces} piece{'s' * (pieces > 1)}"] = partial(
+                plain, pieces, dtype
+            )
+    layout = "[K, N]" if k_first else "[N, K]"
+    title = f"Weight-only linear, {layout}, {rows:,} row{'s' * (rows > 1)}"
+    return title + ("" if rounded else ", against unrounded W"), forms
 
 
 def accumulation_case(k: int, n: int) -> Case:
@@ -146,7 +148,7 @@ def indexer_case(queries: int, keys: int) -> Case:
     )
 
 
-def decode_case(tokens: int, shrink: int) -> Case:
+def decode_cases(tokens: int, shrink: int) -> Iterator[Case]:
     """One step of the whole layer, and the same with dense attention over the same cache."""
     config = layers.IndexerAttentionConfig(
         hidden_size=7168 // shrink, num_attention_heads=128 // shrink
@@ -174,17 +176,15 @@ def decode_case(tokens: int, shrink: int) -> Case:
 
     def dense(attend: Callable) -> Tensor:
         with (
-            mock.patch.object(layer.indexer, "forward", lambda *_, **__: everything),
+            mock.patch.object(layer.indexer, "forward", return_value=everything),
             mock.patch.object(functional, "sparse_attention", attend),
         ):
             return step()
 
-    forms = {
-        "qmoe": step,
-        "dense, qmoe's kernel": lambda: dense(functional.sparse_attention),
-        "dense, fp32 matmuls": lambda: dense(in_torch),
-    }
-    return f"QuantIndexerAttention decode step, {tokens:,} tokens", forms
+    title = f"QuantIndexerAttention decode step, {tokens:,} tokens"
+    yield title, {"qmoe": step, "dense, fp32": partial(dense, in_torch)}
+    own = {"qmoe": step, "dense, on qmoe's kernel": partial(dense, functional.sparse_attention)}
+    yield title, own
 
 
 def cases(shrink: int) -> dict[str, Callable[[], Iterator[Case]]]:
@@ -193,15 +193,15 @@ def cases(shrink: int) -> dict[str, Callable[[], Iterator[Case]]]:
         "swiglu": lambda: swiglu_cases(shrink),
         "grouped": lambda: (grouped_case(rows, size) for rows in (64, 4096)),
         "linear": lambda: (
-            linear_case(rows, 11264 // shrink, 1664 // shrink, k_first)
-            for rows in (1, size)
+            linear_case(rows, 11264 // shrink, 1664 // shrink, k_first, rounded)
+            for rows, rounded in ((1, True), (1, False), (size, True))
             for k_first in (False, True)
         ),
         "accumulation": lambda: iter([accumulation_case(4 * size, 2 * size)]),
         "indexer": lambda: (
             indexer_case(q, k) for q, k in ((1, keys), (1, 10 * keys), (2 * size, keys))
         ),
-        "decode": lambda: (decode_case(tokens, shrink) for tokens in (keys, 10 * keys)),
+        "decode": lambda: (case for n in (keys, 10 * keys) for case in decode_cases(n, shrink)),
     }
 
 

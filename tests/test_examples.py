@@ -31,6 +31,23 @@ def test_quantize_checkpoint_then_generate(tiny_folder, tmp_path):
     assert re.search(r"5 tokens, [\d.]+ tokens/s", out)
 
 
+def test_long_context():
+    out = run("examples/long_context.py", "--tokens", 2100, "--steps", 2)
+    assert "Refused: cache: " in out
+    assert "lengths=[2230, 128]" in out
+
+
+def test_finetune_lora(tiny_folder, tmp_path):
+    (tmp_path / "text").write_text("Some words to learn.")
+    files = "--text", tmp_path / "text", "--output", tmp_path / "lora.safetensors"
+    losses = re.findall(r"loss ([\d.]+)", run("examples/finetune_lora.py", tiny_folder, *files))
+    assert float(losses[-1]) < float(losses[0])
+
+
+def test_the_operator_benchmark():
+    assert "decode step" in run("benchmarks/operators.py", "--small", "--rounds", 1)
+
+
 def test_benchmarks(tiny_folder):
     model = "--model", tiny_folder, "--schemes", "w8a8"
     assert "| unquantized | 1 MB | 0.0000 |" in run(

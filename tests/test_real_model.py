@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from test_examples import run
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qmoe
@@ -27,3 +28,8 @@ def test_a_saved_folder_reloads_and_answers(scheme, tmp_path, capsys):
     assert torch.equal(qmoe.load(tmp_path)(ids), model(ids))
     assert main(["generate", str(tmp_path), "--prompt", "What is the capital of France?"]) == 0
     assert "Paris" in capsys.readouterr().out
+
+
+def test_lora_learns_a_paragraph(tmp_path):
+    out = run("examples/finetune_lora.py", "--output", tmp_path / "lora.safetensors")
+    assert "stands on a basalt stack" in out.splitlines()[-1]

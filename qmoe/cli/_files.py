@@ -17,6 +17,8 @@ def quantize(args: Namespace) -> None:
     target = check_target(args.folder)  # before the long part
     if Path(args.model).expanduser().resolve() == target:
         raise ValueError(f"{args.folder}: is the model itself, which would be lost; choose another")
+    if args.scheme.weights not in ("int8", "int4"):
+        raise ValueError(f"--scheme: a folder holds int8 or int4 weights, not {args.scheme}")
     model = load(args.model, args.scheme)
     with progress_bar("Saving") as progress:
         qmoe.save(model, target, progress=progress)

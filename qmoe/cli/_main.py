@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
             "--scheme",
             type=_scheme,
             default=default,
-            help=f"w8a8, w4a8, w8a16 or w4a16 (default: {default or 'the model as it is stored'})",
+            help=f"such as w8a8 or w4a8 (default: {default or 'the model as it is stored'})",
         )
         sub.add_argument("--threads", type=_positive, metavar="N", help="default: torch's")
     for sub in (generate, chat, bench):

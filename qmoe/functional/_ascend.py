@@ -20,18 +20,13 @@ STORAGE: dict[torch.dtype | int, torch.dtype] = {
     torch.float32: torch.float32,
     torch.float4_e2m1fn_x2: torch.float32,
 }
-_CODINGS = {
-    torch.int8: "int8",
-    torch.int32: "int4",
-    torch.float8_e4m3fn: "fp8",
-    torch.float32: "mxfp4",
-}
+_PRESETS = {torch.int8: "w8a16", torch.int32: "w4a16", torch.float8_e4m3fn: "fp8"}
 
 
 def coding_of(storage: torch.dtype, hifloat8: bool, group_size: int) -> Scheme:
     if hifloat8:
         check_dtype("weight (HiFloat8)", storage, (torch.uint8, torch.int8))
-    elif storage not in _CODINGS:
+    elif storage not in (*_PRESETS, torch.float32):
         raise ValueError(
             "weight: expected int8, float8_e4m3fn, int4 packed in int32, fp4 packed in float32, "
             f"or bytes with weight_dtype=hifloat8, got {storage}"
@@ -40,8 +35,11 @@ def coding_of(storage: torch.dtype, hifloat8: bool, group_size: int) -> Scheme:
         raise ValueError(f"antiquant_group_size: expected 0 or a positive int, got {group_size}")
     if storage == torch.float32:
         check_choice("antiquant_group_size (with fp4)", group_size, (0, 32))
-        return Scheme(weights="mxfp4", group_size=32, scale_dtype=torch.uint8)
-    return Scheme(weights="hif8" if hifloat8 else _CODINGS[storage], group_size=group_size)
+        return Scheme.parse("mxfp4")
+    preset = "hif8" if hifloat8 else _PRESETS[storage]
+    return Scheme.parse(
+        f"{preset}-g{int(group_size)}-fp32" if group_size else f"{preset}-channel-fp32"
+    )
 
 
 def as_quant_weight(

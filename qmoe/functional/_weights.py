@@ -78,6 +78,8 @@ def check_weight(
     scale_dtypes = (torch.uint8,) if coding.weights == "mxfp4" else FLOATS
     check(f"{name} scale", scale, (*rows, groups), scale_dtypes, device)
     if offset is not None:
+        if coding.weights not in ("int8", "int4"):
+            raise ValueError(f"{name} offset: expected None with {coding.weights} codes")
         check(f"{name} offset", offset, (*rows, groups), FLOATS, device)
 
 

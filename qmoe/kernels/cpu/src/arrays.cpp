@@ -23,6 +23,21 @@ void read(Array array, Index first, Index count, float* to, Index padded) {
   });
 }
 
+float read_one(Array array, Index at) {
+  return with_readable_format(array.dtype, [&](auto format) {
+    using Format = decltype(format);
+    // Decoding from a register spares the stall of a wide load after a narrow store.
+    std::uint32_t word = 0;
+    std::memcpy(&word, static_cast<const Byte*>(array.data) + bytes_of<Format>(at),
+                bytes_of<Format>(1));
+    Byte bytes[sizeof(Floats)];
+    simd::store(bytes, simd::splat_word(&word));
+    float values[kLanes];
+    simd::store(values, Format::decode(bytes));
+    return values[0];
+  });
+}
+
 void write(Array array, Index first, Index count, const float* from) {
   if (array.dtype == DType::int4) {
     return write_int4(static_cast<Byte*>(array.data) + first / 2, count, from);

@@ -14,10 +14,7 @@ template <class Format>
 Floats decode_tail(const Byte* from, Index count) {
   Byte bytes[bytes_of<Format>(kLanes)] = {};
   std::memcpy(bytes, from, bytes_of<Format>(count));
-  float values[kLanes];
-  simd::store(values, Format::decode(bytes));
-  std::fill(values + count, values + kLanes, 0.0f);
-  return simd::load(values);
+  return simd::keep_first(Format::decode(bytes), count);
 }
 
 // Values from the start of one row to that of the next: a row of nibbles starts on a byte.
@@ -32,11 +29,7 @@ inline void read(Array array, Index first, Index count, float* to) {
   read(array, first, count, to, round_up(count, kLanes));
 }
 
-inline float read_one(Array array, Index at) {
-  float value[kLanes];
-  read(array, at, 1, value);
-  return value[0];
-}
+float read_one(Array array, Index at);
 
 // array[first, first + count) = from, which must be readable in whole vectors. Values for an
 // integer array must be in range; int4 takes whole ones only, and an even `first`.
@@ -51,7 +44,8 @@ std::vector<Index> read_group_ends(Array array, Index groups, Index rows);
 // Calls row(i, scratch) for each of `rows` rows, in parallel, with `floats` floats of scratch.
 template <class Row>
 void for_each_row(Index rows, Index floats, const Row& row) {
-  Index batch = ceil_div(8192, floats);
+  // Long enough to be worth a task, and with many rows long enough to stream.
+  Index batch = std::max(ceil_div(8192, floats), std::min<Index>(rows / 64, 32));
   parallel(ceil_div(rows, batch), rows * floats, [&](Index task) {
     thread_local Scratch<float> scratch;
     float* buffer = scratch.get(floats);

@@ -1,5 +1,5 @@
 // Looking up rows of a quantized table.
-#include "weights.h"
+#include "dequantizer.h"
 
 namespace qmoe {
 namespace {
@@ -10,7 +10,7 @@ void embedding(const EmbeddingArgs& a) {
     if (id < 0 || id >= a.weight.n) throw BadValue{};
   }
   for_each_row(a.count, round_up(a.weight.k, kLanes), [&](Index i, float* row) {
-    Dequantizer(a.weight).read(ids[i], 0, a.weight.k, row);
+    dequantize(a.weight, {ids[i], 1, 0, a.weight.k}, row, 0);
     write(a.out, i * a.weight.k, a.weight.k, row);
   });
 }

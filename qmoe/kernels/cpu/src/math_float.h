@@ -2,7 +2,7 @@
 // time.
 #pragma once
 
-#include "weights.h"
+#include "dequantizer.h"
 
 namespace qmoe {
 
@@ -69,11 +69,10 @@ struct FloatMath {
   static void pack(const Strip<Format>& strip, float* panel) {
     Index width = round_up(strip.weight.k, kLanes);
     float* rows = panel + width * kPanel;
-    Dequantizer dequantizer(strip.weight);
     for (Index first = 0; first < kPanel; first += kLanes) {
-      for (int r = 0; r < kLanes; ++r) {
-        dequantizer.read(strip.row(first + r), 0, strip.weight.k, rows + r * width);
-      }
+      Index count = strip.row(first + kLanes - 1) - strip.row(first) + 1;
+      dequantize(strip.weight, {strip.row(first), count, 0, strip.weight.k}, rows, width);
+      std::fill(rows + count * width, rows + kLanes * width, 0.0f);
       transpose_rows(rows, width, panel + first);
     }
   }

@@ -89,42 +89,20 @@ void add_offsets(const Strip<Format>& strip, const float* sums, float* y) {
   }
 }
 
-// For a few tokens and a weight that cannot be streamed: each row passes through L1 as floats.
+// For a token or two, and a weight that cannot be streamed.
 void dot_rows(const Weight& w, Index row, Index columns, Byte* const* tokens, Index count, float* y,
               Index stride) {
-  using namespace simd;
-  constexpr Index kSegment = Dequantizer::kSegment, kChains = 4;
-  Dequantizer dequantizer(w);
-  Index row_bytes = bytes_of(w.codes.dtype, w.k), segment_bytes = bytes_of(w.codes.dtype, kSegment);
-  for (Index t = 0; t < count; ++t) std::fill_n(y + t * stride, round_up(columns, kPanel), 0.0f);
-
-  for (Index j = 0; j < columns; ++j) {
-    for (Index first = 0; first < w.k; first += kSegment) {
-      Index ahead = (row + j) * row_bytes + first / kSegment * segment_bytes + kPrefetchBytes;
-      prefetch_range(w.codes.data, ahead, ahead + std::min(segment_bytes, row_bytes));
-      float values[kSegment];
-      Index size = std::min(kSegment, w.k - first), padded = round_up(size, kChains * kLanes);
-      std::fill(values + size, values + padded, 0.0f);
-      dequantizer.read(row + j, first, size, values);
-      for (Index t = 0; t < count; ++t) {
-        const float* x = reinterpret_cast<const float*>(tokens[t]) + first;
-        Floats sums[kChains] = {};
-        for (Index i = 0; i < padded; i += kChains * kLanes) {
-          QMOE_UNROLL for (Index c = 0; c < kChains; ++c) {
-            sums[c] = simd::fma(load(values + i + c * kLanes), load(x + i + c * kLanes), sums[c]);
-          }
-        }
-        y[t * stride + j] += reduce<add>(add(add(sums[0], sums[1]), add(sums[2], sums[3])));
-      }
-    }
+  for (Index t = 0; t < count; ++t, y += stride) {
+    std::fill_n(y, round_up(columns, kPanel), 0.0f);
+    dot_with_rows(w, {row, columns, 0, w.k}, reinterpret_cast<const float*>(tokens[t]), y);
   }
 }
 
 template <class Math>
 void multiply_with(const Weight& w, Array bias, Index row, Index columns, Byte* const* tokens,
                    Index count, float* y, Index stride) {
-  bool streams = count < Math::kPanelFrom;
-  if (streams && !Math::can_stream(w)) return dot_rows(w, row, columns, tokens, count, y, stride);
+  bool streams = count < Math::kPanelFrom && Math::can_stream(w);
+  if (count <= 2 && !streams) return dot_rows(w, row, columns, tokens, count, y, stride);
 
   StripOf<Math> strip(w);
   typename Math::Token x[kTokenChunk];
@@ -191,6 +169,12 @@ Index columns_per_task(Index columns, Index batches) {
   constexpr Index kTasksPerThread = 2, kWidest = 512;
   Index splits = ceil_div(kTasksPerThread * thread_count(), std::max<Index>(batches, 1));
   return std::min(round_up(ceil_div(columns, splits), kPanel), kWidest);
+}
+
+Index columns_per_streaming_task(Index columns, Index batches) {
+  constexpr Index kWidest = 1024;
+  Index splits = std::max(ceil_div(thread_count(), batches), ceil_div(columns, kWidest));
+  return round_up(ceil_div(columns, splits), kPanel);
 }
 
 std::vector<Batch> batches_of(const std::vector<Index>& ends, Index first, Index last) {

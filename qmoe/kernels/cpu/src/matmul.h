@@ -17,6 +17,9 @@ constexpr Index kTokenPass = 1024;
 // This follows the thread count, which is safe: no sum is ever split between tasks.
 Index columns_per_task(Index columns, Index batches);
 
+// The same where a few tokens wait on rows that the tasks cut up: long pieces stream best.
+Index columns_per_streaming_task(Index columns, Index batches);
+
 // Brings tokens into the form that some arithmetic reads.
 class TokenCoder {
  public:
@@ -68,6 +71,8 @@ class Matmul : public TokenCoder {
 // Integer activations need int8 weights with a scale per column.
 class TransposedMatmul : public TokenCoder {
  public:
+  static constexpr Index kFewTokens = 8;  // below this, memory is what bounds it
+
   TransposedMatmul(const Weight& weight, Index depth, Array bias = {});
 
   // y[t * stride + j] = the sum over i of tokens[t][i] * W[row + i][column + j].

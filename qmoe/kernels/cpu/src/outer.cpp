@@ -1,6 +1,6 @@
 // Each group's sum of outer products, which is the gradient of its weight.
 #include "block.h"
-#include "weights.h"
+#include "dequantizer.h"
 
 namespace qmoe {
 namespace {
@@ -21,14 +21,13 @@ void sum_part(const OuterArgs& a, Index group, Index first, Index last, Index to
   const float* columns[kHeight];
   for (Index i = 0; i < height; ++i) columns[i] = factors + i;
   Weight b{a.b, {}, {}, a.rows, a.k, a.k, 1, Activations::floating, DType::f32};
-  Dequantizer reader(b);
   for (; first < last; first += kDepth) {
     Block block{panels, std::min(kDepth, last - first), width};
     block.clear_last_panel();
     for (Index i = 0; i < block.depth; ++i) {
       read(a.a, (first + i) * a.n + top, height, factors + i * kPitch);
-      reader.read(first + i, left, width, panels + i * kPanel, block.stride());
     }
+    dequantize(b, {first, block.depth, left, width}, panels, kPanel, block.stride());
     add_products<simd::fma>(block, columns, kPitch, height, sums, kWidth);
   }
 

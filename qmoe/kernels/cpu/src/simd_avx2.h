@@ -56,6 +56,19 @@ QMOE_INLINE Floats if_less(Floats a, Floats b, Floats yes, Floats no) {
   return _mm256_blendv_ps(no, yes, _mm256_cmp_ps(a, b, _CMP_LT_OQ));
 }
 
+// Zeros in the lanes from `count` on.
+QMOE_INLINE Floats keep_first(Floats a, std::int64_t count) {
+  return if_less(_mm256_setr_ps(0, 1, 2, 3, 4, 5, 6, 7), splat(float(count)), a, splat(0));
+}
+
+// Has GCC compute a value where the source does, not just before its use.
+QMOE_INLINE Floats pinned(Floats a) {
+#ifdef __GNUC__
+  __asm__ volatile("" : "+x"(a));
+#endif
+  return a;
+}
+
 QMOE_INLINE Floats round(Floats a) {
   return _mm256_round_ps(a, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
 }

@@ -16,29 +16,6 @@ const Byte* codes_of_row(const Weight& w, Index row) {
   return static_cast<const Byte*>(w.codes.data) + row * bytes_of<Format>(w.k);
 }
 
-// Turns parts of rows of W into floats. Rows count on through the stack.
-class Dequantizer {
- public:
-  static constexpr Index kSegment = 1024;  // columns whose scales are held at once
-
-  explicit Dequantizer(const Weight& w) : w_(w) {}
-
-  // Columns [first, first + count) of a row, then zeros up to a whole vector. `first` is a multiple
-  // of kPanel, and each run of kPanel values goes `stride` floats after the one before.
-  void read(Index row, Index first, Index count, float* to, Index stride = kPanel);
-
- private:
-  void hold_scales(Index row, Index first, Index count);
-  void spread(Array source, float* to) const;
-  template <class Format>
-  void convert(const Byte* codes, float* to, Index stride) const;
-
-  const Weight& w_;
-  Index scale_row_ = -1, first_ = 0, count_ = 0;
-  bool uniform_ = true;  // one scale serves the whole segment, so only a vector of it is held
-  float scales_[kSegment], offsets_[kSegment];
-};
-
 // Up to kPanel consecutive rows of a weight: the unit that the matmul loop works on.
 template <class Format>
 class Strip {
