@@ -77,7 +77,8 @@ class Scheme:
             return scheme
         if not isinstance(scheme, str):
             raise TypeError(f"scheme: expected a name such as 'w4a8' or a Scheme, got {scheme!r}")
-        return _parse(scheme)
+        # A compiler would warn about the cache.
+        return _parse(scheme) if torch.compiler.is_compiling() else _parse_once(scheme)
 
     @property
     def bits(self) -> int:
@@ -110,7 +111,6 @@ _OPTIONS: dict[str, tuple[str, Any]] = {
 }
 
 
-@functools.lru_cache(maxsize=256)
 def _parse(name: str) -> Scheme:
     unknown = ValueError(
         f"unknown scheme {name!r}: expected w8a8, w4a8, w8a16, w4a16, fp8, hif8 or mxfp4, "
@@ -134,3 +134,6 @@ def _parse(name: str) -> Scheme:
         if options.setdefault(option, value) != value:
             raise ValueError(f"scheme {name!r} sets {option} twice")
     return Scheme(weights=weights, activations=activations, **(_PRESET_WEIGHTS[weights] | options))
+
+
+_parse_once = functools.lru_cache(maxsize=256)(_parse)
