@@ -147,7 +147,7 @@ def op_arguments():
 
 def test_opcheck_covers_every_op():
     names = {name.removesuffix("_backward") for name in torch.ops.qmoe}
-    assert names - {"name"} == op_arguments().keys()
+    assert names - {"name", "refuse_gradient"} == op_arguments().keys()
 
 
 @pytest.mark.parametrize("name", op_arguments())

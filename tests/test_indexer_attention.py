@@ -203,8 +203,9 @@ def test_a_cache_refuses_another_index_format_and_a_gradient():
     y = x + random_layer()(x, cache[0])
     with pytest.raises(RuntimeError, match="no gradient"):
         y.sum().backward()
-    with pytest.raises(ValueError, match="expected dtype"):
-        random_layer("w8a8")(x, cache[0])
+    with pytest.raises(ValueError, match="another index_format"):
+        random_layer("w8a8")(x.repeat(1, 5, 1), cache[0])
+    assert cache.free_blocks == 2
     with pytest.raises(TypeError, match="PagedKVCache, got LayerCache"):
         random_layer()(x, qmoe.KVCache()[0])
 
@@ -243,3 +244,23 @@ def test_compiled_decoding_does_not_recompile_as_the_cache_fills(scheme):
         with torch.compiler.set_stance("default" if i < 2 else "fail_on_recompile"):
             assert torch.equal(compiled(part, ours[0]), layer(part, eager[0]))
     assert ours.lengths == [40, 40]
+
+
+def test_compiled_it_refuses_a_gradient_too_and_leaves_a_cache_that_can_be_freed():
+    torch.compiler.reset()
+    compiled = torch.compile(random_layer(), fullgraph=True, backend="aot_eager")
+    x, cache = torch.randn(1, 2, 96, requires_grad=True), PagedKVCache(3, 8)
+    y = x + compiled(x, PagedKVCache(3, 8)[0])
+    with pytest.raises(RuntimeError, match="no gradient"):
+        y.sum().backward()
+    with torch.inference_mode():
+        compiled(x.detach(), cache[0])
+    cache.free(0)
+    assert (cache.lengths, cache.free_blocks) == ([0], 3)
+
+
+def test_a_refused_first_batch_does_not_fix_the_size():
+    layer, cache, x = random_layer(), PagedKVCache(2, 4), torch.randn(3, 4, 96)
+    with pytest.raises(qmoe.CacheFullError):
+        layer(x, cache[0])
+    assert_near(layer(x[:2], cache[0]), layer(x[:2]))

@@ -23,7 +23,7 @@ from hypothesis import strategies as st
 import qmoe
 from qmoe import functional
 from qmoe.formats import QuantWeight, unpack_int4
-from qmoe.functional._weights import flatten
+from qmoe.functional._weights import as_float, flatten
 from qmoe.functional._window import window_product
 
 pytestmark = needs_kernels
@@ -138,3 +138,20 @@ def test_grouped_outer(seed, counts, n, k, dtype, other):
     for out in (old.clone(), stored_k_first(old.clone()), old.repeat(1, 1, 2)[..., :k]):
         functional.add_grouped_outer_(out, a, b, ends)
         assert_near(out, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("scale_dtype", ["fp16", "fp32"])
+@pytest.mark.parametrize("size", [1e-6, 1e-3, 1, 300])
+def test_w_is_rounded_bit_for_bit(dtype, scale_dtype, size):
+    """Sizes reach fp16's subnormals and its overflow, and tiny offsets straddle powers of two."""
+    weight = random_weight((2048, 256), f"w8a16-asym-{scale_dtype}")
+    weight.scale.copy_(size * (1 + torch.rand(2048, 1)))
+    weight.offset.copy_(torch.randn(2048, 1) * 10.0 ** torch.randint(-4, 2, (2048, 1)))
+    expected = as_float(weight, dtype).T
+    finite = expected.isfinite().all(0)
+    for stored in (weight, stored_k_first(weight)):
+        x = torch.eye(256, dtype=dtype)
+        y = functional.linear(x, stored, out_dtype=torch.float32, round_weight=True)
+        assert torch.equal(y[:, finite], expected[:, finite])
+        assert not y[:, ~finite].isfinite().any()

@@ -401,8 +401,8 @@ def refusals():
             lambda: npu.npu_groupmatmul_add_fp32(floats, floats, ends, grad.half()),
         ),
         (
-            "grad: .* viewed",
-            lambda: npu.npu_groupmatmul_add_fp32(floats, floats, ends, grad.view(16, 128).T[:64]),
+            "grad: expected shape",
+            lambda: npu.npu_groupmatmul_add_fp32(floats, floats, ends, grad.view(16, 128)),
         ),
         ("dy: ", lambda: npu.npu_groupmatmul_add_fp32(floats, floats[1:], ends, grad)),
     ]
@@ -412,3 +412,7 @@ def refusals():
 def test_refusals(message, call):
     with pytest.raises(ValueError, match=f"^{message}"):
         call()
+
+
+def test_the_layer_ignores_dtype():
+    assert npu.LinearWeightQuant(4, 2, dtype=torch.int8).bias.dtype == torch.float32

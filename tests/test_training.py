@@ -215,3 +215,61 @@ def test_adapters_neither_replace_nor_enter_a_checkpoint(adapted, tmp_path):
         qmoe.save_lora(model, tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match="save_lora"):
         qmoe.save(model, tmp_path / "folder")
+
+
+def test_main_grad_follows_autograd_s_rules():
+    x, weight, main_grad, ends = (
+        torch.randn(12, 4),
+        torch.randn(3, 7, 4),
+        torch.zeros(3, 7, 4),
+        ENDS.clone(),
+    )
+    functional.grouped_linear(
+        x.clone().requires_grad_(), weight, ends, main_grad=main_grad
+    ).sum().backward()
+    y = functional.grouped_linear(x, weight.requires_grad_(), ends, main_grad=main_grad)
+    ends[0] = 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+    assert not main_grad.any()
+
+
+def test_derivatives_that_would_be_wrong_raise(backend):
+    x, weight = (torch.randn(3, 4, requires_grad=True) for _ in range(2))
+    y = functional.linear(x, weight).sum()
+    (first,) = torch.autograd.grad(y, x, create_graph=True)
+    assert_near(first, weight.sum(0).expand(3, 4))
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(y + first.square().sum(), weight)
+    with pytest.raises(RuntimeError, match="no forward-mode"):
+        torch.func.jvp(
+            lambda x: functional.linear(x, weight.detach()), (x.detach(),), (x.detach(),)
+        )
+
+
+def test_autocast_changes_nothing(backend):
+    inputs = [torch.randn(1, 5, 2, 8), torch.randn(1, 5, 8), torch.zeros(1, 5, 3).int()]
+
+    def results():
+        found = gradients(lambda q, k, i: functional.sparse_attention(q, k, k, i, 0.3).out, *inputs)
+        return *found, functional.grouped_outer(inputs[1][0], inputs[1][0], None)
+
+    with torch.autocast("cpu", torch.bfloat16):
+        actual = results()
+    torch.testing.assert_close(actual, results(), rtol=0, atol=0)
+
+
+def test_lora_experts_refuse_the_routing_of_other_tokens():
+    layer, ids = LoRAExperts(QuantGroupedExperts(3, 32, 8)), torch.zeros(3, 2, 2).long()
+    with pytest.raises(ValueError, match=r"expert_ids: expected shape \[2, 3, 2\]"):
+        layer(torch.ones(2, 3, 32), ids, ids.float())
+
+
+def test_adapters_pass_between_compiled_and_inference_models(adapted, tiny_folder):
+    (model, path), ids = adapted, token_ids(1, 9)
+    qmoe.save_lora(torch.compile(model), path)
+    fresh = qmoe.load(tiny_folder, "w8a8")
+    with torch.inference_mode():
+        qmoe.load_lora(fresh, path)
+    fresh(ids).sum().backward()
+    assert torch.equal(fresh(ids), model(ids))

@@ -10,6 +10,7 @@ from qmoe.checkpoint._source import PathLike, check_format_version, parse_json
 from qmoe.checkpoint._staging import file_target, staged_file, write_tensors
 from qmoe.checkpoint._tensors import TensorFiles, name_some
 from qmoe.functional._checks import FLOATS
+from qmoe.layers._base import uncompiled
 from qmoe.layers._lora import LoRA
 from qmoe.quantization._adapt import adaptable, adapter_for, adapters_of, install
 
@@ -20,7 +21,7 @@ _KEY = "qmoe_lora"
 def save_lora(module: nn.Module, path: PathLike) -> None:
     """Write the adapters of `module`, and nothing else. The file appears whole or not at all."""
     target = file_target(path)
-    if not (adapters := adapters_of(module)):
+    if not (adapters := adapters_of(uncompiled(module))):
         raise ValueError("module: has no adapters; qmoe.add_lora adds them")
     if target.is_file() and not _holds_adapters(target):
         raise FileExistsError(f"{path}: exists and holds something other than adapters")
@@ -36,7 +37,7 @@ def load_lora(module: nn.Module, path: PathLike) -> None:
     Layers that have an adapter of the same rank keep its parameters, so an optimizer stays valid.
     If anything does not fit, nothing is changed.
     """
-    file = Path(path).expanduser()
+    file, module = Path(path).expanduser(), uncompiled(module)
     present, bare = adapters_of(module), adaptable(module)
     with TensorFiles([file]) as files:
         if _KEY not in files.metadata:

@@ -16,7 +16,7 @@ from qmoe.formats._scheme import Scheme
 from qmoe.formats._weight import QuantWeight
 from qmoe.functional._ascend import HIFLOAT8
 from qmoe.layers import LinearWeightQuant, QuantEmbedding, QuantGroupedExperts, SwiGLUQuant
-from qmoe.layers._base import ExactModule, QuantModule
+from qmoe.layers._base import ExactModule, QuantModule, uncompiled
 from qmoe.layers._lora import LoRA
 from qmoe.models._families import Json
 from qmoe.quantization._convert import CONVERTIBLE, converted, swap_modules
@@ -30,7 +30,7 @@ def save_weights(module: nn.Module, path: PathLike) -> None:
 
     The file appears whole or not at all. Tied tensors are stored once.
     """
-    target = file_target(path)
+    target, module = file_target(path), uncompiled(module)
     tensors: dict[str, Tensor] = {}
     ties: dict[str, str] = {}
     first_names: dict[object, str] = {}
@@ -100,7 +100,7 @@ def load_weights(module: nn.Module, path: PathLike) -> None:
     tied again. Float tensors keep the module's dtype and device, or on the meta device take the
     file's dtype and go to the CPU. If anything does not fit, nothing is changed.
     """
-    file = Path(path).expanduser()
+    file, module = Path(path).expanduser(), uncompiled(module)
     with TensorFiles([file]) as files:
         record: Json = {"layers": {}, "ties": {}}
         if "qmoe" in files.metadata:

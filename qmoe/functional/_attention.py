@@ -11,7 +11,10 @@ from torch import Tensor
 from qmoe.formats._memory import new_result
 from qmoe.functional._checks import FLOATS, check, check_dtype, check_rank
 from qmoe.functional._op import define_op
+from qmoe.functional._refusal import without_gradient
 from qmoe.kernels.cpu import _ops as ops
+
+NO_CACHE_GRADIENT = "attention over a KV cache has no gradient: train with cache=None"
 
 
 def rotary_attention(
@@ -52,27 +55,8 @@ def cached_rotary_attention(
     rest = key_cache, value_cache, slots, list(starts), rope_theta, scale
     if not (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)):
         return _cached_op(q, k, v, *rest)
-    return without_gradient(_cached_op(q.detach(), k.detach(), v.detach(), *rest), q, k, v)
-
-
-def without_gradient(out: Tensor, *inputs: Tensor) -> Tensor:
-    """`out`, which came from `inputs` by way of a cache, such that a backward pass raises."""
-    # A compiler traces the backward pass in advance, so there it cannot be one that raises.
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-        return out.detach()
-    return _RefuseBackward.apply(out.detach(), *inputs)
-
-
-class _RefuseBackward(torch.autograd.Function):
-    """Merely detaching would let a residual connection carry on with half a gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, out: Tensor, *inputs: Tensor) -> Tensor:
-        return out.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> None:
-        raise RuntimeError("attention over a KV cache has no gradient: train with cache=None")
+    out = _cached_op(q.detach(), k.detach(), v.detach(), *rest)
+    return without_gradient(out, NO_CACHE_GRADIENT, q, k, v)
 
 
 @functools.lru_cache(maxsize=64)

@@ -93,7 +93,7 @@ def grouped_linear(
     check("main_grad", main_grad, weight.shape, (torch.float32,), x.device)
     y = _op(x, group_list, bias, *options, *flatten(weight.detach()))
     return divert_weight_gradient(
-        y, x, weight, lambda x, dy: add_grouped_outer_(main_grad, dy, x, group_list)
+        y, x, weight, group_list, lambda x, dy, ends: add_grouped_outer_(main_grad, dy, x, ends)
     )
 
 

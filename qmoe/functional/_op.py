@@ -1,11 +1,14 @@
 """Registering an op with torch: its checks, its definition, its kernel and its gradient."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
+from qmoe.functional._refusal import without_gradient
 from qmoe.kernels._backend import get_backend
 from qmoe.kernels.cpu._library import BadValueError
 
@@ -37,7 +40,9 @@ def define_op(
     """
 
     def anywhere(*args: Any) -> Any:
-        empty, results = outputs(*args), definition(*args)
+        _refuse_forward_mode(name)
+        with _without_autocast(args):
+            empty, results = outputs(*args), definition(*args)
         # Copying gives the dtypes and strides that the shape function promises.
         for target, result in zip(_each(empty), _each(results), strict=True):
             target.copy_(result)
@@ -46,6 +51,7 @@ def define_op(
     def on_cpu(*args: Any) -> Any:
         if kernel is None or get_backend() == "torch":
             return anywhere(*args)
+        _refuse_forward_mode(name)
         results = outputs(*args)
         try:
             kernel(results, *args)
@@ -60,6 +66,20 @@ def define_op(
     if differentiable:
         _register_gradient(name, arguments, definition, gradient)
     return op
+
+
+def _refuse_forward_mode(name: str) -> None:
+    """torch would take the missing tangent of a custom op for zero."""
+    if forward_ad._current_level >= 0:
+        raise RuntimeError(f"{name}: qmoe's ops have no forward-mode derivatives")
+
+
+def _without_autocast(args: Sequence[Any]) -> contextlib.AbstractContextManager[object]:
+    """A definition says what is computed in fp32, and the kernels know nothing of autocast."""
+    device = next(arg for arg in args if isinstance(arg, Tensor)).device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return torch.autocast(device, enabled=False)
+    return contextlib.nullcontext()
 
 
 def _each(results: Tensor | tuple[Tensor, ...] | None) -> tuple[Tensor, ...]:
@@ -84,7 +104,8 @@ def _register_gradient(
             results = definition(*(replaced.get(i, arg) for i, arg in enumerate(args)))
             return _each(results)[0].to(grad.dtype)
 
-        pulled = torch.func.vjp(result, *(args[i] for i in wanted))[1](grad)
+        with _without_autocast(args):
+            pulled = torch.func.vjp(result, *(args[i] for i in wanted))[1](grad)
         empty = shapes(grad, wanted, *args)
         return {i: to.copy_(g) for i, to, g in zip(wanted, empty, pulled, strict=True)}
 
@@ -104,11 +125,15 @@ def _register_gradient(
         ctx.save_for_backward(*(arg if isinstance(arg, Tensor) else None for arg in inputs))
         ctx.others = [None if isinstance(arg, Tensor) else arg for arg in inputs]
 
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         args = [b if a is None else a for a, b in zip(ctx.saved_tensors, ctx.others, strict=True)]
         wanted = [i for i, needed in enumerate(ctx.needs_input_grad) if needed]
-        found = dict(zip(wanted, backward_op(grads[0], wanted, *args), strict=True))
+        with torch.no_grad():
+            results = backward_op(grads[0], wanted, *args)
+        if torch.is_grad_enabled():  # create_graph
+            reason, sources = f"{name} has no second derivative", [args[i] for i in wanted]
+            results = [without_gradient(g, reason, grads[0], *sources) for g in results]
+        found = dict(zip(wanted, results, strict=True))
         return tuple(found.get(i) for i in range(len(args)))
 
     torch.library.register_autograd(f"qmoe::{name}", backward, setup_context=remember, lib=_LIBRARY)

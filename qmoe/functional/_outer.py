@@ -40,22 +40,26 @@ def add_grouped_outer_(out: Tensor, a: Tensor, b: Tensor, group_list: Tensor | N
 
 
 def divert_weight_gradient(
-    y: Tensor, x: Tensor, weight: Tensor, receive: Callable[[Tensor, Tensor], Tensor | None]
+    y: Tensor, x: Tensor, weight: Tensor, ends: Tensor, receive: Callable[..., Tensor | None]
 ) -> Tensor:
-    """`y`, computed from a detached `weight`, whose gradient will be ``receive(x, dy)``."""
-    return _Divert.apply(y, x, weight, receive) if torch.is_grad_enabled() else y
+    """`y`, computed from a detached `weight`, whose gradient will be ``receive(x, dy, ends)``."""
+    wanted = torch.is_grad_enabled() and weight.requires_grad
+    return _Divert.apply(y, x, weight, ends, receive) if wanted else y
 
 
 class _Divert(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, y: Tensor, x: Tensor, weight: Tensor, receive: Any) -> Tensor:
-        ctx.save_for_backward(x)
+    def forward(
+        ctx: Any, y: Tensor, x: Tensor, weight: Tensor, ends: Tensor, receive: Any
+    ) -> Tensor:
+        ctx.save_for_backward(x, ends)
         ctx.receive = receive
         return y.clone()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return grads[0], None, ctx.receive(*ctx.saved_tensors, grads[0]), None
+        x, ends = ctx.saved_tensors
+        return grads[0], None, ctx.receive(x, grads[0], ends), None, None
 
 
 def _shape(a: Tensor, b: Tensor, ends: Tensor | None) -> tuple[int, int, int]:

@@ -94,3 +94,8 @@ class QuantModule(ExactModule):
         own: Any = self._parameters  # nn.Module's attribute lookup would cost 3 microseconds
         scale, offset = own["antiquant_scale"], own["antiquant_offset"]
         return QuantWeight(own["weight"], scale, offset, self._scheme, self._width)
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """See through torch.compile's wrapper, which would put its own name before all others."""
+    return getattr(module, "_orig_mod", module)

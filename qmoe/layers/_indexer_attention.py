@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from qmoe import functional
 from qmoe.formats._memory import Device
 from qmoe.formats._scheme import Scheme
-from qmoe.functional._attention import without_gradient
+from qmoe.functional._attention import NO_CACHE_GRADIENT
 from qmoe.functional._checks import FLOATS, INDICES, check, check_rank
+from qmoe.functional._refusal import without_gradient
 from qmoe.functional._weights import as_stack, flatten
 from qmoe.functional._window import window_product
 from qmoe.layers._base import copy_of
@@ -132,7 +133,7 @@ class QuantIndexerAttention(nn.Module):
         if cache is None or context.added is None:
             return y
         cache._advance(*context.added)
-        return without_gradient(y, y)
+        return without_gradient(y, NO_CACHE_GRADIENT, y)
 
     @torch.no_grad()
     def extend(self, x: Tensor, cache: PagedLayerCache, lengths: Lengths = None) -> None:

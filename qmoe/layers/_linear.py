@@ -30,7 +30,7 @@ class LinearWeightQuant(QuantModule):
     is rounded to the dtype of `x` before the product.
 
     Args:
-        dtype: of the bias.
+        dtype: of the bias. Without a scheme it is ignored, as on Ascend, and the bias is fp32.
         antiquant_offset: without a scheme, whether W has offsets.
         quant_scale, quant_offset: whether the output is int8,
             ``clamp(round(y * quant_scale + quant_offset))``.
@@ -83,7 +83,7 @@ class LinearWeightQuant(QuantModule):
         else:
             self._set_weight(QuantWeight.zeros((out_features, in_features), scheme, device))
         for name, wanted, value, its_dtype in (
-            ("bias", bias, 0.0, dtype),
+            ("bias", bias, 0.0, torch.float32 if self._ascend else dtype),
             ("quant_scale", quant_scale, 1.0, torch.float32),
             ("quant_offset", quant_offset, 0.0, torch.float32),
         ):

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from qmoe import functional
-from qmoe.functional._checks import check_positive, check_rows
+from qmoe.functional._checks import FLOATS, INDICES, check, check_positive, check_rows
 from qmoe.functional._residual import add_scaled
+from qmoe.layers._batch import outside_inference_mode
 from qmoe.layers._experts import GroupedExperts, QuantGroupedExperts
 from qmoe.layers._linear import LinearWeightQuant
 
@@ -29,10 +30,10 @@ class LoRA(nn.Module):
     def _factors(self, *shape: int) -> tuple[nn.Parameter, nn.Parameter]:
         """A and B for a weight ``[..., N, K]``. B starts at zero, and so changes nothing."""
         (*stack, n, k), like = shape, next(self.base.parameters())
-        a = like.new_empty((*stack, self.rank, k), dtype=torch.float32).uniform_(
-            -(k**-0.5), k**-0.5
-        )
-        return nn.Parameter(a), nn.Parameter(a.new_zeros((*stack, n, self.rank)))
+        with outside_inference_mode():
+            a = torch.empty((*stack, self.rank, k), dtype=torch.float32, device=like.device)
+            a.uniform_(-(k**-0.5), k**-0.5)
+            return nn.Parameter(a), nn.Parameter(a.new_zeros((*stack, n, self.rank)))
 
     def extra_repr(self) -> str:
         return f"rank={self.rank}, alpha={self.alpha:g}"
@@ -85,7 +86,9 @@ class LoRAExperts(LoRA):
 
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         """As the base's, but step by step, since the adapters act between the steps."""
-        check_rows("x", x)
+        picks = *check_rows("x", x)[:-1], expert_ids.shape[-1] if expert_ids.ndim else 1
+        check("expert_ids", expert_ids, picks, INDICES, x.device)
+        check("expert_weights", expert_weights, picks, FLOATS, x.device)
         tokens, ids, mixing = (
             t.reshape(math.prod(t.shape[:-1]), t.shape[-1]) for t in (x, expert_ids, expert_weights)
         )

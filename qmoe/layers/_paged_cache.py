@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qmoe import functional
 from qmoe.formats._memory import allocate
-from qmoe.functional._checks import check_positive
+from qmoe.functional._checks import FLOATS, check_positive
 from qmoe.functional._paging import UNASSIGNED, reserve_blocks
 from qmoe.layers._batch import Cache, outside_inference_mode
 
@@ -27,6 +27,8 @@ class PagedLayerCache:
 
     def _rows_and_starts(self, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
         whole = self._whole
+        if whole._batch.size != count:
+            whole._forget_unused_size()
         rows, size = whole._batch.admit(count), whole._batch.size or 0
         if self._lengths is None:
             with outside_inference_mode():
@@ -58,6 +60,12 @@ class PagedLayerCache:
                     allocate((whole.num_blocks, whole.block_size, *t.shape[2:]), dtype, t.device)
                     for t, dtype in zip(values, dtypes, strict=True)
                 ]
+        for store, value in zip(self._tensors, values, strict=True):
+            converts = store.dtype in FLOATS and value.dtype in FLOATS
+            if store.shape[2:] != value.shape[2:] or not (converts or store.dtype == value.dtype):
+                raise ValueError(
+                    "cache: was filled by a layer of other sizes or another index_format"
+                )
         reserve_blocks(whole._table, rows, starts, counts, values[0].shape[1], whole.block_size)
         table = whole._table[rows]
         functional.write_paged(self._tensors, values, table, starts, counts)
@@ -92,11 +100,21 @@ class PagedKVCache(Cache):
         self.num_blocks, self.block_size = num_blocks, block_size
         self._table: Tensor | None = None  # [batch, num_blocks]; all layers use the same places
         self._layers: dict[int, PagedLayerCache] = {}
+        self._size_given = batch_size is not None
 
     def __getitem__(self, layer: int) -> PagedLayerCache:
         if layer not in self._layers:
             self._layers[layer] = PagedLayerCache(self)
         return self._layers[layer]
+
+    def _forget_unused_size(self) -> None:
+        """A batch that was refused, or has been freed, does not fix the size of the next."""
+        if self._size_given or self._table is None or self._batch.selected is not None:
+            return
+        if not any(lengths.any() for lengths in self._used_lengths()):
+            self._batch.size = self._table = None
+            for layer in self._layers.values():
+                layer._lengths = None
 
     def _used_lengths(self) -> list[Tensor]:
         return [layer._lengths for layer in self._layers.values() if layer._lengths is not None]
@@ -123,6 +141,7 @@ class PagedKVCache(Cache):
         with self.select([row]):
             self.truncate(0)
 
+    @torch.inference_mode()  # which may write to tensors made in either mode
     def _cut(self, rows: list[int], limits: list[int]) -> None:
         if self._table is None:
             return

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from qmoe.functional._checks import INDICES, check_dtype, check_positive
 from qmoe.layers import KVCache, PagedKVCache
+from qmoe.layers._base import uncompiled
 from qmoe.models._sampling import Sampler
 
 Progress = Callable[[int, int], None]  # called with how much is done, and how much there is
@@ -106,7 +107,7 @@ class _Runner:
             raise ValueError(f"cache: expected {batch_size} sequences, got {cache._batch.size}")
         cache._batch.size = batch_size
         self.model, self.cache = model, cache
-        forward = getattr(model, "_orig_mod", model).forward  # see through torch.compile
+        forward = uncompiled(model).forward
         takes_last_only = "last_only" in inspect.signature(forward).parameters
         self.options = {"last_only": True} if takes_last_only else {}
 

@@ -84,30 +84,33 @@ def _gmm(
             "original_weight: expected the parameter that has main_grad, for gemm_fusion"
         )
 
-    def accumulate(x: Tensor, dy: Tensor) -> Tensor | None:
-        _add_weight_gradient(
-            "original_weight.main_grad", getattr(owner, "main_grad", None), x, dy, ends
-        )
+    def accumulate(x: Tensor, dy: Tensor, ends: Tensor) -> Tensor | None:
+        grad = getattr(owner, "main_grad", None)
+        # Megatron keeps a stack of matrices in two dimensions, of which `weight` is a view.
+        if grad is not None and grad.shape == owner.shape and owner.ndim < 3:
+            viewed = (
+                grad.is_contiguous() and weight.is_contiguous() and grad.numel() == weight.numel()
+            )
+            grad = grad.view(weight.shape) if viewed else grad
+        _add_weight_gradient("original_weight.main_grad", grad, x, dy, ends)
         if not hasattr(owner, "grad_added_to_main_grad"):
             return None
         owner.grad_added_to_main_grad = True
         return torch.zeros_like(weight)  # so that the hooks which Megatron relies on still run
 
     y = functional.grouped_linear(x, weight.detach().mT, ends, bias)
-    return divert_weight_gradient(y, x, weight, accumulate)
+    return divert_weight_gradient(y, x, weight, ends, accumulate)
 
 
 def _add_weight_gradient(
     name: str, grad: Tensor | None, x: Tensor, dy: Tensor, ends: Tensor
 ) -> None:
     groups, k, n = len(ends), check_rank("x", x, "M", "K")[1], check_rank("dy", dy, "M", "N")[1]
-    # Megatron keeps a stack of matrices in two dimensions, which it views as three.
-    flat = grad is not None and grad.ndim < 3 and grad.numel() == groups * k * n
-    if grad is not None and (grad.shape == (groups * k, n) or (flat and grad.is_contiguous())):
+    if grad is not None and grad.shape == (groups * k, n):
         grad = grad.view(groups, k, n)
     if grad is None or grad.shape != (groups, k, n):
         raise ValueError(
-            f"{name}: expected a tensor that can be viewed as {[groups, k, n]}, "
+            f"{name}: expected shape {[groups, k, n]} or {[groups * k, n]}, "
             f"got {None if grad is None else list(grad.shape)}"
         )
     with renaming(out=name, a="x", b="dy"):

@@ -16,6 +16,7 @@ from qmoe.layers import (
     QuantGroupedExperts,
     QuantIndexerAttention,
 )
+from qmoe.layers._base import uncompiled
 from qmoe.layers._lora import LoRA
 from qmoe.quantization._convert import swap_modules
 
@@ -40,7 +41,7 @@ def add_lora(
     Returns:
         The new parameters, for an optimizer.
     """
-    layers = adaptable(module)
+    layers = adaptable(module := uncompiled(module))
     if targets is None:
         routers = {
             part for m in module.modules() if isinstance(m, MoEBlock) for part in m.router.modules()

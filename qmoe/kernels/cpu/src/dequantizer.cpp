@@ -20,7 +20,7 @@ class HeldScales {
   float scales[kSegment], offsets[kSegment];
   Index step = 0;  // 0 if one vector serves all
 
-  // For each run: no integer code can give a W that is subnormal or infinite in fp16.
+  // For each run: no integer code can give a sum or a W that is subnormal or infinite in fp16.
   bool normal[kSegment / kRunColumns] = {};
 
   HeldScales(const Weight& w, Index column, Index columns)
@@ -55,8 +55,8 @@ class HeldScales {
       Floats size = simd::abs(load(scales + i)),
              offset = w_.offset.data ? load(offsets + i) : splat(0);
       Floats fraction = simd::abs(sub(offset, simd::round(offset)));
-      Floats least = mul(size, if_less(splat(0), fraction, fraction, splat(1)));
-      Floats most = mul(size, add(simd::abs(offset), splat(128)));
+      Floats least = mul(min(splat(1), size), if_less(splat(0), fraction, fraction, splat(1)));
+      Floats most = mul(max(splat(1), size), add(simd::abs(offset), splat(128)));
       Floats fits = if_less(splat(0x1.01p-14f), least,
                             if_less(most, splat(65000), splat(1), splat(0)), splat(0));
       normal[i / kRunColumns] &= reduce<min>(fits) == 1;
@@ -81,12 +81,13 @@ class HeldScales {
   Index valid_until_ = 0;
 };
 
-// Rounds to `Bits` significant bits, ties to even, in two steps where a conversion takes four or
-// more. It ignores the narrow type's range, so it is for values that are far from both its ends.
+// Veltkamp's split: rounds to `Bits` significant bits, ties to even, more cheaply than a
+// conversion. It ignores the narrow type's range, so it is for values that are far from both its
+// ends.
 template <int Bits>
 QMOE_INLINE Floats round_to_bits(Floats x) {
-  constexpr float kShift = 1 << (24 - Bits);
-  return simd::fma(x, splat(-kShift), mul(x, splat(kShift + 1)));
+  Floats shifted = pinned(mul(x, splat((1 << (24 - Bits)) + 1)));  // or GCC would fuse the steps
+  return sub(shifted, sub(shifted, x));
 }
 
 template <class Format>
@@ -99,17 +100,19 @@ QMOE_INLINE void restore(const HeldScales& held, Index at, Index step, Floats (&
   auto each = [&](auto function) {
     QMOE_UNROLL for (int i = 0; i < Count; ++i) v[i] = pinned(function(v[i], at + i * step));
   };
+  auto round_all = [&] {
+    if (Rounding == DType::bf16 && kInteger<Format>) {
+      each([](Floats q, Index) { return round_to_bits<8>(q); });
+    } else if (Rounding == DType::f16 && kInteger<Format> && held.normal[at / kRunColumns]) {
+      each([](Floats q, Index) { return round_to_bits<11>(q); });
+    } else if (Rounding != DType::f32) {
+      each([](Floats q, Index) { return rounded_to(Rounding, q); });
+    }
+  };
   if constexpr (Shifted) each([&](Floats q, Index i) { return add(q, load(held.offsets + i)); });
-  if constexpr (Shifted && Rounding == DType::f16)
-    each([](Floats q, Index) { return round_to_bits<11>(q); });
+  if constexpr (Shifted && Rounding == DType::f16) round_all();
   each([&](Floats q, Index i) { return mul(q, load(held.scales + i)); });
-  if constexpr (Rounding == DType::bf16 && kInteger<Format>) {
-    each([](Floats q, Index) { return round_to_bits<8>(q); });
-  } else if (Rounding == DType::f16 && kInteger<Format> && held.normal[at / kRunColumns]) {
-    each([](Floats q, Index) { return round_to_bits<11>(q); });
-  } else if (Rounding != DType::f32) {
-    each([](Floats q, Index) { return rounded_to(Rounding, q); });
-  }
+  round_all();
 }
 
 // Calls sink.take(r, j, vectors) for the values from column j of row r of the patch, and then
