@@ -111,15 +111,14 @@ class Pass {
     thread_local Scratch<Byte> key_scratch;
     thread_local Scratch<float> scratch;
     Index key_bytes = bytes_of(a_.key.dtype, a_.dim);
-    Byte* keys = key_scratch.get(kKeysPerStep * key_bytes);
+    Byte* spare = key_scratch.get(kKeysPerStep * key_bytes);
     float* dots = scratch.get(kTokenChunk * kKeysPerStep);
-    Matmul matmul(as_weight(keys));
     Index end = std::min(start + kKeysPerTask, sequence_.visible(first_ + query + queries - 1));
 
     for (Index j = start; j < end; j += kKeysPerStep) {
       float key_scales[kKeysPerStep];
       Index count = std::min(kKeysPerStep, end - j);
-      gather(j, count, key_bytes, keys, key_scales);
+      Matmul matmul(as_weight(gather(j, count, key_bytes, spare, key_scales)));
       for (Index q = query; q < query + queries; ++q)
         std::fill_n(scores_ + q * pitch_ + j, kKeysPerStep, 0.0f);
 
@@ -140,20 +139,24 @@ class Pass {
     }
   }
 
-  // Copies `count` keys and their scales from position j on, and pads them to a whole step.
-  void gather(Index j, Index count, Index key_bytes, Byte* keys, float* scales) const {
+  // A whole step of keys from position j on, of which `count` are real: where they lie if that is
+  // one run, which lets the matmul fetch ahead, or else copied to `spare`.
+  Byte* gather(Index j, Index count, Index key_bytes, Byte* spare, float* scales) const {
     std::fill_n(scales, kKeysPerStep, 1.0f);
-    std::fill(keys + count * key_bytes, keys + kKeysPerStep * key_bytes, 0);
     for (Index i = 0, run; i < count; i += run) {
       Index row = sequence_.key_row(j + i);
       run = std::min(count - i, sequence_.adjacent(j + i));
-      std::memcpy(keys + i * key_bytes, static_cast<Byte*>(a_.key.data) + row * key_bytes,
-                  run * key_bytes);
-      if (!a_.key_scale.data) continue;
-      float some[kKeysPerStep];
-      read(a_.key_scale, row, run, some);
-      std::copy_n(some, run, scales + i);
+      if (a_.key_scale.data) {
+        float some[kKeysPerStep];
+        read(a_.key_scale, row, run, some);
+        std::copy_n(some, run, scales + i);
+      }
+      Byte* keys = static_cast<Byte*>(a_.key.data) + row * key_bytes;
+      if (run == kKeysPerStep) return keys;
+      std::memcpy(spare + i * key_bytes, keys, run * key_bytes);
     }
+    std::fill(spare + count * key_bytes, spare + kKeysPerStep * key_bytes, 0);
+    return spare;
   }
 
   void add_heads(const float* dots, const float* factors, Index heads, float* scores) const {

@@ -8,6 +8,14 @@ namespace {
 // A task's share of an output matrix, and the rows it takes at a time; together they fit in L2.
 constexpr Index kHeight = 192, kWidth = 256, kDepth = 128;
 
+constexpr Index kAhead = 4;  // rows; their pieces are too short for the processor to foresee
+
+void fetch(Array array, Index first, Index count) {
+  Index from = bytes_of(array.dtype, first);
+  simd::prefetch_range(array.data, from,
+                       from + bytes_of(array.dtype, count) + simd::kCacheLine - 1);
+}
+
 void sum_part(const OuterArgs& a, Index group, Index first, Index last, Index top, Index left) {
   constexpr Index kPitch = kHeight + kPanel;  // no power of two, so the rows spread over the cache
   thread_local Scratch<float> scratch;
@@ -25,6 +33,7 @@ void sum_part(const OuterArgs& a, Index group, Index first, Index last, Index to
     Block block{panels, std::min(kDepth, last - first), width};
     block.clear_last_panel();
     for (Index i = 0; i < block.depth; ++i) {
+      fetch(a.a, (first + i + kAhead) * a.n + top, height);
       read(a.a, (first + i) * a.n + top, height, factors + i * kPitch);
     }
     dequantize(b, {first, block.depth, left, width}, panels, kPanel, block.stride());
@@ -33,6 +42,7 @@ void sum_part(const OuterArgs& a, Index group, Index first, Index last, Index to
 
   for (Index i = 0; i < height; ++i, sums += kWidth) {
     Index at = (group * a.n + top + i) * a.k + left;
+    fetch(a.out, at + kAhead * a.k, width);
     if (a.accumulate) {
       read(a.out, at, width, old);
       for (Index j = 0; j < width; ++j) sums[j] += old[j];

@@ -8,10 +8,14 @@
 
 #ifdef _MSC_VER
 #define QMOE_INLINE __forceinline
+#define QMOE_INLINE_LAMBDA
 #define QMOE_UNROLL
+#define QMOE_UNROLL_TWICE
 #else
 #define QMOE_INLINE inline __attribute__((always_inline))
+#define QMOE_INLINE_LAMBDA __attribute__((always_inline))
 #define QMOE_UNROLL _Pragma("GCC unroll 16")
+#define QMOE_UNROLL_TWICE _Pragma("GCC unroll 2")
 #endif
 
 namespace qmoe::simd {

@@ -93,7 +93,7 @@ using MultiplyAdd = Floats (*)(Floats, Floats, Floats);
 template <MultiplyAdd multiply_add = simd::fma, int Rows, int Vectors>
 QMOE_INLINE void outer_products(const float* panel, Index stride, const float* const* rows,
                                 Index step, Index depth, Floats (&sums)[Rows][Vectors]) {
-  for (Index i = 0; i < depth; ++i) {
+  auto add_step = [&](Index i) QMOE_INLINE_LAMBDA {
     Floats w[Vectors];
     QMOE_UNROLL for (int v = 0; v < Vectors; ++v) {
       w[v] = simd::load(panel + i * stride + v * kLanes);
@@ -102,6 +102,12 @@ QMOE_INLINE void outer_products(const float* panel, Index stride, const float* c
       Floats x = simd::as_floats(simd::splat_word(rows[r] + i * step));
       QMOE_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add(w[v], x, sums[r][v]);
     }
+  };
+  // On a Zen 3 unrolling gains floats a tenth. Integers lose as much: they have no spare register.
+  if constexpr (multiply_add == add_pair_products) {
+    for (Index i = 0; i < depth; ++i) add_step(i);
+  } else {
+    QMOE_UNROLL_TWICE for (Index i = 0; i < depth; ++i) add_step(i);
   }
 }
 
