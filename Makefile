@@ -34,6 +34,7 @@ sanitize: $(INSTALLED)
 	rm -rf $(SANITIZED)
 	QMOE_CXXFLAGS="-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all" \
 	  $(BIN)/python setup.py --quiet build --build-base $(SANITIZED) --build-lib $(SANITIZED)/lib
+	ls $(SANITIZED)/lib/qmoe/kernels/cpu/_avx2*  # a failed build would only skip the tests
 	cd $(SANITIZED)/lib && QMOE_BACKEND=avx2 ASAN_OPTIONS=detect_leaks=0 \
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  $(abspath $(BIN))/python -m pytest --capture=sys $(abspath tests) -k "test_kernel_ or replay"

@@ -80,6 +80,6 @@ def check_format_version(record: Any, newest: int, origin: object) -> None:
     version = record.get("format_version") if isinstance(record, dict) else None
     if not isinstance(version, int) or not 1 <= version <= newest:
         raise ValueError(
-            f"{origin}: has format version {version}, and this qmoe reads up to {newest}; "
+            f"{origin}: has format version {version!r}, and this qmoe reads up to {newest}; "
             "a newer release may read it"
         )

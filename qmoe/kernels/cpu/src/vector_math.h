@@ -89,6 +89,11 @@ QMOE_INLINE Floats add_pair_products(Floats w, Floats x, Floats sum) {
 
 using MultiplyAdd = Floats (*)(Floats, Floats, Floats);
 
+template <MultiplyAdd>
+inline constexpr bool kOnIntegers = false;
+template <>
+inline constexpr bool kOnIntegers<add_pair_products> = true;
+
 // The tile: sums[r][v] += the sum over i < depth of rows[r][i * step] * panel[i * stride][v].
 template <MultiplyAdd multiply_add = simd::fma, int Rows, int Vectors>
 QMOE_INLINE void outer_products(const float* panel, Index stride, const float* const* rows,
@@ -104,7 +109,7 @@ QMOE_INLINE void outer_products(const float* panel, Index stride, const float* c
     }
   };
   // On a Zen 3 unrolling gains floats a tenth. Integers lose as much: they have no spare register.
-  if constexpr (multiply_add == add_pair_products) {
+  if constexpr (kOnIntegers<multiply_add>) {
     for (Index i = 0; i < depth; ++i) add_step(i);
   } else {
     QMOE_UNROLL_TWICE for (Index i = 0; i < depth; ++i) add_step(i);
