@@ -122,7 +122,7 @@ def group(config):
     [
         (lambda c: c.update(model_type="llama"), "'llama' is not supported; qmoe loads granitemoe"),
         (lambda c: c.update(hidden_act="gelu"), "hidden_act is 'gelu'"),
-        (lambda c: c.update(rope_scaling={"type": "yarn"}), "rope_type is 'yarn'"),
+        (lambda c: c.update(rope_scaling={"type": "longrope"}), "rope_type .* 'longrope'"),
         (lambda c: c.pop("num_local_experts"), "num_local_experts is missing"),
         (lambda c: c.update(hidden_size="64"), "hidden_size is '64'"),
         (lambda c: c.update(tie_word_embeddings=False), "lm_head.weight: missing"),

@@ -206,8 +206,8 @@ def test_a_cache_refuses_another_index_format_and_a_gradient():
     with pytest.raises(ValueError, match="another index_format"):
         random_layer("w8a8")(x.repeat(1, 5, 1), cache[0])
     assert cache.free_blocks == 2
-    with pytest.raises(TypeError, match="PagedKVCache, got LayerCache"):
-        random_layer()(x, qmoe.KVCache()[0])
+    with pytest.raises(TypeError, match="one layer of a cache, got KVCache"):
+        random_layer()(x, qmoe.KVCache())
 
 
 class Model(nn.Module):

@@ -24,7 +24,8 @@ PUBLIC = {
     "qmoe.layers": """GroupedExperts KVCache LayerCache Linear LinearWeightQuant MoEBlock
         QuantEmbedding QuantGroupedExperts QuantGroupedLinear RMSNorm RotaryAttention SwiGLUMLP
         SwiGLUQuant TopKRouter CacheFullError IndexerAttentionConfig LoRAExperts LoRALinear
-        PagedKVCache PagedLayerCache QuantIndexerAttention SwiGLUClamp YaRN""",
+        PagedKVCache PagedLayerCache QuantIndexerAttention SwiGLUClamp YaRN
+        LatentAttention LatentAttentionConfig""",
     "qmoe.models": "Decoder DecoderConfig generate",
     "qmoe.npu": """LinearWeightQuant hifloat8 npu_convert_weight_to_int4pack
         npu_dequant_swiglu_quant

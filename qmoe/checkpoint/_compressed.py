@@ -19,7 +19,7 @@ from qmoe.formats._scheme import BLOCK, Scheme
 from qmoe.formats._weight import QuantWeight, layout
 from qmoe.functional._checks import FLOATS
 from qmoe.functional._weights import check_weight, flatten
-from qmoe.models._families import Json
+from qmoe.models._family import Json
 
 _METHOD, _FORMAT = "compressed-tensors", "pack-quantized"
 PACKED = ".weight_packed"

@@ -23,7 +23,8 @@ from qmoe.functional._checks import FLOATS, check_dtype
 from qmoe.functional._round import quantize_weight
 from qmoe.layers import GroupedExperts
 from qmoe.models import Decoder
-from qmoe.models._families import Json, family_of
+from qmoe.models._families import family_of
+from qmoe.models._family import Json
 from qmoe.models._generation import Progress
 from qmoe.quantization._convert import CONVERTIBLE, matrices, quantized_layer, scheme_for
 

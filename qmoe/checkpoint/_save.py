@@ -35,7 +35,8 @@ from qmoe.layers import (
 )
 from qmoe.layers._base import QuantModule
 from qmoe.models import Decoder
-from qmoe.models._families import Json, family_of
+from qmoe.models._families import family_of
+from qmoe.models._family import Json
 from qmoe.models._generation import Progress, token_list
 from qmoe.quantization._adapt import adapters_of
 
@@ -167,7 +168,7 @@ def _configs(model: Decoder, contents: dict[str, Tensor | QuantWeight]) -> dict[
     config, generation = (
         parse_json(model._side_files.get(name, b"{}"), name) for name in (CONFIG, GENERATION_CONFIG)
     )
-    config |= family.write_config(model.config)
+    config = family.write_config(model.config, config)
     dtype = str(model.dtype).removeprefix("torch.")
     config["qmoe"] = {"format_version": FORMAT_VERSION, "activation_dtype": dtype}
 

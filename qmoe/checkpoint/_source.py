@@ -6,7 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from qmoe.models._families import Json, family_of
+from qmoe.models._families import family_of
+from qmoe.models._family import Json
 
 PathLike = str | os.PathLike[str]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from qmoe.checkpoint._compressed import PACKED, PackedSchemes
 from qmoe.checkpoint._tensors import TensorFiles, weight_files
-from qmoe.models._families import Json
+from qmoe.models._family import Json
 
 # The first match wins.
 _PARTS = {

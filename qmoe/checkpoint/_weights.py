@@ -13,13 +13,12 @@ from qmoe.checkpoint._source import PathLike, check_format_version, parse_json
 from qmoe.checkpoint._staging import file_target, staged_file, write_tensors
 from qmoe.checkpoint._tensors import TensorFiles, name_some
 from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import QuantWeight
 from qmoe.functional._ascend import HIFLOAT8
 from qmoe.layers import LinearWeightQuant, QuantEmbedding, QuantGroupedExperts, SwiGLUQuant
 from qmoe.layers._base import ExactModule, QuantModule, uncompiled
 from qmoe.layers._lora import LoRA
-from qmoe.models._families import Json
-from qmoe.quantization._convert import CONVERTIBLE, converted, swap_modules
+from qmoe.models._family import Json
+from qmoe.quantization._convert import CONVERTIBLE, blank, converted, swap_modules
 
 FORMAT_VERSION = 1
 _SLOTS = ("_parameters", "_buffers", "_modules")
@@ -135,9 +134,7 @@ def _adopt_schemes(root: nn.Module, described: dict[str, Json]) -> None:
     modules = dict(root.named_modules(remove_duplicate=False))
     schemes = {name: Scheme.parse(layer["scheme"]) for name, layer in described.items()}
     floats = {n: s for n, s in schemes.items() if n and type(modules.get(n)) in CONVERTIBLE}
-    swap_modules(
-        root, converted(modules, floats, lambda w, s: QuantWeight.zeros(w.shape, s, w.device))
-    )
+    swap_modules(root, converted(modules, floats, blank))
 
     modules = dict(root.named_modules(remove_duplicate=False))
     for name, scheme in schemes.items():
@@ -153,7 +150,8 @@ def _adopt_schemes(root: nn.Module, described: dict[str, Json]) -> None:
         if weight.in_features != (k := described[name]["in_features"]):
             raise ValueError(f"{name}: expected {weight.in_features} input features, got {k}")
         if layer.scheme != scheme:
-            layer._set_weight(QuantWeight.zeros(weight.shape, scheme, weight.codes.device))
+            like = weight.codes.new_empty(()).expand(weight.shape)
+            layer._set_weight(blank(name.rpartition(".")[2], like, scheme))
         if isinstance(layer, QuantEmbedding) and weight.codes.is_meta:
             layer.dtype = getattr(torch, described[name]["dtype"])
 
@@ -191,7 +189,10 @@ def _place(
             or (owner.scheme is None and attribute != "weight")
             or (dtype, current.dtype) == (torch.int32, torch.uint8)
         )
-        floats = dtype.is_floating_point and current.is_floating_point()
+        # int4's offsets start as int8, and a user may have replaced them by fractions.
+        floats = dtype.is_floating_point and (
+            current.is_floating_point() or attribute == "antiquant_offset"
+        )
         if shape != current.shape and not free:
             raise ValueError(f"{name}: expected shape {list(current.shape)}, got {list(shape)}")
         if dtype != current.dtype and not (free or floats):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 FP8_MAX = 448.0
+FP4_MAX = 6.0
 HIFLOAT8_FINEST = 15.0  # the largest value that has all three mantissa bits
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)

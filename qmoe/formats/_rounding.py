@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qmoe.formats._minifloats import (
+    FP4_MAX,
     FP8_MAX,
     HIFLOAT8_FINEST,
     decode_e8m0,
@@ -26,12 +27,19 @@ def round_into(result: QuantWeight, weight: Tensor) -> None:
         for i, matrix in enumerate(weight):
             round_into(result.select(i), matrix)
         return
+    if result.row_scale is not None:
+        # Files store the reciprocal, and this number is the reciprocal of its own reciprocal.
+        peak = torch.stack(weight.aminmax()).float().abs().max().clamp(min=1e-30)
+        result.row_scale.copy_(1 / (FP4_MAX * FP8_MAX / peak))
     step = max(1, _CHUNK // weight.shape[1])
     if result.scheme.weights == "fp8":
         step = result.scheme.group_size or step  # its groups are squares, a row of them at a time
     for first in range(0, len(weight), step):
         rows = slice(first, first + step)
-        copy_into(result.select(rows), _round_rows(weight[rows].float(), result.scheme))
+        target, values = result.select(rows), weight[rows].float()
+        if target.row_scale is not None:
+            values = values / target.row_scale
+        copy_into(target, _round_rows(values, result.scheme))
 
 
 def _round_rows(rows: Tensor, scheme: Scheme) -> QuantWeight:
@@ -57,6 +65,9 @@ def _round_to_floats(groups: Tensor, peak: Tensor, scheme: Scheme) -> tuple[Tens
         # The peak lands in [4, 8), as the MX specification has it; what passes 6 saturates.
         scale = (peak.frexp().exponent + 124).masked_fill(peak == 0, 127).clamp(min=0).byte()
         return encode_e2m1(groups / decode_e8m0(scale)) - 8, scale  # pack_int4 adds the 8 again
+    if scheme.weights == "nvfp4":
+        scale = _storable((peak / FP4_MAX).clamp(max=FP8_MAX), scheme.scale_dtype)
+        return encode_e2m1(groups / scale) - 8, scale
     if scheme.weights == "hif8":
         scale = _storable(peak / HIFLOAT8_FINEST, scheme.scale_dtype)
         return encode_hifloat8(groups / scale, saturate=True), scale

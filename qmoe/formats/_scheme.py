@@ -20,6 +20,7 @@ _PRESET_WEIGHTS: dict[str, dict[str, Any]] = {
     "fp8": {"group_size": 128, "scale_dtype": torch.float32},
     "hif8": {"group_size": 0, "scale_dtype": torch.float32},
     "mxfp4": {"group_size": 32, "scale_dtype": torch.uint8},
+    "nvfp4": {"group_size": 16, "scale_dtype": torch.float8_e4m3fn},
 }
 
 
@@ -28,13 +29,16 @@ class Scheme:
     """How weights and activations are coded. ``Scheme.parse("w4a8")`` gives a preset.
 
     Attributes:
-        weights: ``"int8"``, ``"int4"``, ``"fp8"`` (E4M3), ``"hif8"`` (HiFloat8) or ``"mxfp4"``.
+        weights: ``"int8"``, ``"int4"``, ``"fp8"`` (E4M3), ``"hif8"`` (HiFloat8), ``"mxfp4"``
+            or ``"nvfp4"``.
         group_size: input channels that share a scale; 0 means one scale per output channel.
         offsets: whether each group has an offset too, ``W = (q + offset) * scale``.
-        scale_dtype: the type of scales and offsets. For mxfp4 it is uint8, `b` for
-            ``2 ** (b - 127)``.
+        scale_dtype: the type of scales, and of int8's offsets; int4's are int8. For mxfp4 it is
+            uint8, `b` for ``2 ** (b - 127)``, and for nvfp4 it is float8_e4m3fn.
         activations: ``"int8"``, quantized as they arrive, or ``"float"``.
         per_token: int8 activations get one scale per token instead of one per 32 channels.
+        static: int8 activations have a stored scale and offset, as some checkpoints give them.
+        ordered: groups are runs of the input channels in a stored order (GPTQ's ``g_idx``).
         name: the string that `parse` turns back into this scheme.
     """
 
@@ -44,15 +48,19 @@ class Scheme:
     scale_dtype: torch.dtype = torch.float32
     activations: str = "float"
     per_token: bool = False
+    static: bool = False
+    ordered: bool = False
     name: str = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        integers, microscaled = self.weights in _INTEGERS, self.weights == "mxfp4"
+        integers = self.weights in _INTEGERS
+        fixed = _PRESET_WEIGHTS[self.weights] if self.weights in ("mxfp4", "nvfp4") else None
         for option, allowed in (
             ("weights", list(_PRESET_WEIGHTS)),
             ("activations", ["int8", "float"] if integers else ["float"]),
             ("offsets", [False, True] if integers else [False]),
-            ("scale_dtype", [torch.uint8] if microscaled else list(_SCALE_DTYPES.values())),
+            ("ordered", [False, True] if integers else [False]),
+            ("scale_dtype", [fixed["scale_dtype"]] if fixed else list(_SCALE_DTYPES.values())),
         ):
             if getattr(self, option) not in allowed:
                 raise ValueError(
@@ -64,10 +72,15 @@ class Scheme:
             raise ValueError(
                 f"group_size: int8 activations need a multiple of {BLOCK}, got {self.group_size}"
             )
-        if microscaled and self.group_size != 32:
-            raise ValueError(f"group_size: expected 32 for mxfp4, got {self.group_size}")
-        if self.per_token and self.activations != "int8":
-            raise ValueError("per_token: applies to int8 activations only")
+        if fixed and self.group_size != (size := fixed["group_size"]):
+            raise ValueError(
+                f"group_size: expected {size} for {self.weights}, got {self.group_size}"
+            )
+        for option in ("per_token", "static"):
+            if getattr(self, option) and self.activations != "int8":
+                raise ValueError(f"{option}: applies to int8 activations only")
+        if self.per_token and self.static:
+            raise ValueError("per_token: expected False with a static scale")
         object.__setattr__(self, "name", self._spell())
 
     @staticmethod
@@ -83,7 +96,7 @@ class Scheme:
     @property
     def bits(self) -> int:
         """Bits in one weight's code."""
-        return 4 if self.weights in ("int4", "mxfp4") else 8
+        return 4 if self.weights in ("int4", "mxfp4", "nvfp4") else 8
 
     def __str__(self) -> str:
         return self.name
@@ -98,8 +111,8 @@ class Scheme:
             words.append("asym")
         if self.scale_dtype != preset["scale_dtype"]:
             words += [word for word, dtype in _SCALE_DTYPES.items() if dtype == self.scale_dtype]
-        if self.per_token:
-            words.append("token")
+        flags = {"token": self.per_token, "static": self.static, "ordered": self.ordered}
+        words += [word for word, is_set in flags.items() if is_set]
         return "-".join(words)
 
 
@@ -107,13 +120,15 @@ _OPTIONS: dict[str, tuple[str, Any]] = {
     "channel": ("group_size", 0),
     "asym": ("offsets", True),
     "token": ("per_token", True),
+    "static": ("static", True),
+    "ordered": ("ordered", True),
     **{word: ("scale_dtype", dtype) for word, dtype in _SCALE_DTYPES.items()},
 }
 
 
 def _parse(name: str) -> Scheme:
     unknown = ValueError(
-        f"unknown scheme {name!r}: expected w8a8, w4a8, w8a16, w4a16, fp8, hif8 or mxfp4, "
+        f"unknown scheme {name!r}: expected w8a8, w4a8, w8a16, w4a16, fp8, hif8, mxfp4 or nvfp4, "
         f"optionally followed by -g<size>, -{', -'.join(_OPTIONS)}"
     )
     preset, *words = name.lower().split("-")

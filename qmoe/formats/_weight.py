@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +19,9 @@ _CODE_DTYPES = {
     "fp8": torch.float8_e4m3fn,
     "hif8": torch.uint8,
     "mxfp4": torch.uint8,
+    "nvfp4": torch.uint8,
 }
+TENSORS = ("codes", "scale", "offset", "row_scale", "order", "input_scale", "input_offset")
 
 
 class QuantWeight(NamedTuple):
@@ -30,6 +33,11 @@ class QuantWeight(NamedTuple):
             int4 is two's complement.
         scale: ``[..., N, G]``, one for each group of input channels. The last may be short.
         offset: like `scale`, or None.
+        row_scale: for nvfp4, fp32 ``[..., N, 1]``, which multiplies `scale`.
+        order: for an ordered scheme, int32 ``[..., P, K]``: the input channel of each column of
+            `codes`. The rows are `P` equal parts, such as gate and up, each with its own.
+        input_scale, input_offset: for a static scheme, fp32 ``[..., P, 1]``. An input's code is
+            ``clamp(round(x / input_scale + input_offset))``.
     """
 
     codes: Tensor
@@ -37,20 +45,28 @@ class QuantWeight(NamedTuple):
     offset: Tensor | None
     scheme: Scheme
     in_features: int
+    row_scale: Tensor | None = None
+    order: Tensor | None = None
+    input_scale: Tensor | None = None
+    input_offset: Tensor | None = None
 
     @staticmethod
-    def zeros(shape: tuple[int, ...], scheme: str | Scheme, device: Device = None) -> QuantWeight:
+    def zeros(
+        shape: tuple[int, ...], scheme: str | Scheme, device: Device = None, *, parts: int = 1
+    ) -> QuantWeight:
         """A weight of the given ``[..., N, K]`` that is zero everywhere."""
         scheme = Scheme.parse(scheme)
-        *rows, k = shape
-        dtype, width, groups = layout(scheme, k)
-        codes = allocate((*rows, width), dtype, device, huge_pages=True)
-        codes.fill_(0x88 if scheme.weights == "int4" else 0)
-        scale = allocate((*rows, groups), scheme.scale_dtype, device, huge_pages=True)
-        scale.fill_(127 if scale.dtype == torch.uint8 else 1)
-        return QuantWeight(
-            codes, scale, torch.zeros_like(scale) if scheme.offsets else None, scheme, k
-        )
+        *stack, n, k = shape
+        tensors: dict[str, Any] = {"offset": None}
+        for name, (size, dtype) in tensor_specs(scheme, n, k, parts).items():
+            tensor = tensors[name] = allocate((*stack, *size), dtype, device, huge_pages=True)
+            if name == "order":
+                tensor.copy_(torch.arange(k, device=tensor.device))
+            elif name == "codes":
+                tensor.fill_(0x88 if scheme.weights == "int4" else 0)
+            else:
+                tensor.fill_(0 if "offset" in name else 127 if dtype == torch.uint8 else 1)
+        return QuantWeight(**tensors, scheme=scheme, in_features=k)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -63,12 +79,56 @@ class QuantWeight(NamedTuple):
 
     def select(self, index: int | slice | Tensor | tuple[int | slice, ...]) -> QuantWeight:
         """Index the leading dimensions: one expert, say, or some rows."""
-        offset = None if self.offset is None else self.offset[index]
-        return self._replace(codes=self.codes[index], scale=self.scale[index], offset=offset)
+        depth = len(index) if isinstance(index, tuple) else 1
+        if maps_input(self) and depth > self.codes.ndim - 2:
+            raise ValueError(f"index: expected whole matrices of a {self.scheme} weight")
+        return map_tensors(self, lambda tensor: tensor[index])
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """W as floats."""
-        return (shifted_codes(self) * per_channel(self, self.scale)).to(dtype)
+        w = shifted_codes(self) * channel_scales(self)
+        if self.order is not None:
+            parts = w.unflatten(-2, (self.order.shape[-2], -1))
+            places = self.order.argsort()[..., None, :].expand_as(parts)
+            w = parts.gather(-1, places).flatten(-3, -2)
+        return w.to(dtype)
+
+
+def tensors_of(weight: QuantWeight) -> dict[str, Tensor]:
+    return {name: t for name in TENSORS if (t := getattr(weight, name)) is not None}
+
+
+def map_tensors(weight: QuantWeight, change: Callable[[Tensor], Tensor]) -> QuantWeight:
+    changed: dict[str, Any] = {name: change(t) for name, t in tensors_of(weight).items()}
+    return weight._replace(**changed)
+
+
+def restacked(weight: QuantWeight, count: int) -> QuantWeight:
+    """The same rows as a stack of `count` matrices: gate and up apart, say, or together again."""
+    return map_tensors(weight, lambda tensor: tensor.reshape(count, -1, tensor.shape[-1]))
+
+
+def maps_input(weight: Tensor | QuantWeight) -> bool:
+    """Whether an input is reordered or rounded on its way to the codes."""
+    return isinstance(weight, QuantWeight) and (weight.scheme.ordered or weight.scheme.static)
+
+
+def tensor_specs(
+    scheme: Scheme, n: int, k: int, parts: int = 1
+) -> dict[str, tuple[tuple[int, int], torch.dtype]]:
+    """The shape and dtype of each tensor that an ``[n, k]`` weight has."""
+    dtype, width, groups = layout(scheme, k)
+    specs = {"codes": ((n, width), dtype), "scale": ((n, groups), scheme.scale_dtype)}
+    if scheme.offsets:
+        # Wider ones would make an int4 weight with small groups 8% larger than its file.
+        specs["offset"] = (n, groups), torch.int8 if scheme.bits == 4 else scheme.scale_dtype
+    if scheme.weights == "nvfp4":
+        specs["row_scale"] = (n, 1), torch.float32
+    if scheme.ordered:
+        specs["order"] = (parts, k), torch.int32
+    if scheme.static:
+        specs["input_scale"] = specs["input_offset"] = (parts, 1), torch.float32
+    return specs
 
 
 def layout(scheme: Scheme, k: int) -> tuple[torch.dtype, int, int]:
@@ -95,6 +155,11 @@ def per_channel(weight: QuantWeight, per_group: Tensor) -> Tensor:
     return spread[..., : weight.in_features]
 
 
+def channel_scales(weight: QuantWeight) -> Tensor:
+    scales = per_channel(weight, weight.scale)
+    return scales if weight.row_scale is None else scales * weight.row_scale
+
+
 def shifted_codes(weight: QuantWeight) -> Tensor:
     """``codes + offset`` as fp32 ``[..., N, K]``."""
     q = _decode(weight.codes, weight.scheme, weight.in_features)
@@ -106,7 +171,7 @@ def _decode(codes: Tensor, scheme: Scheme, k: int) -> Tensor:
         return _decode(codes.mT, scheme, out_features(codes, k)).mT
     if codes.dtype == torch.int32:
         codes = words_to_bytes(codes, signed=scheme.weights == "int4")
-    if scheme.weights == "mxfp4":
+    if scheme.weights in ("mxfp4", "nvfp4"):
         return decode_e2m1(unpack_int4(codes, k) + 8)
     if scheme.weights == "hif8":
         return decode_hifloat8(codes)
@@ -114,7 +179,6 @@ def _decode(codes: Tensor, scheme: Scheme, k: int) -> Tensor:
 
 
 def copy_into(target: QuantWeight, source: QuantWeight) -> None:
-    target.codes.copy_(source.codes)
-    target.scale.copy_(source.scale)
-    if target.offset is not None and source.offset is not None:
-        target.offset.copy_(source.offset)
+    """What `source` lacks, such as offsets, is left as it is."""
+    for name, tensor in tensors_of(source).items():
+        getattr(target, name).copy_(tensor)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from einops import rearrange
@@ -18,7 +18,15 @@ NO_CACHE_GRADIENT = "attention over a KV cache has no gradient: train with cache
 
 
 def rotary_attention(
-    q: Tensor, k: Tensor, v: Tensor, *, rope_theta: float = 10000.0, scale: float | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    rope_theta: float = 10000.0,
+    scale: float | None = None,
+    frequencies: Tensor | None = None,
+    window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """``softmax(scale * rope(q) @ rope(k).T) @ v``, where a token sees itself and earlier ones.
 
@@ -28,8 +36,11 @@ def rotary_attention(
         q: ``[B, S, heads, D]``, which is the shape of the result too.
         k, v: ``[B, S, kv_heads, D]``.
         scale: ``D ** -0.5`` by default.
+        frequencies: fp32 ``[D / 2]``, the angles per position, in place of `rope_theta`'s.
+        window: a token sees only this many, itself included.
+        sinks: ``[heads]``, a score that joins each head's softmax and has no value.
     """
-    return _op(q, k, v, rope_theta, scale)
+    return _op(q, k, v, rope_theta, scale, frequencies, window, sinks)
 
 
 def cached_rotary_attention(
@@ -43,6 +54,9 @@ def cached_rotary_attention(
     *,
     rope_theta: float = 10000.0,
     scale: float | None = None,
+    frequencies: Tensor | None = None,
+    window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """`rotary_attention` that appends to a cache, and attends to all it holds. It has no gradient.
 
@@ -52,11 +66,24 @@ def cached_rotary_attention(
         slots: where in the cache each sequence lives; by default sequence `b` is in slot `b`.
     """
     slots = list(range(len(starts)) if slots is None else slots)
-    rest = key_cache, value_cache, slots, list(starts), rope_theta, scale
-    if not (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)):
-        return _cached_op(q, k, v, *rest)
-    out = _cached_op(q.detach(), k.detach(), v.detach(), *rest)
-    return without_gradient(out, NO_CACHE_GRADIENT, q, k, v)
+    inputs = [q, k, v] if sinks is None else [q, k, v, sinks]
+    rest = key_cache, value_cache, slots, list(starts), rope_theta, scale, frequencies, window
+    if not (torch.is_grad_enabled() and any(t.requires_grad for t in inputs)):
+        return _cached_op(q, k, v, *rest, sinks)
+    sinks = None if sinks is None else sinks.detach()
+    out = _cached_op(q.detach(), k.detach(), v.detach(), *rest, sinks)
+    return without_gradient(out, NO_CACHE_GRADIENT, *inputs)
+
+
+class _Options(NamedTuple):
+    theta: float
+    scale: float | None
+    frequencies: Tensor | None
+    window: int | None
+    sinks: Tensor | None
+
+    def scale_for(self, q: Tensor) -> float:
+        return q.shape[-1] ** -0.5 if self.scale is None else self.scale
 
 
 @functools.lru_cache(maxsize=64)
@@ -64,11 +91,7 @@ def _frequencies(dim: int, theta: float) -> Tensor:
     return 1 / theta ** (torch.arange(0, dim, 2, dtype=torch.float32, device="cpu") / dim)
 
 
-def _scale(q: Tensor, scale: float | None) -> float:
-    return q.shape[-1] ** -0.5 if scale is None else scale
-
-
-def _outputs(q: Tensor, k: Tensor, v: Tensor, theta: float, scale: float | None) -> Tensor:
+def _outputs(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
     batch, length, heads, dim = shape = check_rank("q", q, "B", "S", "heads", "D")
     check_dtype("q", q.dtype, FLOATS)
     if heads == 0 or dim == 0 or dim % 2:
@@ -78,34 +101,47 @@ def _outputs(q: Tensor, k: Tensor, v: Tensor, theta: float, scale: float | None)
         raise ValueError(f"k: expected a number of heads that divides {heads}, got {kv_heads}")
     check("k", k, (batch, length, kv_heads, dim), FLOATS, device)
     check("v", v, (batch, length, kv_heads, dim), FLOATS, device)
-    if not theta > 0:
-        raise ValueError(f"rope_theta: expected a positive number, got {theta}")
+    o = _Options(*options)
+    if not o.theta > 0:
+        raise ValueError(f"rope_theta: expected a positive number, got {o.theta}")
+    if o.window is not None and o.window < 1:
+        raise ValueError(f"window: expected a positive int or None, got {o.window}")
+    check("frequencies", o.frequencies, (dim // 2,), (torch.float32,), device)
+    check("sinks", o.sinks, (heads,), FLOATS, device)
     return new_result(q, shape)
 
 
-def _rotate(x: Tensor, start: int, theta: float) -> Tensor:
+def _rotate(x: Tensor, start: int, o: _Options) -> Tensor:
     """``[..., S, heads, D]`` -> fp32 ``[..., heads, S, D]``, turned from position `start` on."""
     length, _, dim = x.shape[-3:]
     positions = torch.arange(start, start + length, device=x.device).float()
     # Uncached: under a gradient transform the result is a wrapper, which must not be kept.
-    angles = positions[:, None] * _frequencies.__wrapped__(dim, theta).to(x.device)
+    steps = _frequencies.__wrapped__(dim, o.theta) if o.frequencies is None else o.frequencies
+    angles = positions[:, None] * steps.to(x.device)
     cos, sin = angles.cos(), angles.sin()
     first, second = x.float().transpose(-3, -2).chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
-def _attend(q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+def _attend(q: Tensor, keys: Tensor, values: Tensor, o: _Options) -> Tensor:
     """The queries are the last of the keys' positions. All are ``[..., heads, S, D]``."""
-    length, total = q.shape[-2], keys.shape[-2]
-    q = rearrange(q, "... (kv g) s d -> ... kv g s d", kv=keys.shape[-3])
-    scores = q @ keys.float().unsqueeze(-3).mT * scale
-    future = scores.new_ones(length, total, dtype=torch.bool).triu(total - length + 1)
-    out = scores.masked_fill(future, -torch.inf).softmax(-1) @ values.float().unsqueeze(-3)
+    length, total, kv_heads = q.shape[-2], keys.shape[-2], keys.shape[-3]
+    q = rearrange(q, "... (kv g) s d -> ... kv g s d", kv=kv_heads)
+    scores = q @ keys.float().unsqueeze(-3).mT * o.scale_for(q)
+    seen = scores.new_ones(length, total, dtype=torch.bool).tril(total - length)
+    if o.window is not None:
+        seen = seen.triu(total - length - o.window + 1)
+    scores = scores.where(seen, -torch.inf)
+    if o.sinks is not None:
+        sinks = o.sinks.float().reshape(kv_heads, -1, 1, 1).expand(*scores.shape[:-1], 1)
+        scores = torch.cat([scores, sinks], -1)
+    out = scores.softmax(-1)[..., :total] @ values.float().unsqueeze(-3)
     return rearrange(out, "... kv g s d -> ... s (kv g) d")
 
 
-def _definition(q: Tensor, k: Tensor, v: Tensor, theta: float, scale: float | None) -> Tensor:
-    return _attend(_rotate(q, 0, theta), _rotate(k, 0, theta), v.transpose(1, 2), _scale(q, scale))
+def _definition(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
+    o = _Options(*options)
+    return _attend(_rotate(q, 0, o), _rotate(k, 0, o), v.transpose(1, 2), o)
 
 
 def _kernel(out: Tensor, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> None:
@@ -122,10 +158,9 @@ def _cached_outputs(
     values: Tensor,
     slots: Sequence[int],
     starts: Sequence[int],
-    theta: float,
-    scale: float | None,
+    *options: Any,
 ) -> Tensor:
-    out = _outputs(q, k, v, theta, scale)
+    out = _outputs(q, k, v, *options)
     batch, length, kv_heads, dim = k.shape
     count, _, capacity, _ = check_rank("key_cache", keys, "slots", "kv_heads", "capacity", "D")
     for name, cache in (("key_cache", keys), ("value_cache", values)):
@@ -150,28 +185,30 @@ def _cached_definition(
     values: Tensor,
     slots: Sequence[int],
     starts: Sequence[int],
-    theta: float,
-    scale: float | None,
+    *options: Any,
 ) -> Tensor:
-    out = torch.empty_like(q)
+    out, o = torch.empty_like(q), _Options(*options)
     for b, (slot, start) in enumerate(zip(slots, starts, strict=True)):
         end = start + q.shape[1]
-        keys[slot, :, start:end] = _rotate(k[b], start, theta)
+        keys[slot, :, start:end] = _rotate(k[b], start, o)
         values[slot, :, start:end] = v[b].transpose(0, 1)
         seen = keys[slot, :, :end], values[slot, :, :end]
-        out[b] = _attend(_rotate(q[b], start, theta), *seen, _scale(q, scale))
+        out[b] = _attend(_rotate(q[b], start, o), *seen, o)
     return out
 
 
 def _cached_kernel(out: Tensor, q: Tensor, *rest: Any) -> None:
-    k, v, keys, values, slots, starts, theta, scale = rest
-    frequencies = _frequencies(q.shape[-1], theta)
-    ops.attention(out, q, k, v, keys, values, frequencies, slots, starts, _scale(q, scale))
+    k, v, keys, values, slots, starts = rest[:6]
+    o = _Options(*rest[6:])
+    steps = _frequencies(q.shape[-1], o.theta) if o.frequencies is None else o.frequencies
+    tensors = q, k, v, keys, values, steps, o.sinks
+    ops.attention(out, *tensors, slots, starts, o.scale_for(q), o.window)
 
 
+_OPTIONS = "float rope_theta, float? scale, Tensor? frequencies, SymInt? window, Tensor? sinks"
 _op = define_op(
     "rotary_attention",
-    "Tensor q, Tensor k, Tensor v, float rope_theta, float? scale",
+    f"Tensor q, Tensor k, Tensor v, {_OPTIONS}",
     outputs=_outputs,
     definition=_definition,
     kernel=_kernel,
@@ -179,7 +216,7 @@ _op = define_op(
 _cached_op = define_op(
     "cached_rotary_attention",
     "Tensor q, Tensor k, Tensor v, Tensor(a!) key_cache, Tensor(b!) value_cache, "
-    "SymInt[] slots, SymInt[] starts, float rope_theta, float? scale",
+    f"SymInt[] slots, SymInt[] starts, {_OPTIONS}",
     outputs=_cached_outputs,
     definition=_cached_definition,
     kernel=_cached_kernel,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from qmoe.formats._memory import new_result
+from qmoe.formats._weight import maps_input
 from qmoe.functional._checks import (
     FLOATS,
     INDICES,
@@ -15,11 +16,11 @@ from qmoe.functional._checks import (
     check_rank,
     check_rows,
 )
-from qmoe.functional._grouped import grouped_linear
+from qmoe.functional._grouped import grouped_linear, linear_by_row
 from qmoe.functional._op import define_op
 from qmoe.functional._outer import grouped_outer
 from qmoe.functional._sort import sort_by_expert
-from qmoe.functional._swiglu import swiglu
+from qmoe.functional._swiglu import NO_CLAMP, SwiGLUClamp, check_form, swiglu
 from qmoe.functional._weights import (
     Weight,
     check_weight,
@@ -37,7 +38,15 @@ from qmoe.kernels.cpu import _matmuls as ops
 
 
 def experts(
-    x: Tensor, expert_ids: Tensor, expert_weights: Tensor, gate_up: Weight, down: Weight
+    x: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    gate_up: Weight,
+    down: Weight,
+    *,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    clamp: SwiGLUClamp | None = None,
 ) -> Tensor:
     """``y[t] = sum_j expert_weights[t, j] * down[e](swiglu(gate_up[e](x[t])))``, in one call.
 
@@ -50,50 +59,88 @@ def experts(
         expert_weights: ``[..., k]``.
         gate_up: ``[E, 2I, H]``, the gate's rows first.
         down: ``[E, H, I]``.
+        gate_up_bias, down_bias: ``[E, 2I]`` and ``[E, H]``.
+        clamp: as for `swiglu`.
     """
     check_width(x, gate_up)
-    first, inner = flatten(gate_up), in_features(down)
-    if check_rank("gate_up", first[0], "E", "2I", "H")[1] != 2 * inner:
+    check_form("first", clamp)
+    codes, inner = gate_up if isinstance(gate_up, Tensor) else gate_up.codes, in_features(down)
+    if check_rank("gate_up", codes, "E", "2I", "H")[1] != 2 * inner:
         raise ValueError(
             f"gate_up: expected shape [E, {2 * inner}, H] to match down, got {list(gate_up.shape)}"
         )
-    return _op(x, expert_ids, expert_weights, *first, *flatten(down))
+    if not (maps_input(gate_up) or maps_input(down)):
+        rest = *flatten(gate_up), *flatten(down), gate_up_bias, down_bias, *(clamp or NO_CLAMP)
+        return _op(x, expert_ids, expert_weights, *rest)
+
+    # The fused pass prepares each token once for all experts, and these need one each.
+    _check_picks(x, expert_ids, expert_weights)
+    if tuple(down.shape) != (wanted := (len(codes), x.shape[-1], inner)):
+        raise ValueError(f"down: expected shape {list(wanted)}, got {list(down.shape)}")
+    ids, rows = expert_ids.flatten(), x.reshape(-1, x.shape[-1])
+    both = linear_by_row(
+        rows.repeat_interleave(expert_ids.shape[-1], 0), gate_up, ids, gate_up_bias
+    )
+    answers = linear_by_row(swiglu(both, clamp=clamp), down, ids, down_bias)
+    return (
+        (answers.view(*expert_ids.shape, x.shape[-1]) * expert_weights[..., None])
+        .sum(-2)
+        .to(x.dtype)
+    )
 
 
-def _outputs(x: Tensor, ids: Tensor, mixing: Tensor, *weights: Any) -> Tensor:
-    *rows, hidden = check_rows("x", x)
-    device, picks = x.device, (*rows, ids.shape[-1] if ids.ndim else 1)
-    check("expert_ids", ids, picks, INDICES, device)
-    check("expert_weights", mixing, picks, FLOATS, device)
-    count, both, _ = check_rank("gate_up", weights[0], "E", "2I", "H")
-    check_weight("gate_up", weights[:4], (count, both // 2 * 2), hidden, device)
-    check_weight("down", weights[4:], (count, hidden), both // 2, device)
-    return new_result(x, (*rows, hidden))
+def _check_picks(x: Tensor, ids: Tensor, mixing: Tensor) -> None:
+    picks = (*check_rows("x", x)[:-1], ids.shape[-1] if ids.ndim else 1)
+    check("expert_ids", ids, picks, INDICES, x.device)
+    check("expert_weights", mixing, picks, FLOATS, x.device)
 
 
-def _definition(x: Tensor, ids: Tensor, mixing: Tensor, *weights: Any) -> Tensor:
+def _split(rest: Sequence[Any]) -> tuple[Any, Any, Any, SwiGLUClamp | None]:
+    """The two flat weights, their biases, and the clamp."""
+    clamp = SwiGLUClamp(*rest[10:])
+    return rest[:4], rest[4:8], rest[8:10], None if clamp == NO_CLAMP else clamp
+
+
+def _outputs(x: Tensor, ids: Tensor, mixing: Tensor, *rest: Any) -> Tensor:
+    _check_picks(x, ids, mixing)
+    hidden, device = x.shape[-1], x.device
+    count, both, _ = check_rank("gate_up", rest[0], "E", "2I", "H")
+    check_weight("gate_up", rest[:4], (count, both // 2 * 2), hidden, device)
+    check_weight("down", rest[4:8], (count, hidden), both // 2, device)
+    check("gate_up_bias", rest[8], (count, both), FLOATS, device)
+    check("down_bias", rest[9], (count, hidden), FLOATS, device)
+    return new_result(x, x.shape)
+
+
+def _definition(x: Tensor, ids: Tensor, mixing: Tensor, *rest: Any) -> Tensor:
     check_expert_ids(ids)
-    hidden, inner = x.shape[-1], weights[0].shape[1] // 2
-    gate_up, down = unstack(unflatten(weights[:4], hidden)), unstack(unflatten(weights[4:], inner))
+    first, second, biases, clamp = _split(rest)
+    hidden, inner = x.shape[-1], first[0].shape[1] // 2
+    stacks = unstack(unflatten(first, hidden)), unstack(unflatten(second, inner))
+
+    def through(which: int, e: int, rows: Tensor) -> Tensor:
+        y = project(rows, stacks[which][e])
+        return y if biases[which] is None else y + biases[which][e]
+
     tokens = x.reshape(-1, hidden).float()
     ids, mixing = (t.reshape(len(tokens), t.shape[-1]) for t in (ids, mixing))
     y = torch.zeros_like(tokens)
-    for e in map(int, ids[ids < len(down)].unique()):
+    for e in map(int, ids[ids < len(first[0])].unique()):
         token, pick = torch.where(ids == e)
-        answer = project(swiglu(project(tokens[token], gate_up[e])), down[e])
+        answer = through(1, e, swiglu(through(0, e, tokens[token]), clamp=clamp))
         y.index_add_(0, token, answer * mixing[token, pick, None].float())
     return y.reshape(x.shape)
 
 
-def _kernel(out: Tensor, x: Tensor, ids: Tensor, mixing: Tensor, *weights: Any) -> None:
-    ops.experts(out, x, ids, mixing, weights[:4], weights[4:])
+def _kernel(out: Tensor, x: Tensor, ids: Tensor, mixing: Tensor, *rest: Any) -> None:
+    ops.experts(out, x, ids, mixing, rest[:4], rest[4:8], rest[8:10], rest[10:])
 
 
 def _gradient(
-    grad: Tensor, wanted: Sequence[int], x: Tensor, ids: Tensor, mixing: Tensor, *weights: Any
+    grad: Tensor, wanted: Sequence[int], x: Tensor, ids: Tensor, mixing: Tensor, *rest: Any
 ) -> dict[int, Tensor]:
     """The pass again, step by step and then backwards, so that nothing of it had to be kept."""
-    first, second = weights[:4], weights[4:]
+    first, second, (first_bias, second_bias), clamp = _split(rest)
     count, hidden, inner = len(first[0]), x.shape[-1], first[0].shape[1] // 2
     tokens = x.reshape(-1, hidden)
     rows, ends, places = sort_by_expert(tokens, ids.reshape(len(tokens), ids.shape[-1]), count)
@@ -101,8 +148,8 @@ def _gradient(
     dy = grad.reshape(tokens.shape)[pick_of_row // max(ids.shape[-1], 1)]
     share = mixing.flatten()[pick_of_row, None].float()
 
-    both = grouped_linear(rows, unflatten(first, hidden), ends, out_dtype=torch.float32)
-    h, pull_back = torch.func.vjp(swiglu, both)[:2]
+    both = grouped_linear(rows, unflatten(first, hidden), ends, first_bias, out_dtype=torch.float32)
+    h, pull_back = torch.func.vjp(lambda both: swiglu(both, clamp=clamp), both)[:2]
     dh = window_product(dy, ends, second, inner, transposed=True)
     (dboth,) = pull_back(dh * share)
 
@@ -110,18 +157,26 @@ def _gradient(
     if 0 in wanted:
         found[0] = window_product(dboth, ends, first, hidden, transposed=True)[places].sum(1)
     if 2 in wanted:
-        found[2] = (dh * rounded_input(h, unflatten(second, inner))).sum(1)[places]
+        per_row = (dh * rounded_input(h, unflatten(second, inner))).sum(1)
+        if second_bias is not None:
+            per_row += grouped_linear(dy, second_bias[:, None], ends, out_dtype=torch.float32)[:, 0]
+        found[2] = per_row[places]
     if 3 in wanted and not first[3]:
         found[3] = grouped_outer(dboth, rows, ends, out_dtype=first[0].dtype)
     if 7 in wanted and not second[3]:
         found[7] = grouped_outer(dy, h * share, ends, out_dtype=second[0].dtype)
+    if 11 in wanted:
+        found[11] = grouped_outer(torch.ones_like(share), dboth, ends, out_dtype=torch.float32)
+    if 12 in wanted:
+        found[12] = grouped_outer(share, dy, ends, out_dtype=torch.float32)
     return found
 
 
 _op = define_op(
     "experts",
     "Tensor x, Tensor expert_ids, Tensor expert_weights, "
-    f"{weight_schema('gate_up')}, {weight_schema('down')}",
+    f"{weight_schema('gate_up')}, {weight_schema('down')}, "
+    "Tensor? gate_up_bias, Tensor? down_bias, float limit, float alpha, float up_bias",
     outputs=_outputs,
     definition=_definition,
     kernel=_kernel,

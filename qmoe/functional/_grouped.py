@@ -11,7 +11,13 @@ from torch.nn.functional import gelu, silu
 from qmoe.formats._memory import new_result
 from qmoe.formats._packing import unpack_int4
 from qmoe.formats._scheme import BLOCK, Scheme
-from qmoe.formats._weight import QuantWeight, out_features, packed_along_outputs
+from qmoe.formats._weight import (
+    QuantWeight,
+    maps_input,
+    out_features,
+    packed_along_outputs,
+    restacked,
+)
 from qmoe.functional._checks import (
     FLOATS,
     INDICES,
@@ -19,12 +25,15 @@ from qmoe.functional._checks import (
     check_choice,
     check_dtype,
     check_rank,
+    check_rows,
     group_slices,
 )
+from qmoe.functional._input_map import count_parts, map_input, without_map
 from qmoe.functional._linear import rounding_of
 from qmoe.functional._op import define_op
 from qmoe.functional._outer import add_grouped_outer_, divert_weight_gradient, grouped_outer
 from qmoe.functional._quantize import saturate_int8
+from qmoe.functional._sort import sort_by_expert
 from qmoe.functional._weights import (
     Weight,
     as_float,
@@ -83,6 +92,13 @@ def grouped_linear(
         check_width(x, weight)
     if round_weight and x_scale is not None:
         raise ValueError("round_weight: expected only with a float x")
+    if maps_input(weight):
+        if x_scale is not None or round_weight or main_grad is not None:
+            raise ValueError(
+                "weight: an ordered or static one takes no x_scale, round_weight or main_grad"
+            )
+        groups = _group_of_each_row(x, weight, group_list)
+        return linear_by_row(x, weight, groups, bias, activation, out_dtype or x.dtype)
     rounding = rounding_of(x, weight, round_weight)
     options = x_scale, in_features(weight), activation, out_dtype, rounding
     if main_grad is None:
@@ -95,6 +111,39 @@ def grouped_linear(
     return divert_weight_gradient(
         y, x, weight, group_list, lambda x, dy, ends: add_grouped_outer_(main_grad, dy, x, ends)
     )
+
+
+def linear_by_row(
+    x: Tensor,
+    weight: Weight,
+    groups: Tensor,
+    bias: Tensor | None,
+    activation: str | None = None,
+    out_dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """`grouped_linear` for rows in any order. A group beyond the last gives zeros."""
+    count, parts = weight.shape[0], 1
+    check("bias", bias, tuple(weight.shape[:2]), FLOATS, x.device)
+    if isinstance(weight, QuantWeight) and maps_input(weight):
+        # Each part of a matrix becomes a group, with a copy of the row that is mapped for it.
+        parts = count_parts(weight)
+        groups = groups.clamp(max=count)[:, None] * parts + torch.arange(parts, device=x.device)
+        count, groups = count * parts, groups.flatten()
+        x = map_input(x.repeat_interleave(parts, 0), weight, groups.clamp(0, count - 1))
+        weight = restacked(without_map(weight), count)
+        bias = None if bias is None else bias.reshape(count, -1)
+    rows, ends, places = sort_by_expert(x, groups[:, None], count)
+    y = grouped_linear(rows, weight, ends, bias, activation=activation, out_dtype=out_dtype)
+    return y[places.view(-1, parts)].flatten(1)
+
+
+def _group_of_each_row(x: Tensor, weight: Weight, group_list: Tensor) -> Tensor:
+    check_rows("x", x)
+    rows = check_rank("x", x, "M", "K")[0]
+    check("group_list", group_list, (weight.shape[0],), INDICES, x.device)
+    if not torch.compiler.is_compiling():
+        group_slices(group_list, rows)
+    return torch.searchsorted(group_list.long(), torch.arange(rows, device=x.device), right=True)
 
 
 class _Arguments(NamedTuple):

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from qmoe.formats._memory import new_result
-from qmoe.formats._weight import QuantWeight, out_features
+from qmoe.formats._weight import QuantWeight, maps_input, out_features
 from qmoe.functional._checks import FLOATS, check, check_dtype, check_rank, check_rows
+from qmoe.functional._input_map import count_parts, map_input, without_map
 from qmoe.functional._op import define_op
 from qmoe.functional._outer import grouped_outer
 from qmoe.functional._weights import (
@@ -44,7 +45,13 @@ def linear(
             matmul does. Slower and less exact; for comparing with that hardware.
     """
     check_width(x, weight)
-    return _op(x, bias, out_dtype, rounding_of(x, weight, round_weight), *flatten(weight))
+    rounding = rounding_of(x, weight, round_weight)
+    if isinstance(weight, QuantWeight) and maps_input(weight):
+        check_rows("x", x)
+        check_rank("weight", weight.codes, "N", "K")
+        count_parts(weight)
+        x, weight, out_dtype = map_input(x, weight), without_map(weight), out_dtype or x.dtype
+    return _op(x, bias, out_dtype, rounding, *flatten(weight))
 
 
 def rounding_of(x: Tensor, weight: Weight, round_weight: bool) -> torch.dtype:

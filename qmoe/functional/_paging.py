@@ -62,7 +62,7 @@ def _write_outputs(
     check("lengths", lengths, tokens[:1], INDICES, device)
 
 
-def _checked_lengths(lengths: Tensor, length: int) -> Tensor:
+def checked_lengths(lengths: Tensor, length: int) -> Tensor:
     if ((lengths < 0) | (lengths > length)).any():
         raise ValueError(f"lengths: expected values from 0 to {length}, got {lengths.tolist()}")
     return lengths
@@ -77,7 +77,7 @@ def _write(
 ) -> None:
     (count, size), length = caches[0].shape[:2], values[0].shape[1]
     lengths = (
-        torch.full_like(starts, length) if lengths is None else _checked_lengths(lengths, length)
+        torch.full_like(starts, length) if lengths is None else checked_lengths(lengths, length)
     )
     if ((starts < 0) | (starts > table.shape[1] * size - lengths)).any():
         raise ValueError(
@@ -104,7 +104,7 @@ def _reserve(
     table: Tensor, rows: Tensor, starts: Tensor, lengths: Tensor, length: int, size: int
 ) -> None:
     """Give these rows of the table, which is as wide as there are blocks, room for more tokens."""
-    count, needed = table.shape[1], (starts + _checked_lengths(lengths, length) + size - 1) // size
+    count, needed = table.shape[1], (starts + checked_lengths(lengths, length) + size - 1) // size
     held = (table[rows] != UNASSIGNED).sum(1)
     if not (missing := int((needed - held).clamp(min=0).sum())):
         return

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qmoe.formats._rounding import round_into
 from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import QuantWeight
+from qmoe.formats._weight import QuantWeight, restacked
 from qmoe.functional._checks import FLOATS
 from qmoe.functional._weights import flatten
 from qmoe.kernels import get_backend
@@ -23,6 +23,10 @@ def quantize_weight(weight: Tensor, scheme: str | Scheme) -> QuantWeight:
         raise ValueError(
             f"weight: expected floats of shape [..., N, K], got {weight.dtype} {list(weight.shape)}"
         )
+    if scheme.static or scheme.ordered:
+        raise ValueError(
+            f"scheme: {scheme} needs calibration data, so only a checkpoint can bring it"
+        )
     result = QuantWeight.zeros(weight.shape, scheme, weight.device)
     plain = type(weight.data) is Tensor and weight.is_cpu and not weight.is_neg()
     symmetric = scheme.weights in ("int8", "int4") and not scheme.offsets
@@ -33,3 +37,10 @@ def quantize_weight(weight: Tensor, scheme: str | Scheme) -> QuantWeight:
     if not weight.is_meta:
         round_into(result, weight)
     return result
+
+
+def quantize_gate_up(weight: Tensor, scheme: str | Scheme) -> QuantWeight:
+    """``[E, 2I, H]``. No square of fp8 may straddle gate and up, since files hold them apart."""
+    if Scheme.parse(scheme).weights != "fp8":
+        return quantize_weight(weight, scheme)
+    return restacked(quantize_weight(weight.unflatten(1, (2, -1)), scheme), len(weight))

@@ -1,52 +1,120 @@
 """Choosing each token's experts."""
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
-from qmoe.functional._checks import check_rank, check_rows
+from qmoe.functional._checks import FLOATS, check, check_choice, check_rank, check_rows
 from qmoe.functional._op import define_op
 from qmoe.functional._weights import check_weight, check_width, flatten, project
 from qmoe.kernels.cpu import _matmuls as ops
 
 
 def route(
-    x: Tensor, weight: Tensor, top_k: int, *, renormalize: bool = True
+    x: Tensor,
+    weight: Tensor,
+    top_k: int,
+    *,
+    renormalize: bool = True,
+    bias: Tensor | None = None,
+    scoring: str = "softmax",
+    correction_bias: Tensor | None = None,
+    num_groups: int = 1,
+    top_groups: int = 1,
+    scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    """The `top_k` largest entries of ``softmax(x @ weight.T)``, computed in fp32.
+    """The `top_k` largest entries of ``softmax(x @ weight.T + bias)``, computed in fp32.
 
     Args:
         x: ``[..., H]``.
         weight: ``[E, H]``.
         renormalize: scale the chosen weights to sum to 1, which equals a softmax over them alone.
+        scoring: "softmax", or DeepSeek-V3's "sigmoid", which the next three need.
+        correction_bias: ``[E]``, added to the scores to rank them, but not to the weights.
+        num_groups, top_groups: the experts are in equal groups, and only those of the `top_groups`
+            best can be chosen. A group counts by the sum of its two best.
+        scale: multiplies the weights.
 
     Returns:
-        int64 expert ids and fp32 weights, both ``[..., top_k]``: best first, and of equal logits
-        the lower id first.
+        int64 expert ids and fp32 weights, both ``[..., top_k]``: best first, and of equals the
+        lower id first.
     """
     check_width(x, weight)
-    mixing, ids = _op(x, weight, top_k, renormalize)
+    check_choice("scoring", scoring, ("softmax", "sigmoid"))
+    rule = top_k, renormalize, scoring == "sigmoid", num_groups, top_groups
+    mixing, ids = _op(x, weight, bias, correction_bias, scale, *rule)
     return ids, mixing
 
 
-def _outputs(x: Tensor, weight: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-    *rows, hidden = check_rows("x", x)
+class Rule(NamedTuple):
+    top_k: int
+    renormalize: bool
+    sigmoid: bool
+    groups: int
+    top_groups: int
+
+    def check(self, experts: int) -> None:
+        if self.groups < 1 or experts % self.groups or (self.groups > 1 and not self.sigmoid):
+            raise ValueError(
+                f"num_groups: expected 1, or with sigmoid scoring a divisor of {experts}, "
+                f"got {self.groups}"
+            )
+        if not 1 <= self.top_groups <= self.groups:
+            raise ValueError(f"top_groups: expected 1 to {self.groups}, got {self.top_groups}")
+        most = experts // self.groups * self.top_groups
+        if not 1 <= self.top_k <= most:
+            raise ValueError(
+                f"top_k: expected 1 to {most}, the number of experts to choose from, "
+                f"got {self.top_k}"
+            )
+
+
+def _outputs(
+    x: Tensor, weight: Tensor, bias: Tensor | None, correction: Tensor | None, _: float, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    (*rows, hidden), rule = check_rows("x", x), Rule(*rest)
     count = check_rank("weight", weight, "E", "H")[0]
     check_weight("weight", flatten(weight), (count,), hidden, x.device)
-    if not 1 <= top_k <= count:
-        raise ValueError(f"top_k: expected 1 to {count}, the number of experts, got {top_k}")
-    shape = (*rows, top_k)
+    check("bias", bias, (count,), FLOATS, x.device)
+    check("correction_bias", correction, (count,), FLOATS, x.device)
+    if correction is not None and not rule.sigmoid:
+        raise ValueError("correction_bias: expected only with sigmoid scoring")
+    rule.check(count)
+    shape = (*rows, rule.top_k)
     return x.new_empty(shape, dtype=torch.float32), x.new_empty(shape, dtype=torch.int64)
 
 
-def _definition(x: Tensor, weight: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-    logits, ids = project(x, weight).sort(dim=-1, descending=True, stable=True)
-    mixing = (logits[..., :top_k] if renormalize else logits).softmax(-1)
-    return mixing[..., :top_k], ids[..., :top_k]
+def _best(values: Tensor, count: int) -> Tensor:
+    return values.sort(dim=-1, descending=True, stable=True).indices[..., :count]
+
+
+def _definition(
+    x: Tensor, weight: Tensor, bias: Any, correction: Any, scale: float, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    rule = Rule(*rest)
+    logits = project(x, weight) if bias is None else project(x, weight) + bias
+    if not rule.sigmoid:
+        ids = _best(logits, rule.top_k)
+        if rule.renormalize:
+            return logits.gather(-1, ids).softmax(-1) * scale, ids
+        return logits.softmax(-1).gather(-1, ids) * scale, ids
+
+    scores = logits.sigmoid()
+    ranks = (scores if correction is None else scores + correction).unflatten(-1, (rule.groups, -1))
+    winners = _best(ranks.gather(-1, _best(ranks, 2)).sum(-1), rule.top_groups)
+    won = ranks.new_zeros(ranks.shape[:-1], dtype=torch.bool).scatter(-1, winners, True)
+    ids = _best(ranks.where(won[..., None], -torch.inf).flatten(-2), rule.top_k)
+    mixing = scores.gather(-1, ids)
+    if rule.renormalize:
+        mixing = mixing / (mixing.sum(-1, keepdim=True) + 1e-20)
+    return mixing * scale, ids
 
 
 _op = define_op(
     "route",
-    "Tensor x, Tensor weight, SymInt top_k, bool renormalize",
+    "Tensor x, Tensor weight, Tensor? bias, Tensor? correction_bias, float scale, SymInt top_k, "
+    "bool renormalize, bool sigmoid, SymInt num_groups, SymInt top_groups",
     returns="(Tensor, Tensor)",
     outputs=_outputs,
     definition=_definition,

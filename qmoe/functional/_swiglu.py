@@ -35,7 +35,7 @@ class SwiGLUClamp(NamedTuple):
     bias: float = 1.0
 
 
-_PLAIN = SwiGLUClamp(math.inf, 1.0, 0.0)
+NO_CLAMP = SwiGLUClamp(math.inf, 1.0, 0.0)
 
 
 def swiglu(x: Tensor, *, gate: str = "first", clamp: SwiGLUClamp | None = None) -> Tensor:
@@ -107,7 +107,7 @@ def quantize_fused(
 ) -> tuple[Tensor, Tensor]:
     """The op itself, which also knows a gate of "none" and Ascend's two other scalings."""
     detached = [t.detach() if isinstance(t, Tensor) else t for t in (x, *tensors)]
-    return _op(*detached, *[None] * (6 - len(tensors)), gate, scaling, bits, *(clamp or _PLAIN))
+    return _op(*detached, *[None] * (6 - len(tensors)), gate, scaling, bits, *(clamp or NO_CLAMP))
 
 
 def check_form(gate: str, clamp: SwiGLUClamp | None) -> None:
@@ -186,7 +186,7 @@ def _definition(*arguments: Any) -> tuple[Tensor, Tensor]:
     t = _dequantize(a, t, runs) if t.dtype == torch.int32 else t.to(torch.float32, copy=True)
     if a.gate != "none":
         clamp = SwiGLUClamp(a.limit, a.alpha, a.up_bias)
-        t = swiglu(t, gate=a.gate, clamp=None if clamp == _PLAIN else clamp)
+        t = swiglu(t, gate=a.gate, clamp=None if clamp == NO_CLAMP else clamp)
     for g, run in enumerate(runs):
         if a.smooth_scales is not None:
             (t[run].div_ if a.scaling == "static_divisor" else t[run].mul_)(a.smooth_scales[g])

@@ -6,9 +6,10 @@ from torch import Tensor
 from qmoe.formats._scheme import Scheme
 from qmoe.formats._weight import (
     QuantWeight,
+    channel_scales,
     layout,
+    maps_input,
     packed_along_outputs,
-    per_channel,
     shifted_codes,
 )
 from qmoe.functional._checks import FLOATS, check
@@ -23,9 +24,12 @@ def weight_schema(name: str) -> str:
 
 
 def flatten(weight: Weight) -> FlatWeight:
-    if isinstance(weight, QuantWeight):
-        return weight.codes, weight.scale, weight.offset, weight.scheme.name
-    return weight, None, None, ""
+    if not isinstance(weight, QuantWeight):
+        return weight, None, None, ""
+    if maps_input(weight):
+        raise ValueError(f"weight: {weight.scheme} serves linear layers and experts only")
+    third = weight.row_scale if weight.scheme.weights == "nvfp4" else weight.offset
+    return weight.codes, weight.scale, third, weight.scheme.name
 
 
 def in_features(weight: Weight) -> int:
@@ -42,8 +46,12 @@ def check_width(x: Tensor, weight: Weight) -> None:
 
 
 def unflatten(weight: FlatWeight, k: int) -> Weight:
-    codes, scale, offset, scheme = weight
-    return codes if scale is None else QuantWeight(codes, scale, offset, Scheme.parse(scheme), k)
+    codes, scale, third, name = weight
+    if scale is None:
+        return codes
+    if (scheme := Scheme.parse(name)).weights == "nvfp4":
+        return QuantWeight(codes, scale, None, scheme, k, row_scale=third)
+    return QuantWeight(codes, scale, third, scheme, k)
 
 
 def check_weight(
@@ -75,12 +83,16 @@ def check_weight(
         elif k % 8 == 0:
             dtype, shape = torch.int32, (*rows, k // 8)
     check(name, codes, shape, (dtype,), device)
-    scale_dtypes = (torch.uint8,) if coding.weights == "mxfp4" else FLOATS
+    scale_dtypes = FLOATS if coding.scale_dtype in FLOATS else (coding.scale_dtype,)
     check(f"{name} scale", scale, (*rows, groups), scale_dtypes, device)
-    if offset is not None:
+    if coding.weights == "nvfp4":
+        if offset is None:
+            raise ValueError(f"{name} row_scale: expected a tensor with nvfp4 codes")
+        check(f"{name} row_scale", offset, (*rows, 1), (torch.float32,), device)
+    elif offset is not None:
         if coding.weights not in ("int8", "int4"):
             raise ValueError(f"{name} offset: expected None with {coding.weights} codes")
-        check(f"{name} offset", offset, (*rows, groups), FLOATS, device)
+        check(f"{name} offset", offset, (*rows, groups), (*FLOATS, torch.int8), device)
 
 
 def as_stack(weight: FlatWeight, count: int = 1) -> FlatWeight:
@@ -104,7 +116,7 @@ def as_float(weight: Weight, rounding: torch.dtype = torch.float32) -> Tensor:
     q = shifted_codes(weight)
     if rounding == torch.float16:
         q = q.half().float()
-    return (q * per_channel(weight, weight.scale)).to(rounding).float()
+    return (q * channel_scales(weight)).to(rounding).float()
 
 
 def rounded_input(x: Tensor, weight: Weight) -> Tensor:

@@ -8,7 +8,8 @@ from qmoe.layers._embedding import QuantEmbedding
 from qmoe.layers._experts import GroupedExperts, QuantGroupedExperts
 from qmoe.layers._grouped_linear import QuantGroupedLinear
 from qmoe.layers._indexer_attention import QuantIndexerAttention
-from qmoe.layers._indexer_config import IndexerAttentionConfig
+from qmoe.layers._latent_attention import LatentAttention
+from qmoe.layers._latent_config import IndexerAttentionConfig, LatentAttentionConfig
 from qmoe.layers._linear import Linear, LinearWeightQuant
 from qmoe.layers._lora import LoRAExperts, LoRALinear
 from qmoe.layers._moe import MoEBlock, SwiGLUMLP, TopKRouter
@@ -22,6 +23,8 @@ __all__ = [
     "GroupedExperts",
     "IndexerAttentionConfig",
     "KVCache",
+    "LatentAttention",
+    "LatentAttentionConfig",
     "LayerCache",
     "Linear",
     "LinearWeightQuant",

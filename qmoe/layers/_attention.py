@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from typing import Any, Literal
+
 import torch
 from torch import Tensor, nn
 
 from qmoe import functional
 from qmoe.formats._memory import Device
 from qmoe.formats._scheme import Scheme
-from qmoe.functional._checks import check_positive, check_rank
+from qmoe.functional._checks import check_choice, check_positive, check_rank
 from qmoe.layers._cache import LayerCache
 from qmoe.layers._linear import copy_projections, make_linear
+from qmoe.layers._norm import RMSNorm
+from qmoe.layers._rope import Rope, YaRN
 
 
 class RotaryAttention(nn.Module):
@@ -20,6 +24,11 @@ class RotaryAttention(nn.Module):
         num_kv_heads: `num_heads` by default.
         head_dim: ``hidden_size // num_heads`` by default.
         scale: of the scores; ``head_dim ** -0.5`` by default.
+        bias: whether all four projections have one, or "qkv" for all but the output's.
+        window: a token sees only this many, itself included.
+        sinks: whether each head has a learned score that joins its softmax, as in gpt-oss.
+        qk_norm: an RMSNorm on queries and keys: over each "head" (Qwen3), or "all" heads (OLMoE).
+        clip_qkv: a bound on the size of queries, keys and values.
     """
 
     def __init__(
@@ -31,7 +40,13 @@ class RotaryAttention(nn.Module):
         *,
         rope_theta: float = 10000.0,
         scale: float | None = None,
-        bias: bool = False,
+        bias: bool | Literal["qkv"] = False,
+        yarn: YaRN | None = None,
+        window: int | None = None,
+        sinks: bool = False,
+        qk_norm: str | None = None,
+        norm_eps: float = 1e-6,
+        clip_qkv: float | None = None,
         scheme: str | Scheme | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -41,7 +56,11 @@ class RotaryAttention(nn.Module):
         self.num_heads = num_heads
         self.num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
         self.head_dim = hidden_size // num_heads if head_dim is None else head_dim
-        self.rope_theta, self.scale = rope_theta, scale
+        self.rope_theta, self.scale, self.yarn = rope_theta, scale, yarn
+        self.window, self.qk_norm, self.clip_qkv = window, qk_norm, clip_qkv
+        check_choice("bias", bias, (False, True, "qkv"))
+        check_choice("qk_norm", qk_norm, (None, "head", "all"))
+        check_positive(window=1 if window is None else window)
         check_positive(num_kv_heads=self.num_kv_heads, head_dim=self.head_dim)
         if num_heads % self.num_kv_heads:
             raise ValueError(f"num_kv_heads: expected a divisor of {num_heads}, got {num_kv_heads}")
@@ -49,10 +68,20 @@ class RotaryAttention(nn.Module):
             raise ValueError(f"head_dim: expected an even size, for RoPE, got {self.head_dim}")
 
         queries, keys = num_heads * self.head_dim, self.num_kv_heads * self.head_dim
-        self.q_proj = make_linear(hidden_size, queries, bias, scheme, device, dtype)
-        self.k_proj = make_linear(hidden_size, keys, bias, scheme, device, dtype)
-        self.v_proj = make_linear(hidden_size, keys, bias, scheme, device, dtype)
-        self.o_proj = make_linear(queries, hidden_size, bias, scheme, device, dtype)
+        self.q_proj = make_linear(hidden_size, queries, bool(bias), scheme, device, dtype)
+        self.k_proj = make_linear(hidden_size, keys, bool(bias), scheme, device, dtype)
+        self.v_proj = make_linear(hidden_size, keys, bool(bias), scheme, device, dtype)
+        self.o_proj = make_linear(
+            queries, hidden_size, bias not in (False, "qkv"), scheme, device, dtype
+        )
+        if qk_norm:
+            sizes = (queries, keys) if qk_norm == "all" else (self.head_dim, self.head_dim)
+            self.q_norm, self.k_norm = (
+                RMSNorm(n, norm_eps, device=device, dtype=dtype) for n in sizes
+            )
+        zeros = torch.zeros(num_heads, device=device, dtype=dtype)
+        self.register_parameter("sinks", nn.Parameter(zeros) if sinks else None)
+        self._rope = None if yarn is None else Rope(self.head_dim, rope_theta, yarn)
 
     @classmethod
     def from_float(
@@ -77,16 +106,12 @@ class RotaryAttention(nn.Module):
 
     def forward(self, x: Tensor, cache: LayerCache | None = None) -> Tensor:
         """``[B, S, H]`` -> ``[B, S, H]``. With a cache, `x` continues the sequences in it."""
-        batch, length, _ = check_rank("x", x, "B", "S", "H")
-        q = self.q_proj(x).view(batch, length, self.num_heads, self.head_dim)
-        k = self.k_proj(x).view(batch, length, self.num_kv_heads, self.head_dim)
-        v = self.v_proj(x).view(batch, length, self.num_kv_heads, self.head_dim)
+        length = check_rank("x", x, "B", "S", "H")[1]
+        (q, k, v), options = self._project(x), self._options(x.device)
         if cache is None:
-            y = functional.rotary_attention(q, k, v, rope_theta=self.rope_theta, scale=self.scale)
+            y = functional.rotary_attention(q, k, v, **options)
         elif isinstance(cache, LayerCache):
-            y = functional.cached_rotary_attention(
-                q, k, v, *cache._reserve(k), rope_theta=self.rope_theta, scale=self.scale
-            )
+            y = functional.cached_rotary_attention(q, k, v, *cache._reserve(k), **options)
             cache._advance(length)
         else:
             raise TypeError(
@@ -94,8 +119,29 @@ class RotaryAttention(nn.Module):
             )
         return self.o_proj(y.flatten(2))
 
+    def _project(self, x: Tensor) -> list[Tensor]:
+        """Queries, keys and values, each ``[B, S, heads, D]``."""
+        q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
+        if self.qk_norm == "all":
+            q, k = self.q_norm(q), self.k_norm(k)
+        q, k, v = (t.unflatten(-1, (-1, self.head_dim)) for t in (q, k, v))
+        if self.qk_norm == "head":
+            q, k = self.q_norm(q), self.k_norm(k)
+        bound = self.clip_qkv
+        return [t if bound is None else t.clamp(-bound, bound) for t in (q, k, v)]
+
+    def _options(self, device: torch.device) -> dict[str, Any]:
+        options = {"rope_theta": self.rope_theta, "window": self.window, "sinks": self.sinks}
+        if self._rope is None:
+            return options | {"scale": self.scale}
+        # Queries and keys would both grow by the amplitude.
+        scale = self.head_dim**-0.5 if self.scale is None else self.scale
+        frequencies = self._rope.frequencies.to(device)
+        return options | {"scale": scale * self._rope.amplitude**2, "frequencies": frequencies}
+
     def extra_repr(self) -> str:
         return (
             f"num_heads={self.num_heads}, num_kv_heads={self.num_kv_heads}, "
             f"head_dim={self.head_dim}, rope_theta={self.rope_theta}"
+            + ("" if self.window is None else f", window={self.window}")
         )

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import QuantWeight
+from qmoe.formats._weight import TENSORS, QuantWeight, map_tensors
+from qmoe.functional._checks import FLOATS
 
 
 def frozen(tensor: Tensor | None) -> nn.Parameter | None:
@@ -19,8 +20,7 @@ def frozen(tensor: Tensor | None) -> nn.Parameter | None:
 
 def as_parameters(weight: QuantWeight) -> QuantWeight:
     """A weight that every layer built around it will share."""
-    codes, scale = (nn.Parameter(t, requires_grad=False) for t in (weight.codes, weight.scale))
-    return weight._replace(codes=codes, scale=scale, offset=frozen(weight.offset))
+    return map_tensors(weight, lambda tensor: nn.Parameter(tensor, requires_grad=False))
 
 
 def copy_of(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -70,7 +70,12 @@ class ExactModule(nn.Module):
 class QuantModule(ExactModule):
     """A layer around one quantized weight, ``(weight + antiquant_offset) * antiquant_scale``."""
 
-    _exact: ClassVar[tuple[str, ...]] = ("weight", "antiquant_scale", "antiquant_offset")
+    _exact: ClassVar[tuple[str, ...]] = (
+        "weight",
+        "antiquant_scale",
+        "antiquant_offset",
+        *TENSORS[3:],
+    )
 
     weight: nn.Parameter
     antiquant_scale: nn.Parameter
@@ -78,8 +83,16 @@ class QuantModule(ExactModule):
 
     def _set_weight(self, weight: QuantWeight) -> None:
         self._scheme, self._width = weight.scheme, weight.in_features
-        for name, tensor in zip(QuantModule._exact, weight[:3], strict=True):
-            self.register_parameter(name, frozen(tensor))
+        for name, field in zip(QuantModule._exact, TENSORS, strict=True):
+            self.register_parameter(name, frozen(getattr(weight, field)))
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        own, given = self.antiquant_offset, state_dict.get(f"{prefix}antiquant_offset")
+        if own is not None and own.dtype == torch.int8 and getattr(given, "dtype", None) in FLOATS:
+            own.data = own.to(given.dtype)  # they may be fractions
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     @property
     def scheme(self) -> Scheme | None:
@@ -92,8 +105,9 @@ class QuantModule(ExactModule):
 
     def _stored_weight(self) -> QuantWeight:
         own: Any = self._parameters  # nn.Module's attribute lookup would cost 3 microseconds
-        scale, offset = own["antiquant_scale"], own["antiquant_offset"]
-        return QuantWeight(own["weight"], scale, offset, self._scheme, self._width)
+        first = own["weight"], own["antiquant_scale"], own["antiquant_offset"]
+        rest = own["row_scale"], own["order"], own["input_scale"], own["input_offset"]
+        return QuantWeight(*first, self._scheme, self._width, *rest)
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from qmoe import functional
 from qmoe.formats._memory import allocate
+from qmoe.functional._paging import checked_lengths
 from qmoe.layers._batch import Batch, Cache, outside_inference_mode
 
 _GRANULE = 256  # tokens; capacity is a multiple of this
+_Form = tuple[int, Sequence[int], torch.dtype]  # heads, the shape of one entry, and its dtype
 
 
 class LayerCache:
@@ -18,27 +22,57 @@ class LayerCache:
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
-        self._tensors: list[Tensor] = []  # keys and values, [batch, kv_heads, capacity, D]
+        self._tensors: list[Tensor] = []  # each [batch, heads, capacity, ...]
         self._lengths: list[int] = []
 
     def _reserve(self, k: Tensor) -> tuple[Tensor, Tensor, list[int], list[int]]:
         """Make room for keys ``[B, S, kv_heads, D]``; return keys, values, starts and slots."""
-        count, length, heads, dim = k.shape
+        rows, starts = self._admit(len(k))
+        form = k.shape[2], k.shape[3:], self._batch.dtype or k.dtype
+        self._make_room(max([0, *starts]) + k.shape[1], [form, form], k.device)
+        return self._tensors[0], self._tensors[1], starts, rows
+
+    def _admit(self, count: int) -> tuple[list[int], list[int]]:
         rows = self._batch.admit(count)
         if not self._lengths:
             self._lengths = [0] * (self._batch.size or 0)
-        starts = [self._lengths[row] for row in rows]
-        needed = max([0, *starts]) + length
-        if not self._tensors or needed > self._tensors[0].shape[2]:
-            # Growing by half keeps the copying linear, and untouched pages cost no memory.
-            capacity = (needed * 3 // 2 // _GRANULE + 1) * _GRANULE
-            self._grow(k, (len(self._lengths), heads, capacity, dim))
-        return self._tensors[0], self._tensors[1], starts, rows
+        return rows, [self._lengths[row] for row in rows]
 
-    def _grow(self, like: Tensor, shape: tuple[int, ...]) -> None:
+    # To latent attention these three make it a paged cache with one block for each sequence.
+    def _rows_and_starts(self, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        rows, starts = torch.tensor(self._admit(count), dtype=torch.int64, device=device)
+        return rows, starts
+
+    def _write(
+        self,
+        rows: Tensor,
+        starts: Tensor,
+        counts: Tensor,
+        floats: Sequence[Tensor],
+        exact: Sequence[Tensor],
+    ) -> tuple[list[Tensor], Tensor]:
+        values = [*floats, *exact]
+        dtypes = [self._batch.dtype or t.dtype for t in floats] + [t.dtype for t in exact]
+        forms = [(1, t.shape[2:], dtype) for t, dtype in zip(values, dtypes, strict=True)]
+        ends = starts + checked_lengths(counts, values[0].shape[1])
+        self._make_room(max([0, *ends.tolist()]), forms, rows.device)
+        stores, table = [t[:, 0] for t in self._tensors], rows[:, None]
+        functional.write_paged(stores, values, table, starts, counts)
+        return stores, table
+
+    def _commit(self, rows: Tensor, counts: Tensor) -> None:
+        for row, count in zip(rows.tolist(), counts.tolist(), strict=True):
+            self._lengths[row] += count
+
+    def _make_room(self, needed: int, forms: Sequence[_Form], device: torch.device) -> None:
+        if self._tensors and needed <= self._tensors[0].shape[2]:
+            return
+        # Growing by half keeps the copying linear, and untouched pages cost no memory.
+        batch, capacity = len(self._lengths), (needed * 3 // 2 // _GRANULE + 1) * _GRANULE
         with outside_inference_mode():
             larger = [
-                allocate(shape, self._batch.dtype or like.dtype, like.device) for _ in range(2)
+                allocate((batch, heads, capacity, *rest), dtype, device)
+                for heads, rest, dtype in forms
             ]
         for new, old in zip(larger, self._tensors, strict=False):
             for row, used in enumerate(self._lengths):

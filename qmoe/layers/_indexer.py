@@ -13,7 +13,7 @@ from qmoe.formats._memory import Device
 from qmoe.formats._minifloats import FP8_MAX, HIFLOAT8_FINEST, encode_hifloat8
 from qmoe.formats._scheme import Scheme
 from qmoe.functional._checks import check_choice
-from qmoe.layers._indexer_config import IndexerAttentionConfig
+from qmoe.layers._latent_config import IndexerAttentionConfig
 from qmoe.layers._linear import Linear, make_linear
 from qmoe.layers._rope import rotate
 

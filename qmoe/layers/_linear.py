@@ -129,7 +129,7 @@ class LinearWeightQuant(QuantModule):
 
     @property
     def quant_weight(self) -> QuantWeight:
-        codes, scale, offset, scheme, k = weight = self._stored_weight()
+        codes, scale, offset, scheme, k, *_ = weight = self._stored_weight()
         if codes.ndim != 2 or codes.shape[0] != self.out_features:
             raise ValueError(
                 f"weight: expected {self.out_features} rows, one per output, "

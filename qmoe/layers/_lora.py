@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from qmoe import functional
 from qmoe.functional._checks import FLOATS, INDICES, check, check_positive, check_rows
 from qmoe.functional._residual import add_scaled
+from qmoe.functional._weights import Weight
 from qmoe.layers._batch import outside_inference_mode
 from qmoe.layers._experts import GroupedExperts, QuantGroupedExperts
 from qmoe.layers._linear import LinearWeightQuant
@@ -93,15 +94,15 @@ class LoRAExperts(LoRA):
             t.reshape(math.prod(t.shape[:-1]), t.shape[-1]) for t in (x, expert_ids, expert_weights)
         )
         rows, ends, places = functional.sort_by_expert(tokens.float(), ids, self.num_experts)
-        both = self._project(rows, ends, self.base.gate_up_proj, self.gate_up_A, self.gate_up_B)
-        rows = self._project(
-            functional.swiglu(both), ends, self.base.down_proj, self.down_A, self.down_B
-        )
+        weights, biases = self.base._weights(), self.base._biases()
+        both = self._project(rows, ends, weights[0], biases[0], self.gate_up_A, self.gate_up_B)
+        rows = functional.swiglu(both, clamp=self.base.clamp)
+        rows = self._project(rows, ends, weights[1], biases[1], self.down_A, self.down_B)
         return functional.unsort_and_mix(rows, places, mixing).to(x.dtype).view(x.shape)
 
     def _project(
-        self, x: Tensor, ends: Tensor, base: nn.Module | Tensor, a: Tensor, b: Tensor
+        self, x: Tensor, ends: Tensor, weight: Weight, bias: Tensor | None, a: Tensor, b: Tensor
     ) -> Tensor:
-        y = functional.grouped_linear(x, base, ends) if isinstance(base, Tensor) else base(x, ends)
+        y = functional.grouped_linear(x, weight, ends, bias)
         update = functional.grouped_linear(functional.grouped_linear(x, a, ends), b, ends)
         return y.add(update, alpha=self.alpha / self.rank)

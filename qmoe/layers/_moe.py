@@ -4,18 +4,29 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import silu
 
 from qmoe import functional
 from qmoe.formats._memory import Device
 from qmoe.formats._scheme import Scheme
-from qmoe.functional._checks import check_positive, check_rank
-from qmoe.layers._base import copy_of
+from qmoe.functional._checks import check_choice, check_positive, check_rank
+from qmoe.functional._gate import gate
+from qmoe.functional._residual import add_scaled
+from qmoe.functional._route import Rule
+from qmoe.layers._base import ExactModule, copy_of, frozen
 from qmoe.layers._linear import copy_projections, make_linear
 
 
-class TopKRouter(nn.Module):
-    """Picks each token's `top_k` experts, as `functional.route` does. It stays in float."""
+class TopKRouter(ExactModule):
+    """Picks each token's `top_k` experts. It stays in float. The options are `functional.route`'s.
+
+    Attributes:
+        e_score_correction_bias: with sigmoid scoring, fp32 ``[E]``, which no cast narrows.
+    """
+
+    _exact = ("e_score_correction_bias",)
+
+    bias: nn.Parameter | None
+    e_score_correction_bias: nn.Parameter | None
 
     def __init__(
         self,
@@ -24,26 +35,39 @@ class TopKRouter(nn.Module):
         top_k: int,
         *,
         renormalize: bool = True,
+        bias: bool = False,
+        scoring: str = "softmax",
+        num_groups: int = 1,
+        top_groups: int = 1,
+        scale: float = 1.0,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         check_positive(hidden_size=hidden_size, num_experts=num_experts, top_k=top_k)
-        if top_k > num_experts:
-            raise ValueError(f"top_k: expected at most num_experts = {num_experts}, got {top_k}")
+        check_choice("scoring", scoring, ("softmax", "sigmoid"))
+        Rule(top_k, renormalize, scoring == "sigmoid", num_groups, top_groups).check(num_experts)
         self.hidden_size, self.num_experts = hidden_size, num_experts
-        self.top_k, self.renormalize = top_k, renormalize
+        self.top_k, self.renormalize, self.scoring = top_k, renormalize, scoring
+        self.num_groups, self.top_groups, self.scale = num_groups, top_groups, scale
         self.weight = nn.Parameter(
             torch.empty(num_experts, hidden_size, device=device, dtype=dtype)
         )
+        zeros = self.weight.new_zeros
+        self.register_parameter("bias", nn.Parameter(zeros(num_experts)) if bias else None)
+        correction = zeros(num_experts, dtype=torch.float32) if scoring == "sigmoid" else None
+        self.register_parameter("e_score_correction_bias", frozen(correction))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         nn.init.uniform_(self.weight, -(self.hidden_size**-0.5), self.hidden_size**-0.5)
+        for bias in (self.bias, self.e_score_correction_bias):
+            if bias is not None:
+                nn.init.zeros_(bias)
 
     @classmethod
     def from_float(cls, weight: Tensor, top_k: int, *, renormalize: bool = True) -> TopKRouter:
-        """A router with a copy of `weight`, ``[E, H]``."""
+        """A softmax router with a copy of `weight`, ``[E, H]``."""
         count, hidden = check_rank("weight", weight, "E", "H")
         layer = cls(hidden, count, top_k, renormalize=renormalize, device="meta")
         layer.weight = nn.Parameter(copy_of(weight))
@@ -51,12 +75,26 @@ class TopKRouter(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """``[..., H]`` -> expert ids and expert weights, both ``[..., top_k]``."""
-        return functional.route(x, self.weight, self.top_k, renormalize=self.renormalize)
+        return functional.route(
+            x,
+            self.weight,
+            self.top_k,
+            renormalize=self.renormalize,
+            bias=self.bias,
+            scoring=self.scoring,
+            correction_bias=self.e_score_correction_bias,
+            num_groups=self.num_groups,
+            top_groups=self.top_groups,
+            scale=self.scale,
+        )
 
     def extra_repr(self) -> str:
+        plain = {"scoring": "softmax", "num_groups": 1, "top_groups": 1, "scale": 1.0}
         return (
             f"hidden_size={self.hidden_size}, num_experts={self.num_experts}, "
             f"top_k={self.top_k}, renormalize={self.renormalize}"
+            + ("" if self.bias is None else ", bias=True")
+            + "".join(f", {k}={getattr(self, k)!r}" for k in plain if getattr(self, k) != plain[k])
         )
 
 
@@ -88,14 +126,22 @@ class SwiGLUMLP(nn.Module):
         return layer
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(silu(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(gate(self.up_proj(x), self.gate_proj(x), False))
 
 
 class MoEBlock(nn.Module):
-    """``experts(x, *router(x))``, plus ``shared_experts(x)`` if there are any."""
+    """``experts(x, *router(x))``, plus ``shared_experts(x)`` if there are any.
+
+    Args:
+        shared_expert_gate: ``[..., H]`` -> ``[..., 1]``, whose sigmoid weighs the shared experts.
+    """
 
     def __init__(
-        self, router: nn.Module, experts: nn.Module, shared_experts: nn.Module | None = None
+        self,
+        router: nn.Module,
+        experts: nn.Module,
+        shared_experts: nn.Module | None = None,
+        shared_expert_gate: nn.Module | None = None,
     ) -> None:
         super().__init__()
         # Ids beyond the experts mean "skip", so a larger router would lose tokens in silence.
@@ -105,9 +151,17 @@ class MoEBlock(nn.Module):
                 raise ValueError(
                     f"router: expected {size} = {wanted} like the experts, got {found}"
                 )
-        self.router, self.experts, self.shared_experts = router, experts, shared_experts
+        if shared_experts is None and shared_expert_gate is not None:
+            raise ValueError("shared_expert_gate: expected only together with shared_experts")
+        self.router, self.experts = router, experts
+        self.shared_experts, self.shared_expert_gate = shared_experts, shared_expert_gate
 
     def forward(self, x: Tensor) -> Tensor:
         """``[..., H]`` -> ``[..., H]``."""
         y = self.experts(x, *self.router(x))
-        return y if self.shared_experts is None else y + self.shared_experts(x)
+        if self.shared_experts is None:
+            return y
+        shared = self.shared_experts(x)
+        if self.shared_expert_gate is not None:
+            shared = gate(shared, self.shared_expert_gate(x), True)
+        return add_scaled(y, shared, 1.0)

@@ -49,7 +49,7 @@ class PagedLayerCache:
     ) -> tuple[list[Tensor], Tensor]:
         """Store tokens ``[B, S, ...]``; return the stores and the rows of the block table.
 
-        They count only after `_advance`. `floats` take the cache's dtype; `exact` keep theirs.
+        They count only after `_commit`. `floats` take the cache's dtype; `exact` keep theirs.
         """
         whole, values = self._whole, [*floats, *exact]
         assert whole._table is not None
@@ -71,13 +71,13 @@ class PagedLayerCache:
         functional.write_paged(self._tensors, values, table, starts, counts)
         return self._tensors, table
 
-    def _advance(self, rows: Tensor, counts: Tensor) -> None:
+    def _commit(self, rows: Tensor, counts: Tensor) -> None:
         assert self._lengths is not None
         self._lengths.index_add_(0, rows, counts.long())
 
 
 class PagedKVCache(Cache):
-    """A cache for a whole model of `QuantIndexerAttention`. Give ``cache[i]`` to layer `i`.
+    """A cache for a whole model of latent attention. Give ``cache[i]`` to layer `i`.
 
     Each layer has room for ``num_blocks * block_size`` tokens, which the sequences share. A call
     that would need more raises `CacheFullError` and changes nothing.

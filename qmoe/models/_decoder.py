@@ -1,82 +1,76 @@
 """An MoE transformer decoder, assembled from `qmoe.layers`."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor, nn
 
-from qmoe import functional
+from qmoe import functional, layers
 from qmoe.functional._checks import check_positive, check_rank
 from qmoe.functional._residual import add_scaled
 from qmoe.functional._weights import Weight
-from qmoe.layers import (
-    GroupedExperts,
-    KVCache,
-    LayerCache,
-    Linear,
-    MoEBlock,
-    QuantEmbedding,
-    RMSNorm,
-    RotaryAttention,
-    TopKRouter,
-)
+from qmoe.layers import KVCache, Linear, PagedKVCache, QuantEmbedding, RMSNorm
+from qmoe.layers._latent_attention import AnyLayerCache
+from qmoe.models._config import DecoderConfig
 from qmoe.models._replay import with_replay
 
+AnyCache = KVCache | PagedKVCache
 
-@dataclass(frozen=True, kw_only=True)
-class DecoderConfig:
-    """The shape of a `Decoder`.
 
-    Attributes:
-        intermediate_size: of one expert.
-        attention_scale: multiplies the attention scores; None means ``head_dim ** -0.5``.
-        embedding_scale: multiplies the embeddings.
-        residual_scale: multiplies what each block adds to the residual stream.
-        logits_divisor: divides the logits.
-        model_type: the family, by its name in transformers. It decides how the model is saved.
-    """
+def _attention(c: DecoderConfig, index: int) -> nn.Module:
+    if isinstance(c.latent_attention, layers.IndexerAttentionConfig):
+        return layers.QuantIndexerAttention(c.latent_attention, scheme=None)
+    if c.latent_attention:
+        return layers.LatentAttention(c.latent_attention)
+    return layers.RotaryAttention(
+        c.hidden_size,
+        c.num_heads,
+        c.num_kv_heads,
+        c.head_dim,
+        rope_theta=c.rope_theta,
+        yarn=c.yarn,
+        scale=c.attention_scale,
+        bias="qkv" if c.qkv_bias and not c.attention_bias else c.attention_bias,
+        window=c.windows[index] if c.windows else None,
+        sinks=c.sinks,
+        qk_norm=c.qk_norm,
+        norm_eps=c.norm_eps,
+        clip_qkv=c.clip_qkv,
+    )
 
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_layers: int
-    num_heads: int
-    num_experts: int
-    top_k: int
-    num_kv_heads: int | None = None
-    head_dim: int | None = None
-    rope_theta: float = 10000.0
-    norm_eps: float = 1e-6
-    attention_bias: bool = False
-    attention_scale: float | None = None
-    embedding_scale: float = 1.0
-    residual_scale: float = 1.0
-    logits_divisor: float = 1.0
-    tie_embeddings: bool = False
-    model_type: str = "granitemoe"
+
+def _feed_forward(c: DecoderConfig, index: int) -> nn.Module:
+    hidden = c.hidden_size
+    if index in c.dense_layers:
+        return layers.SwiGLUMLP(hidden, c.dense_size)
+    router = layers.TopKRouter(
+        hidden,
+        c.num_experts,
+        c.top_k,
+        renormalize=c.renormalize,
+        bias=c.router_bias,
+        scoring=c.scoring,
+        num_groups=c.num_groups,
+        top_groups=c.top_groups,
+        scale=c.routed_scale,
+    )
+    sizes = c.num_experts, hidden, c.intermediate_size
+    return layers.MoEBlock(
+        router,
+        layers.GroupedExperts(*sizes, bias=c.expert_bias, clamp=c.clamp),
+        layers.SwiGLUMLP(hidden, c.shared_size) if c.shared_size else None,
+        Linear(hidden, 1, bias=False) if c.shared_gate else None,
+    )
 
 
 class DecoderLayer(nn.Module):
-    def __init__(self, c: DecoderConfig) -> None:
+    def __init__(self, c: DecoderConfig, index: int) -> None:
         super().__init__()
         self.residual_scale = c.residual_scale
         self.input_layernorm = RMSNorm(c.hidden_size, c.norm_eps)
-        self.self_attn = RotaryAttention(
-            c.hidden_size,
-            c.num_heads,
-            c.num_kv_heads,
-            c.head_dim,
-            rope_theta=c.rope_theta,
-            scale=c.attention_scale,
-            bias=c.attention_bias,
-        )
+        self.self_attn = _attention(c, index)
         self.post_attention_layernorm = RMSNorm(c.hidden_size, c.norm_eps)
-        self.mlp = MoEBlock(
-            TopKRouter(c.hidden_size, c.num_experts, c.top_k),
-            GroupedExperts(c.num_experts, c.hidden_size, c.intermediate_size),
-        )
+        self.mlp = _feed_forward(c, index)
 
-    def forward(self, x: Tensor, cache: LayerCache | None = None) -> Tensor:
+    def forward(self, x: Tensor, cache: AnyLayerCache | None = None) -> Tensor:
         x = add_scaled(x, self.self_attn(self.input_layernorm(x), cache), self.residual_scale)
         return add_scaled(x, self.mlp(self.post_attention_layernorm(x)), self.residual_scale)
 
@@ -94,6 +88,10 @@ class Decoder(nn.Module):
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
         check_positive(vocab_size=config.vocab_size, num_layers=config.num_layers)
+        if len(config.windows) not in (0, config.num_layers):
+            raise ValueError(
+                f"windows: expected none, or one for each of {config.num_layers} layers"
+            )
         self.config = config
         self.stop_tokens: tuple[int, ...] = ()
         self._side_files: dict[str, bytes] = {}  # config and tokenizer, for `qmoe.save` to pass on
@@ -102,7 +100,7 @@ class Decoder(nn.Module):
         # nn.Embedding's own normal_() would import the compiler stack on the meta device.
         table = torch.empty(vocab, hidden).uniform_(-(hidden**-0.5), hidden**-0.5)
         self.embed_tokens = nn.Embedding.from_pretrained(table, freeze=False)
-        self.layers = nn.ModuleList(DecoderLayer(config) for _ in range(config.num_layers))
+        self.layers = nn.ModuleList(DecoderLayer(config, i) for i in range(config.num_layers))
         self.norm = RMSNorm(hidden, config.norm_eps)
         self.lm_head = None if config.tie_embeddings else Linear(hidden, vocab, bias=False)
 
@@ -112,24 +110,27 @@ class Decoder(nn.Module):
         return self.norm.weight.dtype
 
     def forward(
-        self, input_ids: Tensor, cache: KVCache | None = None, *, last_only: bool = False
+        self, input_ids: Tensor, cache: AnyCache | None = None, *, last_only: bool = False
     ) -> Tensor:
-        """``[B, S]`` -> logits ``[B, S, V]``, or ``[B, 1, V]`` with `last_only`."""
+        """``[B, S]`` -> logits ``[B, S, V]``, or ``[B, 1, V]`` with `last_only`.
+
+        Args:
+            cache: a `KVCache`. DeepSeek's attention can take a `PagedKVCache` instead.
+        """
         check_rank("input_ids", input_ids, "B", "S")
-        if cache is not None and not isinstance(cache, KVCache):
+        if cache is not None and not isinstance(cache, KVCache | PagedKVCache):
             raise TypeError(f"cache: expected a KVCache, got {type(cache).__name__}")
         if cache is None or torch.compiler.is_compiling():
             return self._logits(input_ids, cache, last_only)
         with cache.atomic():
             return self._logits(input_ids, cache, last_only)
 
-    def _logits(self, input_ids: Tensor, cache: KVCache | None, last_only: bool) -> Tensor:
+    def _logits(self, input_ids: Tensor, cache: AnyCache | None, last_only: bool) -> Tensor:
         x = self._embed(input_ids) * self.config.embedding_scale
-        x = (
-            self._run_layers(x, None)
-            if cache is None
-            else with_replay(self._run_layers, self.layers, x, cache)
-        )
+        if isinstance(cache, KVCache) and not self.config.latent_attention:
+            x = with_replay(self._run_layers, self.layers, x, cache)
+        else:
+            x = self._run_layers(x, cache)
         x = self.norm(x[:, -1:] if last_only else x)
         logits = functional.linear(x, self._table()) if self.lm_head is None else self.lm_head(x)
         return logits.div_(self.config.logits_divisor)
@@ -146,7 +147,7 @@ class Decoder(nn.Module):
             return embed(input_ids).to(self.dtype)
         return functional.embedding(input_ids, self._table(), dtype=self.dtype)
 
-    def _run_layers(self, x: Tensor, cache: KVCache | None) -> Tensor:
+    def _run_layers(self, x: Tensor, cache: AnyCache | None) -> Tensor:
         for i, layer in enumerate(self.layers):
             x = layer(x, None if cache is None else cache[i])
         return x

@@ -1,93 +1,61 @@
-"""How each family of checkpoints spells the decoder's config and its tensors."""
+"""The families of checkpoints that the decoder runs, each as a description."""
 
-from dataclasses import MISSING, dataclass, fields, replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import asdict, replace
 
-from qmoe.models._decoder import DecoderConfig
+from qmoe.layers import IndexerAttentionConfig, LatentAttentionConfig, SwiGLUClamp, YaRN
+from qmoe.models._config import DecoderConfig
+from qmoe.models._family import Family, Json, number
 
-Json = dict[str, Any]
-
-_COMMON_KEYS = {
-    "vocab_size": "vocab_size",
-    "hidden_size": "hidden_size",
-    "num_layers": "num_hidden_layers",
-    "num_heads": "num_attention_heads",
-    "num_kv_heads": "num_key_value_heads",
-    "head_dim": "head_dim",
-    "top_k": "num_experts_per_tok",
-    "norm_eps": "rms_norm_eps",
-    "attention_bias": "attention_bias",
-    "tie_embeddings": "tie_word_embeddings",
+_HEADS = {"num_kv_heads": "num_key_value_heads", "head_dim": "head_dim"}
+_BIAS = {"attention_bias": "attention_bias"}
+_EXPERTS = {
+    "intermediate_size": "intermediate_size",
+    "num_experts": "num_local_experts num_experts",
 }
+_GATE: dict[str, tuple[str, ...]] = {"mlp.router": ("mlp.gate",)}
+_SLIDING, _FULL = "sliding_attention", "full_attention"
 
 
-@dataclass(frozen=True)
-class Family:
-    """Attributes:
-    keys: `DecoderConfig` fields -> keys of config.json, beyond the common ones.
-    defaults: what transformers assumes for a missing key, where `DecoderConfig` differs.
-    renames: parts of the decoder's names -> their spellings on disk. The first is written.
-    """
+def _per_layer(json: Json, key: str, c: DecoderConfig, kinds: tuple[str, str]) -> list[bool] | None:
+    """Whether each layer is of the first kind, if config.json lists them."""
+    if (listed := json.get(key)) is None:
+        return None
+    if len(listed) != c.num_layers or not set(listed) <= set(kinds):
+        raise ValueError(f"{key} should be {c.num_layers} of {' or '.join(kinds)}")
+    return [kind == kinds[0] for kind in listed]
 
-    model_type: str
-    architecture: str
-    keys: dict[str, str]
-    defaults: Json
-    renames: dict[str, tuple[str, ...]]
 
-    def disk_names(self, name: str) -> list[str]:
-        """The names that a module or tensor of the decoder may have in a checkpoint."""
-        name = name if name.startswith("lm_head") else f"model.{name}"
-        for part, spellings in self.renames.items():
-            if part in name:
-                return [name.replace(part, spelling) for spelling in spellings]
-        return [name]
+def _windows(
+    json: Json, c: DecoderConfig, default: int, slides: Callable[[int], bool] | None = None
+) -> Json:
+    """With `slides`, a list of layer types outranks it. Without, all layers slide."""
+    size = number(json, "sliding_window", default=0 if "sliding_window" in json else default)
+    listed = slides and _per_layer(json, "layer_types", c, (_SLIDING, _FULL))
+    sliding = listed or [not slides or slides(i) for i in range(c.num_layers)]
+    return {"windows": tuple(size if s else None for s in sliding) if size and any(sliding) else ()}
 
-    def read_config(self, json: Json) -> DecoderConfig:
-        rope = json.get("rope_scaling") or json.get("rope_parameters") or {}
-        for key, found, supported in (
-            ("hidden_act", json.get("hidden_act", "silu"), "silu"),
-            ("rope_type", rope.get("rope_type", rope.get("type", "default")), "default"),
-        ):
-            if found != supported:
-                raise ValueError(
-                    f"config.json: {key} is {found!r}; only {supported!r} is supported"
-                )
-        json = json | {"rope_theta": rope.get("rope_theta", json.get("rope_theta"))}
-        keys = _COMMON_KEYS | self.keys | {"rope_theta": "rope_theta"}
-        values = self.defaults | {f: json[k] for f, k in keys.items() if json.get(k) is not None}
-        for field in fields(DecoderConfig):
-            if field.name not in values and field.default is MISSING:
-                raise ValueError(f"config.json: {keys[field.name]} is missing")
-            if not isinstance(value := values.get(field.name, 0), int | float):
-                raise ValueError(f"config.json: {keys[field.name]} is {value!r}, not a number")
-        return DecoderConfig(**values, model_type=self.model_type)
 
-    def write_config(self, config: DecoderConfig) -> Json:
-        if config.attention_scale is None:
-            head_dim = config.head_dim or config.hidden_size // config.num_heads
-            config = replace(config, attention_scale=head_dim**-0.5)
-        values = {key: getattr(config, field) for field, key in (_COMMON_KEYS | self.keys).items()}
-        return {key: value for key, value in values.items() if value is not None} | {
-            "model_type": self.model_type,
-            "architectures": [self.architecture],
-            "rope_theta": config.rope_theta,  # transformers 4 reads this one
-            "rope_parameters": {"rope_type": "default", "rope_theta": config.rope_theta},
-        }
+def _window(c: DecoderConfig) -> Json:
+    return {"sliding_window": max(filter(None, c.windows), default=None)}
+
+
+def _layer_types(c: DecoderConfig) -> Json:
+    windows = c.windows or [None] * c.num_layers
+    return _window(c) | {"layer_types": [_SLIDING if size else _FULL for size in windows]}
 
 
 _GRANITE_MOE = Family(
     model_type="granitemoe",
     architecture="GraniteMoeForCausalLM",
     keys={
-        "intermediate_size": "intermediate_size",
-        "num_experts": "num_local_experts",
+        **_HEADS | _BIAS | _EXPERTS,
         "attention_scale": "attention_multiplier",
         "embedding_scale": "embedding_multiplier",
         "residual_scale": "residual_multiplier",
         "logits_divisor": "logits_scaling",
     },
-    defaults={"attention_scale": 1.0},
+    values={"attention_scale": 1.0},
     renames={
         "mlp.router": ("block_sparse_moe.router.layer", "block_sparse_moe.router"),
         "mlp.experts.gate_up_proj": (
@@ -100,14 +68,176 @@ _GRANITE_MOE = Family(
         ),
         "mlp.experts": ("block_sparse_moe.experts",),
     },
+    fused=True,
 )
 
-_FAMILIES = {family.model_type: family for family in (_GRANITE_MOE,)}
+_MIXTRAL = Family(
+    model_type="mixtral",
+    architecture="MixtralForCausalLM",
+    keys=_HEADS | _EXPERTS,
+    values={"norm_eps": 1e-5, "rope_theta": 1e6},
+    read=lambda json, c: _windows(json, c, 0),
+    write=_window,
+    renames={
+        "mlp.router": ("block_sparse_moe.gate", "mlp.gate"),
+        "mlp.experts": ("block_sparse_moe.experts", "mlp.experts"),
+    },
+    projections=("w1", "w3", "w2"),
+)
+
+_QWEN = _HEADS | {
+    "intermediate_size": "moe_intermediate_size",
+    "dense_size": "intermediate_size",
+    "num_experts": "num_experts num_local_experts",
+    "renormalize": "norm_topk_prob",
+}
+
+
+def _read_qwen(json: Json, c: DecoderConfig, slides: Callable[[int], bool] | None = None) -> Json:
+    step, listed = number(json, "decoder_sparse_step", default=1), json.get("mlp_only_layers") or ()
+    dense = tuple(i for i in range(c.num_layers) if i in listed or (i + 1) % step)
+    windows = _windows(json, c, 4096, slides) if json.get("use_sliding_window") else {}
+    return {"dense_layers": dense} | windows
+
+
+def _write_qwen(c: DecoderConfig) -> Json:
+    dense = {"decoder_sparse_step": 1, "mlp_only_layers": list(c.dense_layers)}
+    return dense | _window(c) | {"use_sliding_window": bool(c.windows)}
+
+
+_QWEN2_MOE = Family(
+    model_type="qwen2_moe",
+    architecture="Qwen2MoeForCausalLM",
+    keys=_QWEN | {"qkv_bias": "qkv_bias", "shared_size": "shared_expert_intermediate_size"},
+    values={"renormalize": False, "qkv_bias": True, "shared_size": 5632, "shared_gate": True},
+    read=lambda json, c: _read_qwen(
+        json, c, lambda i: i % 2 == 0 and i < number(json, "max_window_layers", default=28)
+    ),
+    write=lambda c: _write_qwen(c) | _layer_types(c),
+    renames=_GATE | {"mlp.shared_experts": ("mlp.shared_expert",)},
+)
+
+_QWEN3_MOE = Family(
+    model_type="qwen3_moe",
+    architecture="Qwen3MoeForCausalLM",
+    keys=_QWEN | _BIAS,
+    values={"renormalize": False, "qk_norm": "head"},
+    read=_read_qwen,
+    write=_write_qwen,
+    renames=_GATE,
+)
+
+_OLMOE = Family(
+    model_type="olmoe",
+    architecture="OlmoeForCausalLM",
+    keys={
+        **_HEADS | _BIAS | _EXPERTS,
+        "num_experts": "num_experts num_local_experts",
+        "renormalize": "norm_topk_prob",
+        "clip_qkv": "clip_qkv",
+    },
+    values={"renormalize": False, "qk_norm": "all", "norm_eps": 1e-5},
+    renames=_GATE,
+)
+
+
+def _read_deepseek(json: Json, c: DecoderConfig, attention: type[LatentAttentionConfig]) -> Json:
+    first = number(json, "first_k_dense_replace", default=3)
+    dense = _per_layer(json, "mlp_layer_types", c, ("dense", "sparse"))
+    return {
+        "latent_attention": attention.from_dict(json),
+        "shared_size": number(json, "n_shared_experts", default=1) * c.intermediate_size,
+        "dense_layers": tuple(i for i in range(c.num_layers) if (dense[i] if dense else i < first)),
+    }
+
+
+def _write_deepseek(c: DecoderConfig) -> Json:
+    attention = asdict(c.latent_attention) if c.latent_attention else {}
+    return {key: value for key, value in attention.items() if key != "yarn"} | {
+        "num_key_value_heads": c.num_heads,
+        "n_shared_experts": c.shared_size // c.intermediate_size,
+        "first_k_dense_replace": len(c.dense_layers),
+        "mlp_layer_types": [
+            "dense" if i in c.dense_layers else "sparse" for i in range(c.num_layers)
+        ],
+    }
+
+
+_DEEPSEEK_V3 = Family(
+    model_type="deepseek_v3",
+    architecture="DeepseekV3ForCausalLM",
+    keys={
+        "intermediate_size": "moe_intermediate_size",
+        "dense_size": "intermediate_size",
+        "num_experts": "n_routed_experts num_local_experts",
+        "renormalize": "norm_topk_prob",
+        "num_groups": "n_group",
+        "top_groups": "topk_group",
+        "routed_scale": "routed_scaling_factor",
+    },
+    values={"scoring": "sigmoid", "num_groups": 8, "top_groups": 4, "routed_scale": 2.5},
+    required={"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1},
+    read=lambda json, c: _read_deepseek(json, c, LatentAttentionConfig),
+    write=_write_deepseek,
+    renames=_GATE,
+)
+
+_DEEPSEEK_V32 = replace(
+    _DEEPSEEK_V3,
+    model_type="deepseek_v32",
+    architecture="DeepseekV32ForCausalLM",
+    read=lambda json, c: _read_deepseek(json, c, IndexerAttentionConfig),
+)
+
+
+def _read_gpt_oss(json: Json, c: DecoderConfig) -> Json:
+    limit = number(json, "swiglu_limit", float, 7.0)
+    clamp = SwiGLUClamp(limit, number(json, "swiglu_alpha", float, 1.702))
+    return {"clamp": clamp} | _windows(json, c, 128, lambda i: i % 2 == 0)
+
+
+def _write_gpt_oss(c: DecoderConfig) -> Json:
+    limit, alpha, _ = c.clamp or SwiGLUClamp()
+    return {"swiglu_limit": limit, "swiglu_alpha": alpha} | _layer_types(c)
+
+
+_GPT_OSS = Family(
+    model_type="gpt_oss",
+    architecture="GptOssForCausalLM",
+    keys=_HEADS | _BIAS | _EXPERTS,
+    values={
+        **dict.fromkeys(("attention_bias", "router_bias", "expert_bias", "sinks"), True),
+        "head_dim": 64,
+        "norm_eps": 1e-5,
+        "rope_theta": 150000.0,
+        "yarn": YaRN(factor=32.0, original_max_position_embeddings=4096, truncate=False),
+    },
+    read=_read_gpt_oss,
+    write=_write_gpt_oss,
+    fused=True,
+    transposed=True,
+    interleaved=True,
+)
+
+FAMILIES = {
+    family.model_type: family
+    for family in (
+        _GRANITE_MOE,
+        _MIXTRAL,
+        _QWEN2_MOE,
+        _QWEN3_MOE,
+        _OLMOE,
+        _DEEPSEEK_V3,
+        _DEEPSEEK_V32,
+        _GPT_OSS,
+    )
+}
 
 
 def family_of(model_type: object) -> Family:
-    if not isinstance(model_type, str) or model_type not in _FAMILIES:
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise ValueError(
-            f"model_type {model_type!r} is not supported; qmoe loads {', '.join(_FAMILIES)}"
+            f"model_type {model_type!r} is not supported; qmoe loads {', '.join(FAMILIES)}. "
+            "Other families can be quantized inside transformers, with qmoe.hf"
         )
-    return _FAMILIES[model_type]
+    return FAMILIES[model_type]

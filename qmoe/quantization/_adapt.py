@@ -8,15 +8,16 @@ from torch import nn
 
 from qmoe.layers import (
     GroupedExperts,
+    LatentAttention,
     Linear,
     LinearWeightQuant,
     LoRAExperts,
     LoRALinear,
     MoEBlock,
     QuantGroupedExperts,
-    QuantIndexerAttention,
 )
 from qmoe.layers._base import uncompiled
+from qmoe.layers._indexer import LightningIndexer
 from qmoe.layers._lora import LoRA
 from qmoe.quantization._convert import swap_modules
 
@@ -80,8 +81,10 @@ def adaptable(module: nn.Module) -> dict[str, nn.Module]:
     """The layers inside `module` that have no adapter, and whose output one could change."""
     unfit: set[nn.Module] = {adapter.base for adapter in adapters_of(module).values()}
     for layer in module.modules():
-        if isinstance(layer, QuantIndexerAttention):
-            unfit |= {layer.kv_b_proj, *layer.indexer.modules()}
+        if isinstance(layer, LatentAttention):
+            unfit.add(layer.kv_b_proj)
+        elif isinstance(layer, LightningIndexer):
+            unfit |= set(layer.modules())
         elif isinstance(layer, nn.TransformerEncoderLayer):
             unfit |= set(layer.modules())  # torch reads these weights directly
     return {

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from qmoe.formats._scheme import Scheme
 from qmoe.formats._weight import QuantWeight
-from qmoe.functional._round import quantize_weight
+from qmoe.functional._round import quantize_gate_up, quantize_weight
 from qmoe.layers import (
     GroupedExperts,
     Linear,
@@ -18,10 +18,11 @@ from qmoe.layers import (
     QuantEmbedding,
     QuantGroupedExperts,
     QuantIndexerAttention,
+    SwiGLUQuant,
     TopKRouter,
 )
-from qmoe.layers._base import ExactModule, as_parameters
-from qmoe.layers._experts import Experts
+from qmoe.layers._base import QuantModule, as_parameters
+from qmoe.layers._experts import PROJECTIONS, Experts
 from qmoe.layers._lora import LoRA
 from qmoe.quantization._report import QuantizeReport, parameter_bytes
 
@@ -57,12 +58,12 @@ def quantize(
         )
 
     before = parameter_bytes(module)
-    swap_modules(module, converted(modules, schemes, quantize_weight))
+    swap_modules(module, converted(modules, schemes, rounded))
     skipped = {
         name: reasons.get(name, f"no quantized form of {type(child).__name__}")
         for name, child in modules.items()
         if name not in schemes
-        and not isinstance(child, ExactModule | LoRA)
+        and not isinstance(child, QuantModule | SwiGLUQuant | LoRA)
         and any(p.ndim > 1 for p in child.parameters(recurse=False))
     }
     return QuantizeReport(
@@ -87,30 +88,42 @@ def quantized_layer(layer: nn.Module, *weights: QuantWeight) -> nn.Module:
     elif isinstance(layer, nn.Embedding):
         result = QuantEmbedding._around(weights[0], layer.weight.dtype)
     else:
-        result = QuantGroupedExperts._around(*weights)
+        assert isinstance(layer, Experts)
+        result = QuantGroupedExperts._around(weights[0], weights[1], layer._biases(), layer.clamp)
     return result.train(layer.training)
 
 
 def matrices(layer: nn.Module) -> tuple[str, ...]:
     """The names of the weights that a convertible layer would have quantized."""
-    return ("gate_up_proj", "down_proj") if isinstance(layer, Experts) else ("weight",)
+    return PROJECTIONS if isinstance(layer, Experts) else ("weight",)
+
+
+def rounded(matrix: str, weight: Tensor, scheme: Scheme) -> QuantWeight:
+    """Quantize the weight that has this name in its layer."""
+    return (quantize_gate_up if matrix == PROJECTIONS[0] else quantize_weight)(weight, scheme)
+
+
+def blank(matrix: str, weight: Tensor, scheme: Scheme) -> QuantWeight:
+    """As `rounded`, for a weight whose values will come from elsewhere."""
+    parts = 2 if matrix == PROJECTIONS[0] else 1
+    return QuantWeight.zeros(weight.shape, scheme, weight.device, parts=parts)
 
 
 def converted(
     modules: dict[str, nn.Module],
     schemes: dict[str, Scheme],
-    encode: Callable[[Tensor, Scheme], QuantWeight],
+    encode: Callable[[str, Tensor, Scheme], QuantWeight],
 ) -> dict[str, nn.Module]:
     """Quantized layers for the names in `schemes`. Shared modules and weights stay shared."""
 
     @functools.cache
-    def weight_for(weight: Tensor, scheme: Scheme) -> QuantWeight:
-        return as_parameters(encode(weight, scheme))
+    def weight_for(matrix: str, weight: Tensor, scheme: Scheme) -> QuantWeight:
+        return as_parameters(encode(matrix, weight, scheme))
 
     @functools.cache
     def layer_for(layer: nn.Module, scheme: Scheme) -> nn.Module:
         return quantized_layer(
-            layer, *(weight_for(getattr(layer, m), scheme) for m in matrices(layer))
+            layer, *(weight_for(m, getattr(layer, m), scheme) for m in matrices(layer))
         )
 
     layers = {}
@@ -139,6 +152,8 @@ def _reasons_to_leave(modules: dict[str, nn.Module], skip: list[str]) -> dict[st
             leave(child, "a router")
         elif isinstance(child, MoEBlock):
             leave(child.router, "a router")
+            if child.shared_expert_gate is not None:
+                leave(child.shared_expert_gate, "a router")
         elif isinstance(child, QuantIndexerAttention):
             leave(child.indexer.weights_proj, "it weighs the indexer's heads")
         elif isinstance(child, nn.TransformerEncoderLayer):

@@ -3,6 +3,8 @@
 Shapes, dtypes and devices have been checked by `qmoe.functional`; nothing here is safe without it.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from qmoe.formats._weight import out_features, packed_along_outputs
 from qmoe.kernels.cpu._call import DTYPES, Call
 
 # A weight as ops take it: codes or floats, scale, offset, and the scheme's name or "" for floats.
+# nvfp4 has no offset, and its row scale takes that place.
 FlatWeight = tuple[Tensor, Tensor | None, Tensor | None, str]
 
 ACTIVATIONS = (None, "relu", "gelu_tanh", "gelu", "fast_gelu", "silu")
@@ -38,10 +41,13 @@ def _add_weight(
     codes, scale, offset, name = weight
     n, group, dtype = out_features(codes, k), k, codes.dtype
     coding: torch.dtype | str = dtype
+    row_scale = None
     if name:
         scheme = Scheme.parse(name)
         group = min(scheme.group_size or k, k)
-        coding = "fp4" if scheme.weights == "mxfp4" else scheme.weights
+        coding = "fp4" if scheme.weights in ("mxfp4", "nvfp4") else scheme.weights
+        if scheme.weights == "nvfp4":
+            offset, row_scale = None, offset
         if dtype == torch.int32 and coding == "int4":
             coding = "int4_signed"
         if activations is None and scheme.activations == "int8":
@@ -57,6 +63,7 @@ def _add_weight(
     call.arrays([t.mT if turned and t is not None else t for t in (scale, offset)], "e8m0")
     sizes = (n, k, group, 1) if not turned else (k, n, 1, group) if name else (k, n, n, 1)
     call.fields += (*sizes, activations, DTYPES[rounding])
+    call.arrays([row_scale])
     return turned
 
 
@@ -100,23 +107,36 @@ def outer(out: Tensor, a: Tensor, b: Tensor, ends: Tensor | None, accumulate: bo
 
 
 def experts(
-    out: Tensor, x: Tensor, ids: Tensor, mixing: Tensor, gate_up: FlatWeight, down: FlatWeight
+    out: Tensor,
+    x: Tensor,
+    ids: Tensor,
+    mixing: Tensor,
+    gate_up: FlatWeight,
+    down: FlatWeight,
+    biases: Sequence[Tensor | None],
+    clamp: Sequence[float],
 ) -> None:
     hidden = x.shape[-1]
     count, both, _ = gate_up[0].shape
-    call = Call(out, x, ids, mixing)
+    call = Call(out, x, ids, mixing, *biases)
     _add_weight(call, gate_up, hidden)
     _add_weight(call, down, both // 2)
-    call.run("qmoe_experts", x.numel() // hidden, ids.shape[-1], count)
+    call.run("qmoe_experts", x.numel() // hidden, ids.shape[-1], count, reals=clamp)
 
 
 def route(
-    out: tuple[Tensor, Tensor], x: Tensor, weight: Tensor, top_k: int, renormalize: bool
+    out: tuple[Tensor, Tensor],
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    correction: Tensor | None,
+    scale: float,
+    *rule: int,
 ) -> None:
     hidden = x.shape[-1]
-    call = Call(*out, x, outputs=2)
+    call = Call(*out, x, bias, correction, outputs=2)
     _add_weight(call, (weight, None, None, ""), hidden)
-    call.run("qmoe_route", x.numel() // hidden, top_k, renormalize)
+    call.run("qmoe_route", x.numel() // hidden, *rule, reals=[scale])
 
 
 def embedding(out: Tensor, ids: Tensor, weight: FlatWeight) -> None:

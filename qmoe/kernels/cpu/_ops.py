@@ -55,6 +55,11 @@ def add_scaled(out: Tensor, x: Tensor, y: Tensor, alpha: float) -> None:
     Call(out, x, y).run("qmoe_add_scaled", x.numel(), reals=[alpha])
 
 
+def gate(out: Tensor, x: Tensor, by: Tensor, per_row: bool) -> None:
+    width = x.shape[-1]
+    Call(out, x, by).run("qmoe_gate", x.numel() // width, width, per_row)
+
+
 def attention(
     out: Tensor,
     q: Tensor,
@@ -63,20 +68,22 @@ def attention(
     keys: Tensor,
     values: Tensor,
     frequencies: Tensor,
+    sinks: Tensor | None,
     slots: Sequence[int],
     starts: Sequence[int],
     scale: float,
+    window: int | None,
 ) -> None:
     batch, length, heads, dim = q.shape
     count, kv_heads, capacity, _ = keys.shape
-    call = Call(out, q, k, v, keys, values, frequencies)
+    call = Call(out, q, k, v, keys, values, frequencies, sinks)
     lists = [array("q", slots), array("q", starts)]  # a tenth of the cost of two tensors
     if tape := recording.get():
         tape.give((keys, values, frequencies))
         lists[1] = tape.share_starts(lists[1])
     for indices in lists:
         call.fields += (indices.buffer_info()[0], DTYPES[torch.int64])
-    sizes = batch, length, heads, kv_heads, dim, count, capacity
+    sizes = batch, length, heads, kv_heads, dim, count, capacity, window or 0
     call.run("qmoe_attention", *sizes, reals=[scale], keep=lists)
 
 

@@ -50,7 +50,8 @@ struct Weight {
   Array offset;  // like scale
   Index n, k, group, row_group;
   Activations activations;
-  DType rounding;  // a 16-bit type rounds W to it as Ascend does; f32 leaves W alone
+  DType rounding;     // a 16-bit type rounds W to it as Ascend does; f32 leaves W alone
+  Array row_scale{};  // [stack, n], multiplies each row's scales
 };
 
 enum class Activation : Index { none, relu, gelu_tanh, gelu, fast_gelu, silu };
@@ -76,18 +77,27 @@ struct OuterArgs {
   Index accumulate;  // add to what out holds
 };
 
+// Of the clamped SwiGLU. The plain one has infinity, 1 and 0.
+struct Clamp {
+  double limit, alpha, up_bias;
+};
+
 struct ExpertsArgs {
-  Array out, x;       // [tokens, hidden]
-  Array ids, mixing;  // [tokens, top_k]
+  Array out, x;                   // [tokens, hidden]
+  Array ids, mixing;              // [tokens, top_k]
+  Array gate_up_bias, down_bias;  // [experts, n]
   Weight gate_up, down;
   Index tokens, top_k, experts;
+  Clamp clamp;
 };
 
 struct RouteArgs {
-  Array mixing, ids;  // [tokens, top_k], f32 and int64
-  Array x;            // [tokens, hidden]
+  Array mixing, ids;       // [tokens, top_k], f32 and int64
+  Array x;                 // [tokens, hidden]
+  Array bias, correction;  // [experts]: added to the logits, and to the scores that are ranked
   Weight weight;
-  Index tokens, top_k, renormalize;
+  Index tokens, top_k, renormalize, sigmoid, groups, top_groups;
+  double scale;
 };
 
 struct EmbeddingArgs {
@@ -120,7 +130,7 @@ struct QuantizeArgs {
   Index rows, width, groups;
   Gate gate;
   Scaling scaling;
-  double limit, alpha, up_bias;  // of the clamped SwiGLU; the plain one has infinity, 1 and 0
+  Clamp clamp;
 };
 
 struct NormArgs {
@@ -136,13 +146,21 @@ struct AddArgs {
   double alpha;
 };
 
+struct GateArgs {
+  Array out, x;  // [rows, width]: out = x * silu(gate), or x * sigmoid(gate) if `per_row`
+  Array gate;    // [rows, width], or [rows] if `per_row`
+  Index rows, width, per_row;
+};
+
 struct AttentionArgs {
   Array out, q;        // [batch, length, heads, dim]
   Array k, v;          // [batch, length, kv_heads, dim]
   Array keys, values;  // the cache: [slots, kv_heads, capacity, dim]
   Array frequencies;   // [dim / 2], f32
+  Array sinks;         // [heads]
   Array slot, start;   // [batch]: each sequence's place in the cache, and its length so far
   Index batch, length, heads, kv_heads, dim, slots, capacity;
+  Index window;  // keys that a query sees, its own included; 0 means all
   double scale;
 };
 
@@ -200,6 +218,7 @@ QMOE_EXPORT Status qmoe_round_weight(const void*);
 QMOE_EXPORT Status qmoe_quantize(const void*);
 QMOE_EXPORT Status qmoe_rms_norm(const void*);
 QMOE_EXPORT Status qmoe_add_scaled(const void*);
+QMOE_EXPORT Status qmoe_gate(const void*);
 QMOE_EXPORT Status qmoe_attention(const void*);
 QMOE_EXPORT Status qmoe_indexer(const void*);
 QMOE_EXPORT Status qmoe_sparse_attention(const void*);

@@ -91,18 +91,23 @@ class Attention {
       Index step = (first + r) / sharing_, token = b * a_.length + step;
       place[r] = (token * a_.heads + head * sharing_ + (first + r) % sharing_) * a_.dim;
       q.visible[r] = start_[b] + step + 1;
+      if (a_.window) q.expired[r] = std::max<Index>(q.visible[r] - a_.window, 0);
       read(a_.q, place[r], a_.dim, values + r * width_, width_);
       rotate(token, float(a_.scale), values + r * width_);
     }
 
     auto run = [&](auto softmax) {
-      for (Index j = 0, end = q.visible[q.count - 1]; j < end; j += kKeys) {
+      for (Index j = q.expired[0], end = q.visible[q.count - 1]; j < end; j += kKeys) {
         Index at = cache_at(b, head, j), count = std::min(kKeys, end - j);
         softmax.attend({rows(a_.keys, at, count, spare),
                         rows(a_.values, at, count, spare + kKeys * width_), width_, j, count});
       }
       for (Index r = 0; r < q.count; ++r) {
-        for (Index d = 0; d < width_; ++d) spare[d] = softmax.sum(r, d) / softmax.total(r);
+        float total = softmax.total(r);
+        if (a_.sinks.data) {
+          total += std::exp(read_one(a_.sinks, place[r] / a_.dim % a_.heads) - softmax.peak(r));
+        }
+        for (Index d = 0; d < width_; ++d) spare[d] = softmax.sum(r, d) / total;
         write(a_.out, place[r], a_.dim, spare);
       }
     };

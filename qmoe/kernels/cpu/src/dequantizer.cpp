@@ -44,6 +44,12 @@ class HeldScales {
       row = matrix * ceil_div(w_.n, w_.row_group) + run;
     }
     spread(w_.scale, row * per_row_ + group_, scales);
+    if (w_.row_scale.data) {
+      Floats factor = splat(read_one(w_.row_scale, row));
+      for (Index i = 0; i < (step ? columns_ : 1); i += kLanes) {
+        store(scales + i, mul(load(scales + i), factor));
+      }
+    }
     if (w_.offset.data) spread(w_.offset, row * per_row_ + group_, offsets);
     if (w_.rounding == DType::f16) find_normal_runs();
   }

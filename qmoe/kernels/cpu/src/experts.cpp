@@ -6,6 +6,17 @@
 namespace qmoe {
 namespace {
 
+// Adds bias[first, first + columns), if there is a bias, to `count` rows.
+void add_bias(Array bias, Index first, Index columns, float* y, Index count, Index stride) {
+  if (!bias.data) return;
+  thread_local Scratch<float> scratch;
+  float* values = scratch.get(stride);
+  read(bias, first, columns, values);
+  for (Index t = 0; t < count; ++t, y += stride) {
+    for (Index j = 0; j < columns; ++j) y[j] += values[j];
+  }
+}
+
 // One pass over at most kTokenPass tokens. A "pick" is one (token, expert) pair.
 class Pass {
  public:
@@ -59,7 +70,7 @@ class Pass {
     batches_ = batches_of(next, 0, token_.size());  // each start has moved on to its end
   }
 
-  // Some columns of silu(gate) * up for one batch of picks.
+  // Some columns of the SwiGLU for one batch of picks.
   void activate(const Batch& batch, Byte* inputs, Index column, Index width, Array out) const {
     thread_local Scratch<float> scratch;
     float* gate = scratch.get(2 * batch.count * width);
@@ -73,9 +84,14 @@ class Pass {
     Index row = batch.group * 2 * inner + column;
     gate_up_.multiply(row, columns, tokens, batch.count, gate, width);
     gate_up_.multiply(row + inner, columns, tokens, batch.count, up, width);
+    add_bias(a_.gate_up_bias, row, columns, gate, batch.count, width);
+    add_bias(a_.gate_up_bias, row + inner, columns, up, batch.count, width);
 
+    SwiGLU swiglu(a_.clamp);
     for (Index t = 0; t < batch.count; ++t, gate += width, up += width) {
-      swiglu(gate, up, round_up(columns, kLanes), gate);
+      for (Index j = 0; j < columns; j += kLanes) {
+        simd::store(gate + j, swiglu(simd::load(gate + j), simd::load(up + j)));
+      }
       write(out, (batch.first + t) * inner + column, columns, gate);
     }
   }
@@ -94,7 +110,9 @@ class Pass {
       for (Index t = 0; t < batch.count; ++t) {
         tokens[t] = inners + (batch.first + t) * down_.token_bytes();
       }
-      down_.multiply(batch.group * hidden + column, columns, tokens, batch.count, y, width);
+      Index row = batch.group * hidden + column;
+      down_.multiply(row, columns, tokens, batch.count, y, width);
+      add_bias(a_.down_bias, row, columns, y, batch.count, width);
       for (Index t = 0; t < batch.count; ++t) {
         float* sum = sums + token_[batch.first + t] * width;
         Floats share = simd::splat(mixing_[batch.first + t]);

@@ -59,6 +59,14 @@ struct Fp4 {
   static Floats decode(const Byte* p) { return simd::load_e2m1(p); }
 };
 
+// The same codes with a scale for each half of a block.
+struct NvFp4 : Fp4 {};
+
+template <class Format>
+inline constexpr Index kScalesPerBlock = 1;
+template <>
+inline constexpr Index kScalesPerBlock<NvFp4> = 2;
+
 struct Fp8 {
   static constexpr Index kBits = 8;
   static Floats decode(const Byte* p) { return simd::load_e4m3(p); }

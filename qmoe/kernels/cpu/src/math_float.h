@@ -10,15 +10,15 @@ template <class WeightFormat>
 struct FloatMath {
   using Format = WeightFormat;
 
+  static constexpr Index kSlot = Strip<Format>::kSlot;
   static constexpr int kTile = 6;         // 12 sums, 2 weights and a broadcast fit in 16 registers
   static constexpr Index kPanelFrom = 8;  // tokens; measured on Zen 3
   static constexpr bool kStreamScales = true, kPanelScales = false;
   static Floats add_sums(Floats a, Floats b) { return simd::add(a, b); }
 
-  // Streaming factors the scale out of each block's sum, which the other cases rule out.
+  // Streaming factors the scale out of each slot's sum, which the other cases rule out.
   static bool can_stream(const Weight& w) {
-    return w.rounding == DType::f32 && w.row_group == 1 &&
-           (w.group % kBlock == 0 || w.group >= w.k);
+    return w.rounding == DType::f32 && w.row_group == 1 && (w.group % kSlot == 0 || w.group >= w.k);
   }
 
   struct Token {
@@ -48,17 +48,18 @@ struct FloatMath {
   static QMOE_INLINE void dot_span(const Byte* const* w, const float* scales, Index blocks,
                                    const Token& x, Index b, Floats (&sums)[Rows]) {
     using namespace simd;
-    for (Index block = 0; block < kLanes; ++block) {
+    for (Index slot = 0; slot < kSpan / kSlot; ++slot) {
       Floats dots[Rows] = {};
-      QMOE_UNROLL for (Index i = 0; i < kBlock; i += kLanes) {
-        Floats values = load(x.values + (b + block) * kBlock + i);
-        Index at = block * bytes_of<Format>(kBlock) + bytes_of<Format>(i);
+      QMOE_UNROLL for (Index i = 0; i < kSlot; i += kLanes) {
+        Floats values = load(x.values + b * kBlock + slot * kSlot + i);
+        Index at = slot * bytes_of<Format>(kSlot) + bytes_of<Format>(i);
         QMOE_UNROLL for (int r = 0; r < Rows; ++r) {
           dots[r] = simd::fma(Format::decode(w[r] + at), values, dots[r]);
         }
       }
       QMOE_UNROLL for (int r = 0; r < Rows; ++r) {
-        sums[r] = simd::fma(dots[r], splat(scales[r * blocks + b + block]), sums[r]);
+        float scale = scales[(r * blocks + b) * kScalesPerBlock<Format> + slot];
+        sums[r] = simd::fma(dots[r], splat(scale), sums[r]);
       }
     }
   }

@@ -151,7 +151,9 @@ void Matmul::use() {
 
 Matmul::Matmul(const Weight& w, Array bias) : TokenCoder(w), bias_(bias) {
   bool one_scale = w.activations == Activations::int8_per_token && w.group >= w.k;
-  if (w.activations == Activations::floating) {
+  if (w.codes.dtype == DType::fp4 && w.group == FloatMath<NvFp4>::kSlot) {
+    use<FloatMath<NvFp4>>();
+  } else if (w.activations == Activations::floating) {
     with_format(w.codes.dtype, [this](auto format) { use<FloatMath<decltype(format)>>(); });
   } else if (w.codes.dtype == DType::int4) {
     use<IntegerMath<Int4>>();

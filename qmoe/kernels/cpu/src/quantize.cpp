@@ -57,15 +57,13 @@ struct Row {
       }
       gates = spare, ups = spare + padded();
     }
-    Floats high = splat(float(a.limit)), low = splat(float(-a.limit));
-    Floats alpha = splat(float(a.alpha)), up_bias = splat(float(a.up_bias));
+    SwiGLU swiglu(a.clamp);
     // Memory would stand idle during the exponentials, so they fetch the next row.
     Index step = bytes_of(a.x.dtype, 2 * kLanes),
           next = bytes_of(a.x.dtype, 2 * a.width * (row + 1));
     for (Index i = 0; i < a.width; i += kLanes, next += step) {
       prefetch(a.x.data, next);
-      Floats u = min(high, load(gates + i)), v = max(low, min(high, load(ups + i)));
-      store(h + i, mul(times_sigmoid(u, mul(u, alpha)), add(v, up_bias)));
+      store(h + i, swiglu(load(gates + i), load(ups + i)));
     }
     std::fill(h + a.width, h + padded(), 0.0f);
   }

@@ -202,6 +202,9 @@ QMOE_INLINE Ints as_ints(Floats a) { return _mm256_castps_si256(a); }
 QMOE_INLINE Ints add(Ints a, Ints b) { return _mm256_add_epi32(a, b); }
 QMOE_INLINE Ints zero_ints() { return _mm256_setzero_si256(); }
 
+// Lane i of the result is a[lanes[i]].
+QMOE_INLINE Floats permute(Floats a, Ints lanes) { return _mm256_permutevar8x32_ps(a, lanes); }
+
 QMOE_INLINE void transpose(Floats (&v)[kLanes]) {
   Floats pairs[8], quads[8];
   QMOE_UNROLL for (int i = 0; i < 8; i += 2) {

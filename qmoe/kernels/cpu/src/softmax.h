@@ -25,6 +25,7 @@ struct Queries {
   const float* values;    // [kPanel, width], scaled
   Index visible[kPanel];  // how many keys each sees; never decreasing
   Index count, width, value_width;
+  Index expired[kPanel] = {};  // how many of the first have left its window
 };
 
 // kKeys or fewer keys, as float rows of Queries::width, and their values.
@@ -53,17 +54,19 @@ class OneByOne : public Softmax {
 
   void attend(const Keys& block) {
     for (Index r = 0; r < q_.count; ++r) {
-      Index count = std::min(block.count, q_.visible[r] - block.first);
+      Index skip = std::max<Index>(q_.expired[r] - block.first, 0);
+      Index count = std::min(block.count, q_.visible[r] - block.first) - skip;
       if (count <= 0) continue;
       float odds[kKeys];
-      score(q_.values + r * q_.width, block.keys, count, odds);
+      score(q_.values + r * q_.width, block.keys + skip * q_.width, count, odds);
+      const float* values = block.values + skip * block.value_stride;
       float decay = soften(r, odds, round_up(count, kLanes));
       const float* row = odds;
       for (Index d = 0; d < q_.value_width; d += kHeadPadding) {
         float* sum = sums_ + r * q_.value_width + d;
         Floats tile[1][kTile];
         for (int v = 0; v < kTile; ++v) tile[0][v] = mul(load(sum + v * kLanes), splat(decay));
-        outer_products(block.values + d, block.value_stride, &row, 1, count, tile);
+        outer_products(values + d, block.value_stride, &row, 1, count, tile);
         store_tile(tile, sum, 0);
       }
     }
@@ -151,6 +154,9 @@ class AcrossLanes : public Softmax {
     }
     for (Index r = 0; r < q_.count; ++r) {
       for (Index j = std::max<Index>(q_.visible[r] - block.first, 0); j < block.count; ++j) {
+        scores[j * kPanel + r] = -kInfinity;
+      }
+      for (Index j = 0; j < std::min(q_.expired[r] - block.first, block.count); ++j) {
         scores[j * kPanel + r] = -kInfinity;
       }
     }

@@ -31,13 +31,24 @@ QMOE_INLINE Floats times_sigmoid(Floats x, Floats z) {
   return simd::div(x, add(splat(1), exponential(sub(splat(0), z))));
 }
 
-// out = silu(gate) * up
-inline void swiglu(const float* gate, const float* up, Index count, float* out) {
-  using namespace simd;
-  for (Index i = 0; i < count; i += kLanes) {
-    store(out + i, mul(times_sigmoid(load(gate + i), load(gate + i)), load(up + i)));
+// The clamped SwiGLU, of which silu(gate) * up is a case.
+class SwiGLU {
+ public:
+  explicit SwiGLU(const Clamp& c)
+      : high_(simd::splat(float(c.limit))),
+        low_(simd::splat(float(-c.limit))),
+        alpha_(simd::splat(float(c.alpha))),
+        up_bias_(simd::splat(float(c.up_bias))) {}
+
+  QMOE_INLINE Floats operator()(Floats gate, Floats up) const {
+    using namespace simd;
+    Floats u = min(high_, gate), v = max(low_, min(high_, up));
+    return mul(times_sigmoid(u, mul(u, alpha_)), add(v, up_bias_));
   }
-}
+
+ private:
+  const Floats high_, low_, alpha_, up_bias_;
+};
 
 // Lane by lane, so the caller still has to reduce it. NaN wins.
 QMOE_INLINE Floats largest_magnitudes(const float* x, Index count) {

@@ -20,16 +20,32 @@ const Byte* codes_of_row(const Weight& w, Index row) {
 template <class Format>
 class Strip {
  public:
+  static constexpr Index kSlot = kBlock / kScalesPerBlock<Format>;  // channels under one scale
+
   const Weight& weight;
   const Index blocks, row_bytes;
 
   explicit Strip(const Weight& w)
-      : weight(w), blocks(padded_blocks(w)), row_bytes(bytes_of<Format>(w.k)) {
+      : weight(w),
+        blocks(padded_blocks(w)),
+        row_bytes(bytes_of<Format>(w.k)),
+        slots_(blocks * kScalesPerBlock<Format>),
+        groups_(groups_per_row(w)) {
     thread_local Scratch<float> scratch;
-    scales_ = scratch.get(3 * kPanel * blocks);
-    shifts_ = scales_ + kPanel * blocks;
-    groups_ = shifts_ + kPanel * blocks;
-    std::fill(scales_, groups_, 1.0f);
+    thread_local Scratch<std::int32_t> lane_scratch;
+    scales_ = scratch.get(3 * kPanel * slots_ + kLanes);
+    shifts_ = scales_ + kPanel * slots_;
+    stored_ = shifts_ + kPanel * slots_;
+    std::fill(scales_, stored_, 1.0f);
+    if (!w.scale.data || stored_as_slots()) return;
+
+    lanes_ = lane_scratch.get(slots_ + slots_ / kLanes);
+    firsts_ = lanes_ + slots_;
+    for (Index slot = 0, group = 0; slot < slots_; ++slot) {
+      group += group + 1 < groups_ && slot * kSlot >= (group + 1) * w.group;
+      if (slot % kLanes == 0) firsts_[slot / kLanes] = std::int32_t(group);
+      lanes_[slot] = std::int32_t(group) - firsts_[slot / kLanes];
+    }
   }
 
   void move_to(Index first, Index count) { first_ = first, count_ = count; }
@@ -38,38 +54,47 @@ class Strip {
   Index row(Index r) const { return first_ + std::min(r, count_ - 1); }
   const Byte* codes(Index r) const { return codes_of_row<Format>(weight, row(r)); }
 
-  // One value per block, once load_scales() has run. A shift is offset * scale.
-  const float* scales(Index r) const { return scales_ + r * blocks; }
-  const float* shifts(Index r) const { return shifts_ + r * blocks; }
+  // One value per slot, once load_scales() has run. A shift is offset * scale.
+  const float* scales(Index r) const { return scales_ + r * slots_; }
+  const float* shifts(Index r) const { return shifts_ + r * slots_; }
 
   void load_scales() {
     if (weight.scale.data) spread(weight.scale, scales_);
+    if (weight.row_scale.data) {
+      float factors[kPanel];
+      read(weight.row_scale, first_, count_, factors);
+      for (Index r = 0; r < count_; ++r) {
+        for (Index i = 0; i < slots_; ++i) scales_[r * slots_ + i] *= factors[r];
+      }
+    }
     if (weight.offset.data) {
       spread(weight.offset, shifts_);
-      for (Index i = 0; i < count_ * blocks; ++i) shifts_[i] *= scales_[i];
+      for (Index i = 0; i < count_ * slots_; ++i) shifts_[i] *= scales_[i];
     }
   }
 
  private:
-  // From one value per group to one per block.
+  bool stored_as_slots() const { return weight.group == kSlot && groups_ == slots_; }
+
+  // From one value per group to one per slot.
   void spread(Array source, float* to) const {
-    Index groups = groups_per_row(weight), bytes = bytes_of(source.dtype, groups);
+    Index bytes = bytes_of(source.dtype, groups_);
     simd::prefetch_range(source.data, (first_ + kPanel) * bytes, (first_ + 2 * kPanel) * bytes);
-    if (weight.group == kBlock && groups == blocks) {
-      return read(source, first_ * groups, count_ * groups, to);
-    }
-    read(source, first_ * groups, count_ * groups, groups_);
-    Index run = groups == 1 ? blocks : weight.group / kBlock;
-    for (Index r = 0; r < count_; ++r, to += blocks) {
-      for (Index g = 0; g < groups; ++g) {
-        Index end = g + 1 < groups ? (g + 1) * run : blocks;
-        std::fill(to + g * run, to + end, groups_[r * groups + g]);
+    if (stored_as_slots()) return read(source, first_ * groups_, count_ * groups_, to);
+    read(source, first_ * groups_, count_ * groups_, stored_);
+    for (Index r = 0; r < count_; ++r, to += slots_) {
+      for (Index i = 0; i < slots_; i += kLanes) {
+        Floats nearby = simd::load(stored_ + r * groups_ + firsts_[i / kLanes]);
+        simd::store(to + i, simd::permute(nearby, simd::load_ints(lanes_ + i)));
       }
     }
   }
 
+  const Index slots_, groups_;
   Index first_ = 0, count_ = 0;
-  float *scales_, *shifts_, *groups_;
+  float *scales_, *shifts_, *stored_;
+  // The group of each vector's first slot, and how far beyond it each slot's own lies.
+  std::int32_t *firsts_ = nullptr, *lanes_ = nullptr;
 };
 
 }  // namespace qmoe

@@ -1,0 +1,202 @@
+"""DeepSeek-V3's attention, whose cache holds one small latent for all heads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from qmoe import functional
+from qmoe.formats._memory import Device
+from qmoe.formats._scheme import Scheme
+from qmoe.formats._weight import QuantWeight, maps_input
+from qmoe.functional._attention import NO_CACHE_GRADIENT
+from qmoe.functional._checks import FLOATS, INDICES, check, check_rank
+from qmoe.functional._input_map import without_map
+from qmoe.functional._refusal import without_gradient
+from qmoe.functional._weights import as_stack, flatten
+from qmoe.functional._window import window_product
+from qmoe.layers._cache import LayerCache
+from qmoe.layers._latent_config import LatentAttentionConfig
+from qmoe.layers._linear import Linear, LinearWeightQuant, make_linear
+from qmoe.layers._norm import RMSNorm
+from qmoe.layers._paged_cache import PagedLayerCache
+from qmoe.layers._rope import Rope, rotate
+
+Lengths = Tensor | Sequence[int] | None
+AnyLayerCache = LayerCache | PagedLayerCache
+
+_ALL_KEYS = 1 << 31  # as a run of keys that one index stands for
+
+
+class Context(NamedTuple):
+    """What the new tokens may attend to, themselves included."""
+
+    latent: Tensor
+    rope_key: Tensor
+    index_keys: Sequence[Tensor]  # an indexer's, and their scales
+    turns: Tensor
+    layout: dict[str, Any]
+    added: tuple[Tensor, Tensor] | None = None  # the cache's rows, and their new tokens
+
+
+class LatentAttention(nn.Module):
+    """Causal multi-head latent attention, with the names of transformers' ``deepseek_v3``.
+
+    Args:
+        scheme: of the projections; None leaves them in float.
+    """
+
+    def __init__(
+        self,
+        config: LatentAttentionConfig,
+        scheme: str | Scheme | None = None,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_config(config, LatentAttentionConfig)
+        self.config = c = config
+        heads, hidden = c.num_attention_heads, c.hidden_size
+
+        def projection(k: int, n: int, bias: bool = False) -> nn.Module:
+            return make_linear(k, n, bias, scheme, device, dtype)
+
+        queries = heads * (c.qk_nope_head_dim + c.qk_rope_head_dim)
+        if c.q_lora_rank is None:
+            self.q_proj = projection(hidden, queries)
+        else:
+            self.q_a_proj = projection(hidden, c.q_lora_rank, c.attention_bias)
+            self.q_a_layernorm = RMSNorm(c.q_lora_rank, device=device, dtype=dtype)
+            self.q_b_proj = projection(c.q_lora_rank, queries)
+        self.kv_a_proj_with_mqa = projection(
+            hidden, c.kv_lora_rank + c.qk_rope_head_dim, c.attention_bias
+        )
+        self.kv_a_layernorm = RMSNorm(c.kv_lora_rank, device=device, dtype=dtype)
+        self.kv_b_proj = projection(c.kv_lora_rank, heads * (c.qk_nope_head_dim + c.v_head_dim))
+        self.o_proj = projection(heads * c.v_head_dim, hidden, c.attention_bias)
+        self._rope = Rope(c.qk_rope_head_dim, c.rope_theta, c.yarn)
+        self.scale = (c.qk_nope_head_dim + c.qk_rope_head_dim) ** -0.5 * self._rope.score_gain
+
+    def forward(
+        self, x: Tensor, cache: AnyLayerCache | None = None, lengths: Lengths = None
+    ) -> Tensor:
+        """``[B, S, H]`` -> ``[B, S, H]``. With a cache, `x` continues the sequences in it.
+
+        Args:
+            lengths: ``[B]``, how many tokens of each row are real. The rest are padding, which is
+                not cached and whose outputs mean nothing.
+        """
+        c, context = self.config, self._take_in(x, cache, lengths)
+        direct = c.q_lora_rank is None
+        q_latent = x if direct else self.q_a_layernorm(self.q_a_proj(x))
+        chosen, keys_per_index = self._choose(x, q_latent, context)
+
+        # Keys and values stay latent: their projection moves to the queries and to the results.
+        plain, turned = c.qk_nope_head_dim, c.qk_rope_head_dim
+        q = self.q_proj(x) if direct else self.q_b_proj(q_latent)
+        q = q.unflatten(-1, (c.num_attention_heads, plain + turned))
+        mixed = functional.sparse_attention(
+            self._per_head(q[..., :plain], (0, plain), transposed=True),
+            context.latent,
+            context.latent,
+            chosen,
+            self.scale,
+            query_rope=rotate(q[..., plain:], context.turns, c.rope_interleave),
+            key_rope=context.rope_key,
+            keys_per_index=keys_per_index,
+            **context.layout,
+        ).out
+        values = self._per_head(mixed, (plain, c.v_head_dim), transposed=False)
+        y = self.o_proj(values.flatten(2).to(x.dtype))
+        if cache is None or context.added is None:
+            return y
+        cache._commit(*context.added)
+        return without_gradient(y, NO_CACHE_GRADIENT, y)
+
+    @torch.no_grad()
+    def extend(self, x: Tensor, cache: AnyLayerCache, lengths: Lengths = None) -> None:
+        """Add tokens to the cache as `forward` does, without computing their outputs."""
+        if (added := self._take_in(x, cache, lengths).added) is None:
+            raise TypeError("cache: expected cache[i], one layer of a cache, got None")
+        cache._commit(*added)
+
+    def _index_keys(self, x: Tensor, turns: Tensor) -> Sequence[Tensor]:
+        return ()
+
+    def _choose(self, x: Tensor, q_latent: Tensor, context: Context) -> tuple[Tensor, int]:
+        """The indices of the keys to attend to, and how many keys each stands for."""
+        first = context.layout["key_lengths"].clamp(max=1) - 1  # -1 for an empty sequence
+        return first[:, None, None].expand(*x.shape[:2], 1), _ALL_KEYS
+
+    def _take_in(self, x: Tensor, cache: AnyLayerCache | None, lengths: Lengths) -> Context:
+        c, (batch, length, _) = self.config, check_rank("x", x, "B", "S", "H")
+        check("x", x, (batch, length, c.hidden_size), FLOATS, x.device)
+        if lengths is None:
+            counts = torch.full((batch,), length, device=x.device)
+        else:
+            counts = (
+                lengths if isinstance(lengths, Tensor) else torch.tensor(lengths, device=x.device)
+            )
+            check("lengths", counts, (batch,), INDICES, x.device)
+        positions = torch.arange(length, device=x.device).expand(batch, length)
+        if isinstance(cache, LayerCache | PagedLayerCache):
+            rows, starts = cache._rows_and_starts(batch, x.device)
+            positions = positions + starts[:, None]
+        elif cache is not None:
+            raise TypeError(
+                f"cache: expected cache[i], one layer of a cache, got {type(cache).__name__}"
+            )
+
+        turns = self._rope.turns(positions)
+        latent, rope_key = self.kv_a_proj_with_mqa(x).split(
+            [c.kv_lora_rank, c.qk_rope_head_dim], -1
+        )
+        keys = self.kv_a_layernorm(latent), rotate(rope_key, turns, c.rope_interleave).to(x.dtype)
+        index = self._index_keys(x, turns)
+        if cache is None:
+            return Context(*keys, index, turns, {"query_lengths": counts, "key_lengths": counts})
+        stores, table = cache._write(rows, starts, counts, keys, index)
+        layout = {"query_lengths": counts, "key_lengths": starts + counts, "block_table": table}
+        return Context(stores[0], stores[1], stores[2:], turns, layout, (rows, counts))
+
+    def _per_head(self, x: Tensor, window: tuple[int, int], transposed: bool) -> Tensor:
+        """``[B, S, heads, ...]`` times some of each head's rows of `kv_b_proj`, in fp32."""
+        source = self.kv_b_proj
+        if type(source) not in (Linear, nn.Linear, LinearWeightQuant) or source.bias is not None:
+            raise TypeError(
+                "kv_b_proj: expected a plain linear layer without bias, since only its weight is "
+                f"used, got {type(source).__name__}"
+            )
+        weight = (
+            source.quant_weight
+            if isinstance(source, LinearWeightQuant)
+            else source.get_parameter("weight")
+        )
+        order = None
+        if isinstance(weight, QuantWeight) and maps_input(weight):
+            weight, order = without_map(weight), weight.order  # no scheme rounds the latents
+        if order is not None and not transposed:
+            x = x[..., order[0]]
+        batch, length, heads, width = x.shape
+        by_head = x.permute(2, 0, 1, 3).reshape(heads * batch * length, width)
+        ends = torch.arange(1, heads + 1, device=x.device) * (batch * length)
+        stack, latent = as_stack(flatten(weight), heads), self.config.kv_lora_rank
+        y = window_product(by_head, ends, stack, latent, window, transposed=transposed)
+        if order is not None and transposed:
+            y = y[:, order[0].argsort()]
+        return y.view(heads, batch, length, y.shape[1]).permute(1, 2, 0, 3)
+
+    def extra_repr(self) -> str:
+        return f"hidden_size={self.config.hidden_size}, num_heads={self.config.num_attention_heads}"
+
+
+def check_config(config: object, kind: type) -> None:
+    if not isinstance(config, kind):
+        raise TypeError(
+            f"config: expected qmoe's {kind.__name__}, got {type(config).__name__}; "
+            f"{kind.__name__}.from_dict reads that of transformers"
+        )

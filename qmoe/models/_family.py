@@ -1,0 +1,146 @@
+"""Translating between a family's checkpoints and the decoder: its config, and its names."""
+
+import math
+from collections.abc import Callable
+from dataclasses import MISSING, asdict, dataclass, field, fields, replace
+from typing import Any
+
+from qmoe.layers._rope import read_rope
+from qmoe.models._config import DecoderConfig
+
+Json = dict[str, Any]
+
+MOST_LAYERS = 4096
+LARGEST_SIZE = 2**24  # of any one dimension
+
+_COMMON_KEYS = {
+    "vocab_size": "vocab_size",
+    "hidden_size": "hidden_size",
+    "num_layers": "num_hidden_layers",
+    "num_heads": "num_attention_heads",
+    "top_k": "num_experts_per_tok",
+    "norm_eps": "rms_norm_eps",
+    "tie_embeddings": "tie_word_embeddings",
+}
+_FIELDS = {f.name: f for f in fields(DecoderConfig)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """Attributes:
+    keys: `DecoderConfig` fields -> keys of config.json; of several, the first is written.
+    values: fields that the family fixes, or whose default in transformers is another.
+    required: keys that may only have this value, if they are given.
+    read, write: the fields that no single key holds, from and to config.json.
+    renames: parts of the decoder's names -> their spellings on disk. The first is written.
+    projections: an expert's gate, up and down, as they are written.
+    fused: float experts are written as two stacks, not one by one.
+    transposed, interleaved: such a stack is ``[E, K, N]``; its gate and up alternate.
+    """
+
+    model_type: str
+    architecture: str
+    keys: dict[str, str]
+    values: Json = field(default_factory=dict)
+    required: Json = field(default_factory=dict)
+    read: Callable[[Json, DecoderConfig], Json] = lambda json, config: {}
+    write: Callable[[DecoderConfig], Json] = lambda config: {}
+    renames: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    fused: bool = False
+    transposed: bool = False
+    interleaved: bool = False
+
+    def disk_names(self, name: str) -> list[str]:
+        """The names that a module or tensor of the decoder may have in a checkpoint."""
+        name = name if name.startswith(("lm_head", "model.")) else f"model.{name}"
+        for part, spellings in self.renames.items():
+            if f".{part}." in f"{name}.":
+                return [name.replace(part, spelling) for spelling in spellings]
+        return [name]
+
+    def read_config(self, json: Json) -> DecoderConfig:
+        try:
+            return self._read_config(json)
+        except ValueError as error:
+            raise ValueError(f"config.json: {error}") from error
+        except (ArithmeticError, AttributeError, LookupError, TypeError) as error:
+            raise ValueError(f"config.json: is malformed ({error!r})") from error
+
+    def _read_config(self, json: Json) -> DecoderConfig:
+        for key, supported in ({"hidden_act": "silu"} | self.required).items():
+            if (found := json.get(key)) not in (None, supported):
+                raise ValueError(f"{key} is {found!r}; only {supported!r} is supported")
+        values = self.values | read_rope(json)
+        if json.get("rope_scaling") or json.get("rope_parameters"):
+            values["yarn"] = read_rope(json).get("yarn")  # even if the family's default has one
+        number({"rope_theta": values.get("rope_theta", 1)}, "rope_theta", float)
+        for name, keys in (_COMMON_KEYS | self.keys).items():
+            if given := [key for key in keys.split() if json.get(key) is not None]:
+                hint = _FIELDS[name].type
+                kind = bool if hint is bool else int if hint in (int, int | None) else float
+                values[name] = number(json, given[0], kind)
+            elif name not in values and _FIELDS[name].default is MISSING:
+                raise ValueError(f"{keys.split()[0]} is missing")
+        if values["num_layers"] > MOST_LAYERS:
+            raise ValueError(f"num_hidden_layers is {values['num_layers']}, over {MOST_LAYERS}")
+        config = DecoderConfig(**values, model_type=self.model_type)
+        return replace(config, **self.read(json, config))
+
+    def write_config(self, config: DecoderConfig, base: Json) -> Json:
+        """`base`, the config.json that the model came with, changed to describe `config`."""
+        config, json = self._resolved(config), dict(base)
+        for name, keys in (_COMMON_KEYS | self.keys).items():
+            first, *others = keys.split()
+            for key in [first, *(other for other in others if other in base)]:
+                json[key] = getattr(config, name)
+        rope: Json = {"rope_type": "default", "rope_theta": config.rope_theta}
+        if config.yarn:
+            rope |= {k: v for k, v in asdict(config.yarn).items() if v or k == "truncate"}
+            rope["rope_type"] = "yarn"
+        json |= self.write(config) | {
+            "model_type": self.model_type,
+            "architectures": [self.architecture],
+            "rope_parameters": rope,
+            "rope_theta": config.rope_theta,  # transformers 4 reads these two
+            "rope_scaling": rope,
+        }
+        if not config.yarn:
+            del json["rope_scaling"]
+
+        found = self._resolved(self.read_config(json))
+        if lost := [name for name in _FIELDS if getattr(found, name) != getattr(config, name)]:
+            raise ValueError(
+                f"model.config: a {self.model_type} checkpoint cannot hold its {', '.join(lost)}; "
+                "choose another model_type, or save it with qmoe.save_weights"
+            )
+        return json
+
+    @staticmethod
+    def _resolved(c: DecoderConfig) -> DecoderConfig:
+        """With every default spelled out, so that equal models have equal configs."""
+        dim = c.head_dim or c.hidden_size // c.num_heads
+        return replace(
+            c,
+            head_dim=dim,
+            num_kv_heads=c.num_kv_heads or c.num_heads,
+            attention_scale=dim**-0.5 if c.attention_scale is None else c.attention_scale,
+            windows=tuple(c.windows) if any(c.windows) else (),
+            dense_layers=tuple(sorted(c.dense_layers)),
+        )
+
+
+def number(json: Json, key: str, kind: type = int, default: Any = None) -> Any:
+    """A flag, a size or a finite real from config.json, never negative."""
+    value = default if json.get(key) is None else json[key]
+    if kind is bool:
+        fits, expected = isinstance(value, int) and value in (0, 1), "true or false"
+    elif kind is int:
+        fits = type(value) is int and 0 <= value <= LARGEST_SIZE
+        expected = f"a whole number from 0 to {LARGEST_SIZE}"
+    else:
+        fits = type(value) in (int, float) and 0 <= value < math.inf
+        expected = "a finite number of 0 or more"
+    if not fits:
+        raise ValueError(f"{key} is {value!r}, not {expected}")
+    return kind(value)
