@@ -2,11 +2,13 @@
 
 import contextlib
 import csv
+import json
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
 
 import qmoe
 from qmoe.formats import QuantWeight, Scheme
@@ -23,7 +25,7 @@ SCHEMES = [
     "w8a16-g64-asym-bf16",
     "w4a16-g20-asym",
 ]
-FLOAT_SCHEMES = ["fp8", "fp8-channel-bf16", "hif8", "hif8-g20", "mxfp4"]
+FLOAT_SCHEMES = ["fp8", "fp8-channel-bf16", "hif8", "hif8-g20", "mxfp4", "nvfp4"]
 
 needs_kernels = pytest.mark.skipif(
     "avx2" not in qmoe.available_backends(), reason="the compiled kernels are unavailable"
@@ -37,15 +39,20 @@ token_counts = st.integers(0, 14) | st.sampled_from([33, 129, 261])
 weight_kinds = st.sampled_from(SCHEMES + FLOAT_SCHEMES) | st.sampled_from(PRESETS) | dtypes
 
 
-def random_weight(shape, kind):
+def random_weight(shape, kind, parts=1):
     """A float tensor for a dtype; for a scheme, codes over their whole range, -128 included."""
     size = shape[-1] ** -0.5
     if isinstance(kind, torch.dtype):
         return (torch.randn(shape) * size).to(kind)
-    weight, half = QuantWeight.zeros(shape, kind), 2 ** (Scheme.parse(kind).bits - 1)
+    weight = QuantWeight.zeros(shape, kind, parts=parts)
+    half = 2 ** (Scheme.parse(kind).bits - 1)
     codes = weight.codes.view(torch.uint8).random_(0, 256)
     if weight.scheme.weights == "mxfp4":
         weight.scale.random_(118, 124)
+        return weight
+    if weight.scheme.weights == "nvfp4":
+        weight.scale.view(torch.uint8).random_(0, 127)
+        weight.row_scale.uniform_(0, size / 448)
         return weight
     if weight.scheme.weights in ("fp8", "hif8"):
         codes[~weight.dequantize().isfinite()] = 0
@@ -53,6 +60,11 @@ def random_weight(shape, kind):
     weight.scale.copy_(torch.randn(weight.scale.shape) * size / half)
     if weight.offset is not None:
         weight.offset.copy_(torch.randn(weight.offset.shape) * half / 4)
+    if weight.order is not None:
+        weight.order.copy_(torch.rand(weight.order.shape).argsort())
+    if weight.input_scale is not None:
+        weight.input_scale.uniform_(0.01, 0.03)
+        weight.input_offset.random_(-20, 20)
     return weight
 
 
@@ -132,6 +144,30 @@ def assert_near(actual, expected, slack=0.0):
     bound = 1e-5 * max(expected.abs().max(), 0.1) + info.eps * expected.abs() + slack
     excess = (actual - expected).abs() - bound
     assert (excess <= 0).all(), f"off by {excess.max()} more than allowed"
+
+
+def assert_same_model(actual, expected):
+    assert repr(actual) == repr(expected)
+    torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    ids = torch.randint(expected.config.vocab_size, (2, 9))
+    assert torch.equal(actual(ids), expected(ids))
+
+
+def edit_tensors(folder, changes):
+    """By name: a new tensor, a function of the old one, or None to remove it."""
+    [path] = folder.glob("*model*.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    for name, change in changes.items():
+        old = tensors.pop(name, None)
+        if change is not None:
+            tensors[name] = (change(old) if callable(change) else change).contiguous()
+    save_file(tensors, path)
+
+
+def edit_config(folder, change, name="config.json"):
+    config = json.loads((folder / name).read_text())
+    change(config)
+    (folder / name).write_text(json.dumps(config))
 
 
 def relative_error(actual, expected):

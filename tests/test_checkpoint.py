@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import SCHEMES
+from helpers import FLOAT_SCHEMES, SCHEMES, assert_same_model
 from safetensors.torch import load_file, save_file
 from tiny import reference_model, token_ids
 
@@ -15,18 +15,12 @@ from qmoe.checkpoint import _save
 from qmoe.layers import LinearWeightQuant, QuantEmbedding
 
 
-def assert_same_model(actual, expected):
-    assert repr(actual) == repr(expected)
-    torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=0, atol=0)
-    ids = token_ids(2, 9)
-    assert torch.equal(actual(ids), expected(ids))
-
-
 def contents(folder):
     return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
-@pytest.mark.parametrize("scheme", [None, *SCHEMES])
+@pytest.mark.filterwarnings("ignore:.* is hif8")
+@pytest.mark.parametrize("scheme", [None, *SCHEMES, *FLOAT_SCHEMES])
 def test_a_saved_folder_reloads_to_the_same_model(scheme, tiny_folder, tmp_path):
     model = qmoe.load(tiny_folder, scheme)
     qmoe.save(model, tmp_path)
@@ -35,6 +29,23 @@ def test_a_saved_folder_reloads_to_the_same_model(scheme, tiny_folder, tmp_path)
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
         assert (tmp_path / name).read_bytes() == (tiny_folder / name).read_bytes()
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
+
+
+@pytest.mark.parametrize("scheme", ["hif8", "w4a16-asym", "w8a8-asym", "nvfp4"])
+def test_what_compressed_tensors_cannot_hold_is_saved_with_a_notice(scheme, tiny_folder, tmp_path):
+    model = qmoe.load(tiny_folder, scheme)
+    stack = model.layers[1].mlp.experts.down_proj
+    if scheme == "nvfp4":
+        stack.row_scale[2, 5] *= 3
+    elif scheme != "hif8":
+        stack.antiquant_offset.data = stack.antiquant_offset + 0.25
+    with pytest.warns(UserWarning, match="only qmoe will read it"):
+        qmoe.save(model, tmp_path)
+    assert (
+        json.loads((tmp_path / "config.json").read_text())["quantization_config"]["quant_method"]
+        == "qmoe"
+    )
+    assert_same_model(qmoe.load(tmp_path), model)
 
 
 def test_a_mixed_odd_sized_sharded_model_reloads(tmp_path, monkeypatch):
@@ -127,10 +138,10 @@ def group(config):
         (lambda c: c.update(hidden_size="64"), "hidden_size is '64'"),
         (lambda c: c.update(tie_word_embeddings=False), "lm_head.weight: missing"),
         (lambda c: c["qmoe"].update(format_version=2), "format version 2"),
-        (lambda c: c.pop("quantization_config"), "no config group"),
-        (lambda c: c["quantization_config"].update(quant_method="gptq"), "quant_method = 'gptq'"),
-        (lambda c: group(c)["weights"].update(type="float"), "type = 'float'"),
-        (lambda c: group(c)["input_activations"].update(dynamic=False), "dynamic = False"),
+        (lambda c: c.pop("quantization_config"), "config.json does not say how"),
+        (lambda c: c["quantization_config"].update(quant_method="hqq"), "'hqq' .* or 'gptq'"),
+        (lambda c: group(c)["weights"].update(num_bits=3), "num_bits = 3"),
+        (lambda c: group(c)["input_activations"].update(symmetric=False), "symmetric = False"),
         (lambda c: group(c).pop("targets"), "malformed"),
     ],
 )
@@ -202,9 +213,6 @@ def test_save_refuses_what_it_would_destroy_or_could_not_reload(tiny_folder, tmp
     assert contents(tiny_folder) == before
     with pytest.raises(TypeError, match="save_weights"):
         qmoe.save(model.layers, tmp_path)
-    model.embed_tokens.antiquant_offset[0] = 0.5
-    with pytest.raises(ValueError, match=r"embed_tokens: .* whole offsets"):
-        qmoe.save(model, tmp_path)
     model.layers[0].self_attn.o_proj = LinearWeightQuant(64, 64, scheme="w8a8")
     with pytest.raises(ValueError, match=r"o_proj\.bias: not as model\.config describes"):
         qmoe.save(model, tmp_path)
@@ -235,11 +243,15 @@ def test_a_folder_that_transformers_derived_from_ours_is_not_overwritten(tiny_fo
 
 
 def test_save_refuses_what_would_not_load_as_it_is(tiny_folder, tmp_path):
-    models = [qmoe.load(tiny_folder, scheme) for scheme in ("w8a8", "w8a8", "fp8")]
+    models = [qmoe.load(tiny_folder, scheme) for scheme in ("w8a8", "w8a8", "w4a8")]
     models[0].norm = torch.nn.LayerNorm(64, eps=1e-5, bias=False)
     models[1].layers[0].self_attn.o_proj.antiquant_offset = torch.nn.Parameter(torch.ones(64, 1))
+    stack = models[2].layers[0].mlp.experts.down_proj
+    stack.antiquant_scale.data = stack.antiquant_scale.float()
     for model, message in zip(
-        models, ["norm: not as", "o_proj: its offsets", "not fp8"], strict=True
+        models,
+        ["norm: not as", "o_proj: its offsets", "its scale is not torch.bfloat16"],
+        strict=True,
     ):
         with pytest.raises(ValueError, match=message):
             qmoe.save(model, tmp_path / "out")

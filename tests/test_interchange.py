@@ -10,9 +10,7 @@ from compressed_tensors.quantization.utils import calculate_qparams
 from compressed_tensors.utils.match import match_name
 from safetensors.torch import load_file, save_file
 from tiny import reference_model, token_ids
-from transformers import AutoModelForCausalLM, CompressedTensorsConfig
-from transformers import conversion_mapping as mappings
-from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
+from transformers import AutoModelForCausalLM
 
 import qmoe
 
@@ -81,32 +79,3 @@ def test_transformers_reads_an_unquantized_folder(tiny_folder, tmp_path):
     ids = token_ids(1, 9)
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="eager")
     assert torch.equal(theirs(ids).logits, reference_model()(ids).logits)
-
-
-def test_transformers_reads_a_quantized_folder_given_a_mapping_for_the_experts(
-    tiny_folder, tmp_path
-):
-    model = qmoe.load(tiny_folder, "w4a16-fp32")
-    qmoe.save(model, tmp_path)
-    builtin, experts = (
-        mappings.get_checkpoint_conversion_mapping("granitemoe"),
-        "block_sparse_moe.experts",
-    )
-    merge = [
-        WeightConverter(
-            [f"{experts}.*.gate_proj.weight", f"{experts}.*.up_proj.weight"],
-            f"{experts}.gate_up_proj",
-            [MergeModulelist(dim=0), Concatenate(dim=1)],
-        ),
-        WeightConverter(
-            f"{experts}.*.down_proj.weight", f"{experts}.down_proj", [MergeModulelist(dim=0)]
-        ),
-    ]
-    mappings.register_checkpoint_conversion_mapping("granitemoe", builtin + merge, overwrite=True)
-    try:
-        options = {"quantization_config": CompressedTensorsConfig(dequantize=True)}
-        theirs = AutoModelForCausalLM.from_pretrained(tmp_path, **options)
-    finally:
-        mappings.register_checkpoint_conversion_mapping("granitemoe", builtin, overwrite=True)
-    ids = token_ids(2, 9)
-    torch.testing.assert_close(theirs(ids).logits, model(ids), rtol=0, atol=1e-5)

@@ -1,41 +1,28 @@
-"""Loading a checkpoint into the decoder, a tensor at a time."""
-
-from pathlib import Path
+"""Loading a checkpoint into the decoder."""
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from qmoe.checkpoint import _compressed as compressed
-from qmoe.checkpoint._source import (
-    CONFIG,
-    GENERATION_CONFIG,
-    SIDE_FILES,
-    PathLike,
-    check_format_version,
-    find_folder,
-    parse_json,
-    read_json,
-)
-from qmoe.checkpoint._tensors import TensorFiles, weight_files
+from qmoe.checkpoint._checkpoint import Checkpoint, find_model, read_config
+from qmoe.checkpoint._importer import Importer
+from qmoe.checkpoint._source import CONFIG, GENERATION_CONFIG, SIDE_FILES, PathLike, parse_json
 from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import QuantWeight, copy_into
 from qmoe.functional._checks import FLOATS, check_dtype
-from qmoe.functional._round import quantize_weight
-from qmoe.layers import GroupedExperts
-from qmoe.models import Decoder
+from qmoe.layers import Linear, RMSNorm
+from qmoe.models import Decoder, DecoderConfig
 from qmoe.models._families import family_of
 from qmoe.models._family import Json
 from qmoe.models._generation import Progress
-from qmoe.quantization._convert import CONVERTIBLE, matrices, quantized_layer, scheme_for
+from qmoe.quantization._convert import quantizable, scheme_for
 
-FORMAT_VERSION = 1
-EXPERT_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+LARGEST_HEAD = 1024  # rotary tables and the indexer's rotation are built before any check of sizes
 
 
 def load(
     name_or_folder: PathLike,
     scheme: str | Scheme | None = None,
     *,
+    activations: str | None = None,
     dtype: torch.dtype | None = None,
     progress: Progress | None = None,
 ) -> Decoder:
@@ -45,6 +32,8 @@ def load(
 
     Args:
         scheme: quantize a float checkpoint on the way in, as `quantize` would.
+        activations: "int8" runs a weight-only or static file on the faster kernels, which round
+            activations as they arrive. "float" rounds none. By default it runs as it was written.
         dtype: of the activations: fp32 by default, or what the model had when `save` wrote it.
             Float matrices keep the dtype they are stored in.
         progress: called with the bytes read so far, and their total.
@@ -52,22 +41,49 @@ def load(
     scheme = None if scheme is None else Scheme.parse(scheme)
     if dtype is not None:
         check_dtype("dtype", dtype, FLOATS)
-    folder = find_folder(name_or_folder)
-    config = read_config(folder)
-    with torch.device("meta"):
-        model = Decoder(family_of(config.get("model_type")).read_config(config))
-    with TensorFiles(weight_files(folder), progress) as files:
-        _Loader(model, files, config, scheme).run(dtype or _saved_dtype(config))
-    model._side_files = {n: (folder / n).read_bytes() for n in SIDE_FILES if (folder / n).is_file()}
-    model.stop_tokens = _stop_tokens(model._side_files)
+    folder = find_model(name_or_folder)
+    json = read_config(folder)
+    family, dtype = family_of(json.get("model_type")), dtype or _saved_dtype(json)
+    config = family.read_config(json)
+    side_files = {n: (folder / n).read_bytes() for n in SIDE_FILES if (folder / n).is_file()}
+    stop_tokens = _stop_tokens(side_files)
+
+    with Checkpoint(folder, progress=progress) as files:
+        model = _empty_decoder(config, files)
+        if config.tie_embeddings:  # a head that is stored all the same must equal the embedding
+            model.lm_head = Linear(config.hidden_size, config.vocab_size, False, "meta")
+            model.lm_head.weight = model.embed_tokens.weight
+        wanted = {
+            n: scheme_for(model.get_submodule(n), scheme) for n in quantizable(model) if scheme
+        }
+        Importer(model, files, family.disk_names, wanted, activations).run()
+    if config.tie_embeddings:
+        model.lm_head = None
+    for layer in model.modules():
+        if isinstance(layer, RMSNorm | nn.LayerNorm):
+            layer.to(dtype)  # the norms' dtype is the model's
+    model._side_files, model.stop_tokens = side_files, stop_tokens
     return model.requires_grad_(False).eval()
 
 
-def read_config(folder: Path) -> Json:
-    config = read_json(folder / CONFIG)
-    if "qmoe" in config:
-        check_format_version(config["qmoe"], FORMAT_VERSION, folder)
-    return config
+def _empty_decoder(config: DecoderConfig, files: Checkpoint) -> Decoder:
+    """On the meta device, once the sizes that cost something even there are borne out."""
+    for i in range(config.num_layers):
+        files.shape(f"model.layers.{i}.input_layernorm.weight")
+    files.claim("model.norm.weight", [config.hidden_size])
+    sizes = (
+        vars(config.latent_attention)
+        if config.latent_attention
+        else {"head_dim": config.head_dim or config.hidden_size // max(config.num_heads, 1)}
+    )
+    for name, size in sizes.items():
+        if name.endswith("head_dim") and size > LARGEST_HEAD:
+            raise ValueError(f"{CONFIG}: {name} is {size}, over {LARGEST_HEAD}")
+    try:
+        with torch.device("meta"):
+            return Decoder(config)
+    except (ValueError, RuntimeError) as error:  # torch's is for a size that overflows
+        raise ValueError(f"{CONFIG}: {error}") from error
 
 
 def _saved_dtype(config: Json) -> torch.dtype:
@@ -83,89 +99,3 @@ def _stop_tokens(side_files: dict[str, bytes]) -> tuple[int, ...]:
         if (ids := parse_json(side_files.get(name, b"{}"), name).get("eos_token_id")) is not None:
             return tuple(ids) if isinstance(ids, list) else (ids,)
     return ()
-
-
-class _Loader:
-    def __init__(self, model: Decoder, files: TensorFiles, config: Json, scheme: Scheme | None):
-        self.model, self.files, self.scheme = model, files, scheme
-        self.family = family_of(model.config.model_type)
-        self.packed = compressed.PackedSchemes(config, files)
-
-    def run(self, dtype: torch.dtype) -> None:
-        for name, layer in list(self.model.named_modules()):
-            if type(layer) in CONVERTIBLE and (weights := self.quantized_weights(name, layer)):
-                self.model.set_submodule(name, quantized_layer(layer, *weights))
-        for name, parameter in list(self.model.named_parameters()):
-            if parameter.is_meta:
-                tensor = self.read_float(name, parameter)
-                if name.endswith("norm.weight"):
-                    tensor = tensor.to(dtype)  # the norms' dtype is the model's
-                owner, _, attribute = name.rpartition(".")
-                setattr(self.model.get_submodule(owner), attribute, nn.Parameter(tensor))
-        self.skip_redundant()
-        self.files.check_all_used()
-
-    def disk_name(self, name: str) -> str:
-        spellings = self.family.disk_names(name)
-        return next((s for s in spellings if s in self.files), spellings[0])
-
-    def read_float(self, name: str, like: Tensor) -> Tensor:
-        return self.files.read(self.disk_name(name), like.shape, FLOATS)
-
-    def quantized_weights(self, name: str, layer: nn.Module) -> list[QuantWeight]:
-        """The layer's weights if they are packed or are to be quantized, else none."""
-        module = self.family.disk_names(name)[0]
-        wanted = self.scheme and scheme_for(layer, self.scheme)
-        is_experts = isinstance(layer, GroupedExperts)
-        first = f"{module}.0.{EXPERT_PROJECTIONS[0]}" if is_experts else module
-        if first + compressed.PACKED not in self.files:
-            return (
-                [self.quantize(name, layer, m, wanted) for m in matrices(layer)] if wanted else []
-            )
-
-        found = self.packed.of(first, "Embedding" if isinstance(layer, nn.Embedding) else "Linear")
-        if wanted and wanted != found:
-            raise ValueError(
-                f"scheme: {self.scheme} was asked for, but {module} is already quantized as "
-                f"{found}; load it without a scheme, or start from the float checkpoint"
-            )
-        weights = [
-            QuantWeight.zeros(getattr(layer, m).shape, found, "cpu") for m in matrices(layer)
-        ]
-        parts = expert_parts(module, *weights) if is_experts else {module: weights[0]}
-        for part, target in parts.items():
-            if part != first and (other := self.packed.of(part)) != found:
-                raise ValueError(f"{part}: expected {found} like the other experts, got {other}")
-            copy_into(target, compressed.decode(self.files, part, found, *target.shape))
-        return weights
-
-    def quantize(self, name: str, layer: nn.Module, matrix: str, scheme: Scheme) -> QuantWeight:
-        tensor = self.read_float(f"{name}.{matrix}", getattr(layer, matrix))
-        try:
-            return quantize_weight(tensor, scheme)
-        except ValueError as error:
-            raise ValueError(f"{self.disk_name(f'{name}.{matrix}')}: {error}") from error
-
-    def skip_redundant(self) -> None:
-        for name in [n for n in self.files.unused if n.endswith("rotary_emb.inv_freq")]:
-            self.files.skip(name)
-        table = self.disk_name("embed_tokens.weight")
-        if "lm_head.weight" in self.files.unused and table in self.files:
-            head = self.files.read("lm_head.weight", self.files.shape(table))
-            if not torch.equal(head, self.files.read(table)):
-                raise ValueError(
-                    f"lm_head.weight: differs from {table}, but {CONFIG} sets tie_word_embeddings"
-                )
-
-
-def expert_parts(module: str, gate_up: QuantWeight, down: QuantWeight) -> dict[str, QuantWeight]:
-    """Views of stacked experts, under the names that each projection has on disk."""
-    parts: dict[str, QuantWeight] = {}
-    inner = down.in_features
-    for e in range(len(down.codes)):
-        both = gate_up.select(e)
-        views = both.select(slice(inner)), both.select(slice(inner, None)), down.select(e)
-        parts |= {
-            f"{module}.{e}.{p}": view for p, view in zip(EXPERT_PROJECTIONS, views, strict=True)
-        }
-    return parts

@@ -4,14 +4,14 @@ import contextlib
 import json
 import os
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 
-from qmoe.checkpoint import _compressed as compressed
-from qmoe.checkpoint._load import FORMAT_VERSION, expert_parts
+from qmoe.checkpoint._checkpoint import FORMAT_VERSION
+from qmoe.checkpoint._contents import Contents, contents_of
 from qmoe.checkpoint._source import (
     CONFIG,
     GENERATION_CONFIG,
@@ -22,18 +22,9 @@ from qmoe.checkpoint._source import (
 )
 from qmoe.checkpoint._staging import staged_folder, write_tensors
 from qmoe.checkpoint._tensors import INDEX, SINGLE, TensorFiles, name_some
-from qmoe.formats._scheme import Scheme
+from qmoe.checkpoint._writer import Writer
 from qmoe.formats._weight import QuantWeight
-from qmoe.layers import (
-    GroupedExperts,
-    Linear,
-    LinearWeightQuant,
-    QuantEmbedding,
-    QuantGroupedExperts,
-    QuantGroupedLinear,
-    TopKRouter,
-)
-from qmoe.layers._base import QuantModule
+from qmoe.layers import TopKRouter
 from qmoe.models import Decoder
 from qmoe.models._families import family_of
 from qmoe.models._family import Json
@@ -42,16 +33,12 @@ from qmoe.quantization._adapt import adapters_of
 
 # int8 codes change on the way out, so a shard is a copy; small ones keep the peak memory low.
 _SHARD_BYTES = 256 * 10**6
-_FLOAT_FORMS: dict[type, type] = {
-    nn.Linear: Linear,
-    LinearWeightQuant: Linear,
-    QuantEmbedding: nn.Embedding,
-    QuantGroupedExperts: GroupedExperts,
-}
 
 
 def save(model: Decoder, folder: PathLike, *, progress: Progress | None = None) -> None:
     """Write `model` in the compressed-tensors layout, with its config and tokenizer files.
+
+    Weights that this layout cannot hold exactly get a format that only qmoe reads, and a warning.
 
     The folder appears whole or not at all. It may be new, empty, or one that `save` wrote before,
     in which case files that are not part of the model are kept.
@@ -70,12 +57,22 @@ def save(model: Decoder, folder: PathLike, *, progress: Progress | None = None) 
             "and the model after qmoe.remove_lora"
         )
     target = check_target(folder)
-    contents = _contents(model)
-    files = model._side_files | _configs(model, contents)
+    if empty := [name for name, tensor in model.state_dict().items() if tensor.is_meta]:
+        raise ValueError(f"{name_some(empty)}: on the meta device, so there is nothing to save")
+    contents = contents_of(model)
+    quantized = {name: w for name, w in contents.items() if isinstance(w, QuantWeight)}
+    writer = Writer(quantized)
+    files = model._side_files | _configs(model, writer if quantized else None)
+    if writer.obstacle:
+        warnings.warn(
+            f"{writer.obstacle}, so {folder} is not written as compressed-tensors, "
+            "and only qmoe will read it",
+            stacklevel=2,
+        )
     # Another model's template must not outlive it. But tokenizer files that a user added stay.
     replaced = SIDE_FILES if model._side_files.keys() - {CONFIG, GENERATION_CONFIG} else ()
     with staged_folder(target, lambda name: _is_weight_file(name) or name in replaced) as staging:
-        _write_shards(staging, contents, progress)
+        _write_shards(staging, contents, writer, progress)
         for name, data in files.items():
             (staging / name).write_bytes(data)
 
@@ -110,60 +107,7 @@ def _is_weight_file(name: str) -> bool:
     return name in (SINGLE, INDEX) or bool(re.fullmatch(r"model-\d+-of-\d+\.safetensors", name))
 
 
-def _contents(model: Decoder) -> dict[str, Tensor | QuantWeight]:
-    """Float tensors by their names on disk, and quantized matrices by those of their modules."""
-    family = family_of(model.config.model_type)
-    with torch.device("meta"):
-        blank = Decoder(model.config)
-    shapes = {name: tuple(tensor.shape) for name, tensor in blank.state_dict().items()}
-    floats: dict[str, Tensor] = dict(model.state_dict())
-    if empty := [name for name, tensor in floats.items() if tensor.is_meta]:
-        raise ValueError(f"{name_some(empty)}: on the meta device, so there is nothing to save")
-
-    weights: dict[str, QuantWeight] = {}
-    for name, layer in model.named_modules(remove_duplicate=False):
-        if isinstance(layer, QuantModule) and layer.scheme is not None:
-            weights[name if name in shapes else f"{name}.weight"] = layer.quant_weight
-            for part in QuantModule._exact:
-                floats.pop(f"{name}.{part}", None)
-    everything = weights | floats
-    found = {name: tuple(value.shape) for name, value in everything.items()} | _settings(model)
-    expected = shapes | _settings(blank)
-    if changed := {name for name, _ in found.items() ^ expected.items()}:
-        raise ValueError(
-            f"{name_some(changed)}: not as model.config describes, so the "
-            "folder would load as another model; save a changed model with qmoe.save_weights"
-        )
-
-    contents: dict[str, Tensor | QuantWeight] = {}
-    for name, value in everything.items():
-        module = name.rpartition(".")[0]
-        on_disk, layer = family.disk_names(module)[0], model.get_submodule(module)
-        if isinstance(value, Tensor):
-            contents[family.disk_names(name)[0]] = value
-        elif not isinstance(layer, QuantGroupedExperts):
-            contents[on_disk] = value
-        elif value.scheme != layer.scheme:
-            raise ValueError(
-                f"{name}: expected {layer.scheme} like gate_up_proj, got {value.scheme}"
-            )
-        elif name.endswith("down_proj"):
-            contents |= expert_parts(on_disk, layer.gate_up_proj.quant_weight, value)
-    return contents
-
-
-def _settings(model: Decoder) -> dict[str, object]:
-    """The types and attributes that change results, which the files hold only as the config."""
-    names = ("top_k", "renormalize", "eps", "rope_theta", "scale", "residual_scale")
-    found: dict[str, object] = {}
-    for path, layer in model.named_modules(remove_duplicate=False):
-        found |= {f"{path}.{name}": vars(layer)[name] for name in names if name in vars(layer)}
-        if path and type(layer) is not QuantGroupedLinear:
-            found[path] = _FLOAT_FORMS.get(type(layer), type(layer))
-    return found
-
-
-def _configs(model: Decoder, contents: dict[str, Tensor | QuantWeight]) -> dict[str, bytes]:
+def _configs(model: Decoder, writer: Writer | None) -> dict[str, bytes]:
     family = family_of(model.config.model_type)
     config, generation = (
         parse_json(model._side_files.get(name, b"{}"), name) for name in (CONFIG, GENERATION_CONFIG)
@@ -172,16 +116,13 @@ def _configs(model: Decoder, contents: dict[str, Tensor | QuantWeight]) -> dict[
     dtype = str(model.dtype).removeprefix("torch.")
     config["qmoe"] = {"format_version": FORMAT_VERSION, "activation_dtype": dtype}
 
-    schemes: dict[str, Scheme | None] = {
-        name: value.scheme for name, value in contents.items() if isinstance(value, QuantWeight)
-    }
-    config.pop("quantization_config", None)
-    if schemes:
-        for name, layer in model.named_modules():
-            if isinstance(layer, nn.Linear | TopKRouter):
-                schemes[family.disk_names(name)[0]] = None
-        schemes.setdefault("lm_head", None)  # a tied head has no tensors of its own
-        config["quantization_config"] = compressed.write_config(schemes)
+    for key in ("quantization_config", "compression_config"):
+        config.pop(key, None)
+    if writer:
+        linears = (n for n, m in model.named_modules() if isinstance(m, nn.Linear | TopKRouter))
+        floats = [family.disk_names(name)[0] for name in linears]
+        # A tied head has no tensors of its own.
+        config["quantization_config"] = writer.config([*floats, "lm_head"])
 
     stops = token_list(model.stop_tokens)
     generation["eos_token_id"] = stops[0] if len(stops) == 1 else stops
@@ -192,7 +133,7 @@ def _dump(value: Json) -> bytes:
     return (json.dumps(value, indent=2, sort_keys=True) + "\n").encode()
 
 
-def _shards(contents: dict[str, Tensor | QuantWeight]) -> Iterator[list[str]]:
+def _shards(contents: Contents) -> Iterator[list[str]]:
     names: list[str] = []
     size = 0
     for name, value in contents.items():
@@ -206,7 +147,7 @@ def _shards(contents: dict[str, Tensor | QuantWeight]) -> Iterator[list[str]]:
 
 
 def _write_shards(
-    folder: Path, contents: dict[str, Tensor | QuantWeight], progress: Progress | None
+    folder: Path, contents: Contents, writer: Writer, progress: Progress | None
 ) -> None:
     shards = list(_shards(contents))
     weight_map: dict[str, str] = {}
@@ -216,9 +157,7 @@ def _write_shards(
         tensors: dict[str, Tensor] = {}
         for name in names:
             value = contents[name]
-            tensors |= (
-                {name: value} if isinstance(value, Tensor) else compressed.encode(name, value)
-            )
+            tensors |= {name: value} if isinstance(value, Tensor) else writer.tensors(name)
         write_tensors(folder / file, tensors, writer="qmoe")
         weight_map |= dict.fromkeys(tensors, file)
         size += sum(tensor.nbytes for tensor in tensors.values())

@@ -3,10 +3,10 @@
 import json
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from qmoe.models._families import family_of
 from qmoe.models._family import Json
 
 PathLike = str | os.PathLike[str]
@@ -27,10 +27,21 @@ SIDE_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
+# Where some formats keep their options, and the method that each file implies.
+QUANTIZATION_FILES = {
+    "quant_model_description*.json": "msmodelslim",
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+}
+LARGEST_JSON = 10**8  # bytes, as for a safetensors header
 
 
-def find_folder(source: PathLike) -> Path:
-    """The folder that holds `source`, which is downloaded if it is a name and not a path."""
+def find_folder(source: PathLike, vet: Callable[[Path], object]) -> Path:
+    """The folder that holds `source`, which is downloaded if it is a name and not a path.
+
+    Args:
+        vet: given a folder that has only config.json yet, it may refuse before gigabytes arrive.
+    """
     path = Path(source).expanduser()
     if path.is_dir():
         if not (path / CONFIG).is_file():
@@ -40,10 +51,10 @@ def find_folder(source: PathLike) -> Path:
         raise NotADirectoryError(f"{source}: expected a model's folder, not a file")
     if not (isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)):
         raise FileNotFoundError(f"{source}: no such folder, and not a name like 'owner/model'")
-    return _download(source)
+    return _download(source, vet)
 
 
-def _download(name: str) -> Path:
+def _download(name: str, vet: Callable[[Path], object]) -> Path:
     try:
         from huggingface_hub import hf_hub_download, snapshot_download
     except ImportError as error:
@@ -57,12 +68,22 @@ def _download(name: str) -> Path:
         raise FileNotFoundError(
             f"{name}: no such folder, and it could not be fetched from huggingface.co ({reason})"
         ) from error
-    family_of(read_json(Path(config)).get("model_type"))  # refuse before gigabytes arrive
-    wanted = [*SIDE_FILES, "model*.safetensors", "model.safetensors.index.json"]
+    vet(Path(config).parent)
+    weights = [f"{stem}*.safetensors*" for stem in ("model", "quant_model_weight", "gptq_model")]
+    wanted = [*SIDE_FILES, *QUANTIZATION_FILES, *weights]
     return Path(snapshot_download(name, allow_patterns=wanted))
 
 
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if b"version https://git-lfs" in file.read(32):
+            raise ValueError(f"{path}: is a Git LFS pointer, not the file; run 'git lfs pull'")
+
+
 def read_json(path: Path) -> Json:
+    if (size := path.stat().st_size) > LARGEST_JSON:
+        raise ValueError(f"{path}: has {size:,} bytes, and the limit is {LARGEST_JSON:,}")
+    refuse_lfs_pointer(path)
     return parse_json(path.read_bytes(), path)
 
 
@@ -70,7 +91,7 @@ def parse_json(text: str | bytes, origin: object) -> Json:
     """Bytes may be UTF-8, UTF-16 or UTF-32, with or without the BOM that an editor leaves."""
     try:
         value = json.loads(text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{origin}: not valid JSON ({error})") from error
     if not isinstance(value, dict):
         raise ValueError(f"{origin}: expected a JSON object, got {type(value).__name__}")

@@ -4,18 +4,20 @@ import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from qmoe.checkpoint._compressed import PACKED, PackedSchemes
-from qmoe.checkpoint._tensors import TensorFiles, weight_files
-from qmoe.models._family import Json
+from qmoe.checkpoint._checkpoint import Checkpoint
+from qmoe.checkpoint._readers.base import Stored
+from qmoe.formats._scheme import Scheme
 
+_FUSED = re.compile(r"(.*experts\.(gate_up|down)_proj)([._]|$)")
 # The first match wins.
 _PARTS = {
     "norms": r"norm",
-    "routers": r"\.(router|gate)\.",
+    "routers": r"\.(router|gate|shared_expert_gate)\.",
+    "shared experts": r"shared_expert",
     "experts": r"experts\.|block_sparse_moe\.",
     "attention": r"attn\.",
+    "dense layers": r"mlp\.",
     "embedding": r"embed",
     "head": r"lm_head",
     "other": r"",
@@ -24,26 +26,29 @@ _PARTS = {
 
 @dataclass
 class Part:
-    formats: set[str] = field(default_factory=set)
+    formats: set[Scheme | str] = field(default_factory=set)
     weights: int = 0
     nbytes: int = 0
 
 
-def summarize(folder: Path, config: Json) -> dict[str, Part]:
+def summarize(files: Checkpoint) -> dict[str, Part]:
     """The parts of the model, largest first. Scales count as bytes but not as weights."""
+    modules: dict[tuple[str, bool], list[str]] = defaultdict(list)
+    for name in sorted(files.unused):
+        fused = _FUSED.match(name)
+        modules[fused[1] if fused else name.rpartition(".")[0], bool(fused)].append(name)
+
     parts: dict[str, Part] = defaultdict(Part)
-    with TensorFiles(weight_files(folder)) as files:
-        schemes = PackedSchemes(config, files)
-        for name in sorted(files.unused):
-            kind = next(kind for kind, pattern in _PARTS.items() if re.search(pattern, name))
-            part, module = parts[kind], name.rpartition(".")[0]
-            part.nbytes += files.nbytes(name)
-            if name.endswith(PACKED):
-                part.formats.add(
-                    schemes.of(module, "Embedding" if kind == "embedding" else "Linear").name
-                )
-                part.weights += math.prod(files.read(f"{module}.weight_shape").tolist())
-            elif module + PACKED not in files or name.endswith(".bias"):
-                part.formats.add(str(files.dtype(name)).removeprefix("torch."))
-                part.weights += math.prod(files.shape(name))
+    for (module, is_fused), names in modules.items():
+        kind = next(kind for kind, pattern in _PARTS.items() if re.search(pattern, names[0]))
+        part = parts[kind]
+        part.nbytes += sum(map(files.nbytes, names))
+        stored = Stored(files, module, is_fused, "Embedding" if kind == "embedding" else "Linear")
+        if files.reader and (scheme := files.reader.scheme(stored)):
+            part.formats.add(scheme)
+            part.weights += files.reader.count(stored, scheme)
+            names = [name for name in names if name == stored.name("bias")]
+        for name in filter(files.nbytes, names):
+            part.formats.add(str(files.dtype(name)).removeprefix("torch."))
+            part.weights += math.prod(files.shape(name))
     return dict(sorted(parts.items(), key=lambda item: -item[1].nbytes))

@@ -12,11 +12,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from qmoe.checkpoint._source import read_json
+from qmoe.checkpoint._source import read_json, refuse_lfs_pointer
 from qmoe.models._generation import Progress
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+Shape = Sequence[int] | None
+Dtypes = Sequence[torch.dtype] | None
 
 _DTYPES = {
     "F64": torch.float64,
@@ -25,6 +27,7 @@ _DTYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "C64": torch.complex64,
     "I64": torch.int64,
     "I32": torch.int32,
@@ -36,15 +39,27 @@ _DTYPES = {
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """In transformers' order of preference."""
-    if (folder / SINGLE).exists():
-        return [folder / SINGLE]
-    if not (folder / INDEX).exists():
-        raise FileNotFoundError(f"{folder}: has no {SINGLE} or {INDEX}; only safetensors are read")
-    shards = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(shards, dict) or any(Path(str(s)).name != s for s in shards.values()):
-        raise ValueError(f"{folder / INDEX}: expected a weight_map that names files beside it")
-    return [folder / shard for shard in sorted(set(shards.values()))]
+    """msModelSlim's files, then transformers' in its order of preference, then a lone other."""
+    slim = "quant_model_weight*.safetensors"
+    for pattern in (f"{slim}.index.json", slim, SINGLE, INDEX, "*.safetensors"):
+        if len(found := list(folder.glob(pattern))) == 1:
+            return _shards(found[0]) if found[0].suffix == ".json" else found
+    if pickles := [p.name for end in ("bin", "pt", "pth", "ckpt") for p in folder.glob(f"*.{end}")]:
+        raise FileNotFoundError(
+            f"{folder}: has its weights in pickles ({name_some(pickles)}), which can run code; "
+            "only safetensors are read, so convert them"
+        )
+    raise FileNotFoundError(f"{folder}: has no {SINGLE} or {INDEX}; only safetensors are read")
+
+
+def _shards(index: Path) -> list[Path]:
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not places:
+        raise ValueError(f"{index}: expected a weight_map that names files beside it")
+    for shard in (shards := sorted(set(map(str, places.values())))):
+        if Path(shard).name != shard or shard in ("", ".."):
+            raise ValueError(f"{index}: expected names of files beside it, got {shard!r}")
+    return [index.parent / shard for shard in shards]
 
 
 def name_some(names: Iterable[str]) -> str:
@@ -52,24 +67,41 @@ def name_some(names: Iterable[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
+def is_finite(tensor: Tensor) -> bool:
+    """Without a temporary of its size."""
+    if not tensor.numel() or not tensor.is_floating_point():
+        return True
+    if tensor.dtype == torch.float8_e8m0fnu:
+        return int(tensor.view(torch.uint8).max()) != 0xFF
+    if tensor.dtype == torch.float8_e4m3fn:  # its two NaNs are the largest int8 and uint8
+        return (
+            int(tensor.view(torch.int8).max()) != 0x7F
+            and int(tensor.view(torch.uint8).max()) != 0xFF
+        )
+    return all(map(math.isfinite, tensor.aminmax()))
+
+
 class TensorFiles(ExitStack):
-    """Use it in a ``with`` block. `unused` holds the names that were neither read nor skipped."""
+    """Use it in a ``with`` block. `unused` holds the names not yet claimed, read or skipped."""
 
     def __init__(self, paths: Sequence[Path], progress: Progress | None = None) -> None:
         super().__init__()
         self.metadata: dict[str, str] = {}
         self._files: dict[str, Any] = {}
+        self._headers: dict[str, tuple[tuple[int, ...], str]] = {}
         with ExitStack() as opened:
             for path in paths:
                 self._add(path, opened)
             self.push(opened.pop_all())
         self.unused = set(self._files)
         self._progress, self._done = progress, 0
-        self._total = sum(map(self.nbytes, self._files)) if progress else 0
+        self._unread = {name: self.nbytes(name) for name in self._files} if progress else {}
+        self._total = sum(self._unread.values())
 
     def _add(self, path: Path, opened: ExitStack) -> None:
         if not path.is_file():
             raise FileNotFoundError(f"{path}: no such file")
+        refuse_lfs_pointer(path)
         try:
             # Unlike a mapping, pread leaves no source page resident or tied to the file.
             file = opened.enter_context(safe_open(path, "pt", backend="pread"))
@@ -78,51 +110,57 @@ class TensorFiles(ExitStack):
         names = file.keys()
         if twice := self._files.keys() & names:
             raise ValueError(f"{path}: repeats {name_some(twice)} from another file")
+        for name in names:
+            header = file.get_slice(name)
+            self._headers[name] = tuple(header.get_shape()), header.get_dtype()
         self._files |= dict.fromkeys(names, file)
         self.metadata |= file.metadata() or {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def _header(self, name: str) -> Any:
-        if name not in self._files:
+    def _header(self, name: str) -> tuple[tuple[int, ...], str]:
+        if name not in self._headers:
             raise ValueError(f"{name}: missing from the checkpoint")
-        return self._files[name].get_slice(name)
+        return self._headers[name]
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self._header(name).get_shape())
+        return self._header(name)[0]
 
     def dtype(self, name: str) -> torch.dtype:
-        code = self._header(name).get_dtype()
-        if code not in _DTYPES:
+        if (code := self._header(name)[1]) not in _DTYPES:
             raise ValueError(f"{name}: has dtype {code}, which qmoe does not read")
         return _DTYPES[code]
 
     def nbytes(self, name: str) -> int:
         return math.prod(self.shape(name)) * self.dtype(name).itemsize
 
-    def read(
-        self,
-        name: str,
-        shape: Sequence[int] | None = None,
-        dtypes: Sequence[torch.dtype] | None = None,
-    ) -> Tensor:
-        """The tensor, once its shape and dtype are found to be as expected."""
+    def claim(self, name: str, shape: Shape = None, dtypes: Dtypes = None) -> None:
+        """Check a tensor by its header, and count it as used."""
         if dtypes is not None and self.dtype(name) not in dtypes:
             raise ValueError(
                 f"{name}: expected dtype {' or '.join(map(str, dtypes))}, got {self.dtype(name)}"
             )
         if shape is not None and self.shape(name) != tuple(shape):
             raise ValueError(f"{name}: expected shape {list(shape)}, got {list(self.shape(name))}")
+        self.unused.discard(name)
+
+    def read(self, name: str, shape: Shape = None, dtypes: Dtypes = None) -> Tensor:
+        self.claim(name, shape, dtypes)
         self.skip(name)
         return self._files[name].get_tensor(name)
 
+    def read_finite(self, name: str) -> Tensor:
+        if not is_finite(tensor := self.read(name)):
+            raise ValueError(f"{name}: holds NaN or infinity")
+        return tensor
+
     def skip(self, name: str) -> None:
         self._header(name)
-        if self._progress and name in self.unused:
-            self._done += self.nbytes(name)
-            self._progress(self._done, self._total)
         self.unused.discard(name)
+        if self._progress and name in self._unread:
+            self._done += self._unread.pop(name)
+            self._progress(self._done, self._total)
 
     def check_all_used(self) -> None:
         if self.unused:

@@ -3,13 +3,14 @@
 import contextlib
 import copy
 import json
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from qmoe.checkpoint._source import PathLike, check_format_version, parse_json
+from qmoe.checkpoint._foreign import NameMap, load_checkpoint
+from qmoe.checkpoint._source import CONFIG, PathLike, check_format_version, parse_json
 from qmoe.checkpoint._staging import file_target, staged_file, write_tensors
 from qmoe.checkpoint._tensors import TensorFiles, name_some
 from qmoe.formats._scheme import Scheme
@@ -92,14 +93,44 @@ def _check_settings(module: nn.Module, stored: dict[str, Json]) -> None:
                 )
 
 
-def load_weights(module: nn.Module, path: PathLike) -> None:
-    """Load a file from `save_weights` into `module`, which may be float, quantized or on meta.
+def load_weights(
+    module: nn.Module,
+    path: PathLike,
+    names: NameMap | None = None,
+    *,
+    ignore: str | Iterable[str] = (),
+    activations: str | None = None,
+) -> None:
+    """Load weights into `module`, which may be float, quantized or on the meta device.
 
-    Layers that the file holds quantized become so, with the file's scheme, and tied tensors are
-    tied again. Float tensors keep the module's dtype and device, or on the meta device take the
-    file's dtype and go to the CPU. If anything does not fit, nothing is changed.
+    Layers that arrive quantized become so, with the file's scheme, and tied tensors are tied again.
+    Float tensors keep the module's dtype and device, or on the meta device take the file's dtype
+    and go to the CPU. If anything does not fit, nothing is changed.
+
+    Args:
+        path: a file from `save_weights`, or a checkpoint in any format that `qmoe.load` reads, of
+            any family. The other arguments are for such a checkpoint.
+        names: parts of the module's names -> the checkpoint's, as in ``{"blocks": "layers"}``.
+            The key ``""`` gives a prefix. A function of the whole name serves too.
+        ignore: shell-style patterns for the checkpoint's tensors that the module has no use for.
+        activations: as for `qmoe.load`.
     """
     file, module = Path(path).expanduser(), uncompiled(module)
+    options = names is not None or ignore or activations
+    if file.is_file() or file.suffix == ".safetensors":
+        with TensorFiles([file]) as files:
+            ours, described = "qmoe" in files.metadata, file.with_name(CONFIG).is_file()
+            same_names = files.unused == module.state_dict().keys()
+        if ours and options:
+            raise ValueError(
+                f"{file}: is from save_weights, and takes no names, ignore or activations"
+            )
+        if ours or not (options or (described and not same_names)):
+            return _load_state(module, file)
+    load_checkpoint(module, path, names, ignore, activations)
+
+
+def _load_state(module: nn.Module, file: Path) -> None:
     with TensorFiles([file]) as files:
         record: Json = {"layers": {}, "ties": {}}
         if "qmoe" in files.metadata:

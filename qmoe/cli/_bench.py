@@ -14,7 +14,7 @@ from qmoe.models import Decoder
 
 def bench(args: Namespace) -> None:
     """Measure prefill and decode in tokens per second."""
-    model = load(args.model, args.scheme)
+    model = load(args)
     _measure(model, min(args.prompt_tokens, 64), 4)  # warm-up
     runs = []
     with progress_bar("Measuring") as progress:

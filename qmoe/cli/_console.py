@@ -2,11 +2,13 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import qmoe
-from qmoe.checkpoint._source import find_folder
+from qmoe.checkpoint._checkpoint import find_model
+from qmoe.checkpoint._importer import with_activations
 from qmoe.models import Decoder
 from qmoe.models._generation import Progress
 
@@ -35,7 +37,16 @@ def progress_bar(label: str) -> Iterator[Progress | None]:
         yield update
 
 
-def load(source: str | Path, scheme: qmoe.Scheme | None) -> Decoder:
-    folder = find_folder(source)  # first, since a download draws its own bars
-    with progress_bar(f"Quantizing to {scheme}" if scheme else "Loading") as progress:
-        return qmoe.load(folder, scheme, progress=progress)
+def load(args: Namespace, folder: Path | None = None) -> Decoder:
+    folder = folder or find_model(args.model)  # first, since a download draws its own bars
+    with progress_bar(f"Quantizing to {args.scheme}" if args.scheme else "Loading") as progress:
+        model = qmoe.load(folder, args.scheme, activations=args.activations, progress=progress)
+    if not (args.scheme or args.activations):
+        suggest_activations(getattr(layer, "scheme", None) for layer in model.modules())
+    return model
+
+
+def suggest_activations(formats: Iterable[object]) -> None:
+    schemes = (scheme for scheme in formats if isinstance(scheme, qmoe.Scheme))
+    if any(with_activations(scheme, "int8") != scheme for scheme in schemes):
+        note("hint: --activations int8 runs these weights faster, for a little more rounding")

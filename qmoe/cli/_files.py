@@ -4,11 +4,10 @@ from argparse import Namespace
 from pathlib import Path
 
 import qmoe
-from qmoe.checkpoint._load import read_config
+from qmoe.checkpoint._checkpoint import Checkpoint, find_checkpoint
 from qmoe.checkpoint._save import check_target
-from qmoe.checkpoint._source import find_folder
 from qmoe.checkpoint._summary import Part, summarize
-from qmoe.cli._console import load, progress_bar
+from qmoe.cli._console import load, progress_bar, suggest_activations
 from qmoe.quantization._report import format_bytes
 
 
@@ -17,9 +16,7 @@ def quantize(args: Namespace) -> None:
     target = check_target(args.folder)  # before the long part
     if Path(args.model).expanduser().resolve() == target:
         raise ValueError(f"{args.folder}: is the model itself, which would be lost; choose another")
-    if args.scheme.weights not in ("int8", "int4"):
-        raise ValueError(f"--scheme: a folder holds int8 or int4 weights, not {args.scheme}")
-    model = load(args.model, args.scheme)
+    model = load(args)
     with progress_bar("Saving") as progress:
         qmoe.save(model, target, progress=progress)
     _describe(args.folder, target)
@@ -27,12 +24,13 @@ def quantize(args: Namespace) -> None:
 
 def inspect(args: Namespace) -> None:
     """Show a checkpoint's formats and sizes, without loading it."""
-    _describe(args.model, find_folder(args.model))
+    parts = _describe(args.model, find_checkpoint(args.model))
+    suggest_activations(scheme for part in parts.values() for scheme in part.formats)
 
 
-def _describe(name: str, folder: Path) -> None:
-    config = read_config(folder)
-    parts = summarize(folder, config)
+def _describe(name: str, folder: Path) -> dict[str, Part]:
+    with Checkpoint(folder) as files:
+        config, layout, parts = files.config, files.method or "not quantized", summarize(files)
     parts["total"] = Part(
         weights=sum(p.weights for p in parts.values()), nbytes=sum(p.nbytes for p in parts.values())
     )
@@ -42,13 +40,12 @@ def _describe(name: str, folder: Path) -> None:
         rows.append(
             (
                 "embedding and head" if shared else kind,
-                ", ".join(sorted(part.formats)),
+                ", ".join(sorted(map(str, part.formats))),
                 f"{part.weights:,}",
                 f"{8 * part.nbytes / max(part.weights, 1):.2f}",
                 format_bytes(part.nbytes),
             )
         )
-    layout = (config.get("quantization_config") or {}).get("quant_method", "not quantized")
     print(
         f"{name}: {config.get('model_type')}, {config.get('num_hidden_layers')} layers, {layout}\n"
     )
@@ -56,3 +53,4 @@ def _describe(name: str, folder: Path) -> None:
     for row in rows:
         cells = zip(row, "<<>>>", widths, strict=True)
         print("  ".join(f"{cell:{side}{width}}" for cell, side, width in cells))
+    return parts

@@ -34,7 +34,7 @@ def _scheme(text: str) -> qmoe.Scheme:
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="qmoe", description="Run and quantize Mixture-of-Experts models.")
     parser.add_argument("--version", action="version", version=f"qmoe {qmoe.__version__}")
-    parser.set_defaults(threads=None, backend=None)
+    parser.set_defaults(threads=None, backend=None, activations=None)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
@@ -65,6 +65,11 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--threads", type=_positive, metavar="N", help="default: torch's")
     for sub in (generate, chat, bench):
         sub.add_argument("--backend", choices=["avx2", "torch"], help="default: the fastest")
+        sub.add_argument(
+            "--activations",
+            choices=["int8", "float"],
+            help="int8 runs a weight-only checkpoint faster (default: as it was written)",
+        )
     for sub in (generate, chat):
         sub.add_argument("--system", metavar="TEXT", help="a system message")
         sub.add_argument(

@@ -10,8 +10,7 @@ from collections.abc import Iterator
 import torch
 
 import qmoe
-from qmoe.checkpoint._load import read_config
-from qmoe.checkpoint._source import find_folder
+from qmoe.checkpoint._checkpoint import find_model, read_config
 from qmoe.cli._console import load, note, progress_bar
 from qmoe.cli._tokenizer import Messages, Tokenizer
 from qmoe.models._families import family_of
@@ -80,12 +79,12 @@ class _Speaker:
     def __init__(self, args: Namespace, needs_template: bool) -> None:
         self.options = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p")}
         Sampler(**self.options, seed=None)  # refuse bad options before the long part
-        folder = find_folder(args.model)
+        folder = find_model(args.model)
         family_of(model_type := read_config(folder).get("model_type"))
         self.tokenizer = Tokenizer(folder, model_type)
         if needs_template and not self.tokenizer.can_chat:
             raise ValueError(f"{args.model}: has no chat template; use 'qmoe generate --raw'")
-        self.model = load(folder, args.scheme)
+        self.model = load(args, folder)
         self.stops = self.tokenizer.stop_tokens.union(self.model.stop_tokens)
         self.limit = args.max_new_tokens
         self.cache = qmoe.KVCache(1)

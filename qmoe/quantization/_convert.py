@@ -71,6 +71,13 @@ def quantize(
     )
 
 
+def quantizable(module: nn.Module) -> set[str]:
+    """The names of the float layers inside `module` that `quantize` would replace."""
+    modules = dict(module.named_modules(remove_duplicate=False))
+    reasons = _reasons_to_leave(modules, [])
+    return {name for name, m in modules.items() if type(m) in CONVERTIBLE and name not in reasons}
+
+
 def scheme_for(layer: nn.Module, scheme: Scheme) -> Scheme:
     """In an MoE model 4 bits are for the experts: the rest is small, and loses far more by them."""
     if scheme.bits == 8 or isinstance(layer, Experts):

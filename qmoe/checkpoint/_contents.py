@@ -1,0 +1,110 @@
+"""What a decoder's checkpoint holds, under the names and in the forms of its family."""
+
+import torch
+from torch import Tensor, nn
+
+from qmoe.checkpoint._tensors import name_some
+from qmoe.formats._weight import QuantWeight, restacked
+from qmoe.functional._weights import Weight
+from qmoe.layers import (
+    GroupedExperts,
+    Linear,
+    LinearWeightQuant,
+    QuantEmbedding,
+    QuantGroupedExperts,
+    QuantGroupedLinear,
+)
+from qmoe.layers._base import QuantModule
+from qmoe.layers._experts import PROJECTIONS, Experts
+from qmoe.models import Decoder
+from qmoe.models._families import family_of
+from qmoe.models._family import Family
+
+Contents = dict[str, Weight]  # float tensors by their names, quantized ones by their modules'
+
+_FLOAT_FORMS: dict[type, type] = {
+    nn.Linear: Linear,
+    LinearWeightQuant: Linear,
+    QuantEmbedding: nn.Embedding,
+    QuantGroupedExperts: GroupedExperts,
+}
+# Attributes that change results, and that the files hold only as the config.
+_SETTINGS = (
+    *("top_k", "renormalize", "scoring", "num_groups", "top_groups", "scale", "clamp"),
+    *("rope_theta", "yarn", "window", "qk_norm", "clip_qkv", "config", "eps", "residual_scale"),
+)
+
+
+def contents_of(model: Decoder) -> Contents:
+    family, held = family_of(model.config.model_type), _held(model)
+    with torch.device("meta"):
+        blank = Decoder(model.config)
+    found, expected = _structure(model, held), _structure(blank, _held(blank))
+    if changed := {name for name, _ in found.items() ^ expected.items()}:
+        raise ValueError(
+            f"{name_some(changed)}: not as model.config describes, so the "
+            "folder would load as another model; save a changed model with qmoe.save_weights"
+        )
+
+    contents: Contents = {}
+    for name, value in held.items():
+        path, _, attribute = name.rpartition(".")
+        if not isinstance(layer := model.get_submodule(path), Experts):
+            contents[family.disk_names(name if isinstance(value, Tensor) else path)[0]] = value
+        elif attribute == PROJECTIONS[0]:
+            contents |= _experts(family, path, layer)
+    return contents
+
+
+def _held(model: Decoder) -> Contents:
+    """The state_dict that the model would have in float, with quantized weights in their places."""
+    held: Contents = dict(model.state_dict())
+    for name, layer in model.named_modules(remove_duplicate=False):
+        if isinstance(layer, QuantModule) and layer.scheme is not None:
+            for part in QuantModule._exact:
+                held.pop(f"{name}.{part}", None)
+            stack = isinstance(layer, QuantGroupedLinear)
+            held[name if stack else f"{name}.weight"] = layer.quant_weight
+            if stack and f"{name}.bias" in held:
+                held[f"{name}_bias"] = held.pop(f"{name}.bias")
+    return held
+
+
+def _structure(model: Decoder, held: Contents) -> dict[str, object]:
+    found: dict[str, object] = {name: tuple(value.shape) for name, value in held.items()}
+    for path, layer in model.named_modules(remove_duplicate=False):
+        if path and type(layer) is not QuantGroupedLinear:
+            found[path] = _FLOAT_FORMS.get(type(layer), type(layer))
+            found |= {f"{path}.{key}": vars(layer)[key] for key in _SETTINGS if key in vars(layer)}
+    return found
+
+
+def _experts(family: Family, path: str, layer: Experts) -> Contents:
+    contents: Contents = {}
+    module, count = family.disk_names(path)[0], layer.num_experts
+    spellings = family.projections[:2], family.projections[2:]
+    for matrix, stack, bias, parts in zip(
+        PROJECTIONS, layer._weights(), layer._biases(), spellings, strict=True
+    ):
+        if isinstance(stack, Tensor) and family.fused:
+            name = family.disk_names(f"{path}.{matrix}")[0]
+            if family.interleaved and len(parts) == 2:
+                stack, bias = _interleaved(stack), None if bias is None else _interleaved(bias)
+            contents[name] = stack.mT if family.transposed else stack
+            contents |= {} if bias is None else {f"{name}_bias": bias}
+            continue
+        names = [f"{module}.{e}.{part}" for e in range(count) for part in parts]
+        if isinstance(stack, QuantWeight):
+            matrices = restacked(stack, len(names))
+            contents |= {name: matrices.select(i) for i, name in enumerate(names)}
+        else:
+            pieces = stack.reshape(len(names), -1, stack.shape[-1])
+            contents |= {f"{name}.weight": t for name, t in zip(names, pieces, strict=True)}
+        if bias is not None:
+            pieces = bias.reshape(len(names), -1)
+            contents |= {f"{name}.bias": t for name, t in zip(names, pieces, strict=True)}
+    return contents
+
+
+def _interleaved(stack: Tensor) -> Tensor:
+    return stack.detach().unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)

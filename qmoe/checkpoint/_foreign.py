@@ -1,0 +1,55 @@
+"""Loading someone else's checkpoint into a module that a user assembled."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from torch import nn
+
+from qmoe.checkpoint._checkpoint import Checkpoint, find_checkpoint
+from qmoe.checkpoint._importer import Importer
+from qmoe.checkpoint._source import PathLike
+
+NameMap = Mapping[str, str] | Callable[[str], str]
+
+
+def load_checkpoint(
+    module: nn.Module,
+    source: PathLike,
+    names: NameMap | None,
+    ignore: str | Iterable[str],
+    activations: str | None,
+) -> None:
+    path, rename = Path(source).expanduser(), _renaming(names or {})
+    files = (
+        Checkpoint(path.parent, [path]) if path.is_file() else Checkpoint(find_checkpoint(source))
+    )
+
+    def candidates(name: str) -> list[str]:
+        name = rename(name)
+        spellings = files.family.disk_names(name) if files.family else []
+        return list(dict.fromkeys([name, *spellings]))
+
+    with files:
+        importer = Importer(module, files, candidates, {}, activations)
+        patterns = [ignore] if isinstance(ignore, str) else list(ignore)
+        for name in [n for n in files.unused if any(fnmatchcase(n, p) for p in patterns)]:
+            files.skip(name)
+        importer.run()
+
+
+def _renaming(names: NameMap) -> Callable[[str], str]:
+    if callable(names):
+        return names
+    if not isinstance(names, Mapping):
+        raise TypeError(f"names: expected a dict or a function, got {type(names).__name__}")
+    # Whole components only, the longest first, and in one pass, so that no result is renamed again.
+    parts = "|".join(map(re.escape, sorted(filter(None, names), key=len, reverse=True))) or "(?!)"
+    pattern = re.compile(rf"(?<![^.])(?:{parts})(?![^.])")
+
+    def rename(name: str) -> str:
+        renamed = pattern.sub(lambda found: names[found[0]], name)
+        return ".".join(filter(None, [names.get("", ""), *renamed.split(".")]))
+
+    return rename

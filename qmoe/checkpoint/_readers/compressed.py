@@ -1,0 +1,178 @@
+"""compressed-tensors, as llm-compressor and `qmoe.save` write it."""
+
+import math
+import re
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from qmoe.checkpoint._readers import base
+from qmoe.checkpoint._readers.base import SCALAR, Reader, Spec, Stored, Tensors, option
+from qmoe.formats._packing import pack_int4
+from qmoe.formats._scheme import BLOCK, Scheme
+from qmoe.formats._weight import QuantWeight, layout
+from qmoe.functional._checks import FLOATS, INDICES
+from qmoe.models._family import Json
+
+_FORMATS = [
+    f"{word}-quantized" for word in ("pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack")
+]
+
+
+class _Group(NamedTuple):
+    scheme: Scheme
+    rows: int  # that share a row of scales; 0 for a whole tensor
+
+
+class CompressedTensors(Reader):
+    unneeded = ("input_scale", "input_zero_point", "input_global_scale")
+
+    def __init__(self, options: Json) -> None:
+        option(options, "transform_config", [None, {}])
+        option(options.get("sparsity_config") or {}, "format", ["dense"], "dense")
+        self._names: dict[str, _Group] = {}
+        self._patterns: list[tuple[re.Pattern[str], _Group]] = []
+        self._groups = []
+        for described in options["config_groups"].values():
+            option(described, "format", _FORMATS, options.get("format"))
+            self._groups.append(group := _read_group(described))
+            for target in described["targets"]:
+                if target.startswith("re:"):
+                    self._patterns.append((re.compile(target[3:]), group))
+                else:
+                    self._names.setdefault(target, group)
+
+    def _group(self, stored: Stored) -> _Group:
+        """As in compressed-tensors, a name outranks a regex, and a regex outranks a class."""
+        names = [stored.module]
+        if stored.fused:  # it was quantized expert by expert
+            names.append(re.sub(r"(gate|down)(_up)?_proj$", r"0.\1_proj", stored.module))
+        for name in names:
+            matches = (group for pattern, group in self._patterns if pattern.match(name))
+            if group := self._names.get(name) or next(matches, None):
+                return group
+        if stored.kind in self._names or len(self._groups) == 1:
+            return self._names.get(stored.kind, self._groups[0])
+        raise ValueError(
+            f"{stored.module}: is quantized, but no config group in config.json targets it"
+        )
+
+    def scheme(self, stored: Stored) -> Scheme | None:
+        if not (stored.has("weight_packed", "weight_scale") or stored.has_codes):
+            return None
+        scheme = self._group(stored).scheme
+        if scheme.scale_dtype not in FLOATS:
+            return scheme
+        ordered = stored.has("weight_g_idx") and scheme.weights != "fp8"
+        return replace(scheme, scale_dtype=stored.scale_dtype("weight_scale"), ordered=ordered)
+
+    def specs(self, stored: Stored, scheme: Scheme, n: int, k: int) -> dict[str, Spec]:
+        rows, (dtype, width, groups) = self._group(stored).rows, layout(scheme, k)
+        scale = Spec((base.ceil_div(n, rows), groups), [scheme.scale_dtype]) if rows else SCALAR
+        specs = {"weight_scale": scale}
+        if scheme.weights == "fp8":
+            return specs | {"weight": Spec((n, k), [dtype])}
+        if scheme.weights in ("mxfp4", "nvfp4"):
+            specs |= {"weight_global_scale": SCALAR} if scheme.weights == "nvfp4" else {}
+            return specs | {"weight_packed": Spec((n, width), [dtype])}
+
+        if stored.has("weight"):
+            specs["weight"] = Spec((n, k), [torch.int8])
+        else:
+            specs["weight_packed"] = Spec((n, base.words_for(k, scheme)), [torch.int32])
+            specs["weight_shape"] = Spec((2,), INDICES, per_tensor=True)
+        if scheme.offsets and rows and stored.dtype("weight_zero_point") == torch.int32:
+            specs["weight_zero_point"] = Spec((base.words_for(n, scheme), groups), [torch.int32])
+        elif scheme.offsets:
+            specs["weight_zero_point"] = scale._replace(dtypes=[torch.int8])
+        if scheme.ordered:
+            specs["weight_g_idx"] = Spec((k,), INDICES)
+        if scheme.static:
+            specs["input_scale"] = SCALAR
+            if stored.has("input_zero_point"):
+                specs["input_zero_point"] = SCALAR._replace(dtypes=[torch.int8])
+        return specs
+
+    def decode(
+        self, stored: Stored, tensors: Tensors, scheme: Scheme, n: int, k: int
+    ) -> QuantWeight:
+        codes, scale = tensors.get("weight", tensors.get("weight_packed")), tensors["weight_scale"]
+        assert codes is not None
+        if "weight_shape" in tensors:
+            shapes = tensors["weight_shape"].view(-1, 2)
+            if shapes[:, 0].sum() != n or (shapes[:, 1] != k).any():
+                raise ValueError(
+                    f"weight_shape: expected {[n, k]}, got {shapes.flatten().tolist()}"
+                )
+            codes = base.codes_from_words(codes, scheme, k)
+        elif scheme.weights == "int4":
+            codes = pack_int4(codes)
+
+        if scale.ndim == 1:
+            scale = base.spread_rows(scale, n)
+        elif len(scale) != n:
+            scale = base.spread_rows(scale, n, self._group(stored).rows)
+        weight = QuantWeight(codes, scale, None, scheme, k)
+        if scheme.weights == "nvfp4":
+            return weight._replace(
+                row_scale=base.spread_rows(1 / tensors["weight_global_scale"].float(), n)
+            )
+        if (zero := tensors.get("weight_zero_point")) is not None:
+            if zero.dtype == torch.int32:
+                zero = base.values_from_words(zero.T, scheme, n).T
+            weight = base.with_zero_points(
+                weight, zero if zero.ndim == 2 else base.spread_rows(zero, n)
+            )
+        if scheme.static:
+            weight = base.with_static_input(
+                weight, tensors["input_scale"], tensors.get("input_zero_point")
+            )
+        if scheme.ordered:
+            groups = tensors["weight_g_idx"]  # all -1 until calibration fills it
+            weight = base.with_group_index(weight, None if (groups == -1).all() else groups)
+        return weight
+
+    def count(self, stored: Stored, scheme: Scheme) -> int:
+        if stored.has("weight_shape"):
+            return int(stored.files.read(stored.name("weight_shape")).view(-1, 2).prod(1).sum())
+        return (
+            math.prod(stored.shape("weight")) if stored.has_codes else super().count(stored, scheme)
+        )
+
+
+def _read_group(group: Json) -> _Group:
+    weights, inputs = group["weights"], group.get("input_activations") or {}
+    option(group, "output_activations", [None])
+    bits = option(weights, "num_bits", [4, 8], 8)
+    if option(weights, "type", ["int", "float"], "int") == "float":
+        option(inputs, "type", ["float"], "int" if inputs else "float")
+        option(weights, "symmetric", [True], True)
+        if bits == 4:
+            preset = "nvfp4" if option(weights, "group_size", [16, 32]) == 16 else "mxfp4"
+            return _Group(Scheme.parse(preset), 1)
+        scheme = Scheme(weights="fp8")
+    else:
+        scheme = Scheme(weights=f"int{bits}", offsets=not weights.get("symmetric", True))
+        scheme = replace(scheme, **_read_activations(inputs))
+
+    strategies = ["tensor", "channel", "group", *(["block"] if scheme.weights == "fp8" else [])]
+    strategy = option(weights, "strategy", strategies)
+    if strategy == "block":
+        rows, columns = base.block_size(weights["block_structure"])
+        return _Group(replace(scheme, group_size=columns), rows)
+    size = base.group_size(weights) if strategy == "group" else 0
+    return _Group(replace(scheme, group_size=size), 0 if strategy == "tensor" else 1)
+
+
+def _read_activations(inputs: Json) -> Json:
+    if not inputs or option(inputs, "type", ["int", "float"], "int") == "float":
+        return {}
+    option(inputs, "num_bits", [8], 8)
+    if not inputs.get("dynamic"):
+        option(inputs, "strategy", ["tensor"], "tensor")
+        return {"activations": "int8", "static": True}
+    option(inputs, "symmetric", [True], True)
+    if not (per_token := option(inputs, "strategy", ["token", "group"]) == "token"):
+        option(inputs, "group_size", [BLOCK])
+    return {"activations": "int8", "per_token": per_token}

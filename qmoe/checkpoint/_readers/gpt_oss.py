@@ -1,0 +1,26 @@
+"""gpt-oss's MXFP4: blocks of sixteen bytes, each with a power of two."""
+
+import torch
+
+from qmoe.checkpoint._readers.base import Reader, Spec, Stored, Tensors, ceil_div
+from qmoe.formats._scheme import Scheme
+from qmoe.formats._weight import QuantWeight
+from qmoe.models._family import Json
+
+
+class GptOssMxfp4(Reader):
+    def __init__(self, options: Json) -> None:
+        pass
+
+    def scheme(self, stored: Stored) -> Scheme | None:
+        return Scheme.parse("mxfp4") if stored.has("blocks", "scales") else None
+
+    def specs(self, stored: Stored, scheme: Scheme, n: int, k: int) -> dict[str, Spec]:
+        blocks = n, ceil_div(k, 32)
+        return {"blocks": Spec((*blocks, 16), [torch.uint8]), "scales": Spec(blocks, [torch.uint8])}
+
+    def decode(
+        self, stored: Stored, tensors: Tensors, scheme: Scheme, n: int, k: int
+    ) -> QuantWeight:
+        codes = tensors["blocks"].flatten(1)[:, : ceil_div(k, 2)]
+        return QuantWeight(codes, tensors["scales"], None, scheme, k)

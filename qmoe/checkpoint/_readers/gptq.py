@@ -1,0 +1,42 @@
+"""GPTQ: words packed along K, and unsigned zero points packed along N."""
+
+import torch
+
+from qmoe.checkpoint._readers import base
+from qmoe.checkpoint._readers.base import Spec, Stored, Tensors, option
+from qmoe.checkpoint._readers.grouped import GroupedIntegers
+from qmoe.formats._scheme import Scheme
+from qmoe.formats._weight import QuantWeight
+from qmoe.functional._checks import INDICES
+from qmoe.models._family import Json
+
+
+class Gptq(GroupedIntegers):
+    widths = (4, 8)
+
+    def __init__(self, options: Json) -> None:
+        super().__init__(options)
+        option(options, "pack_dtype", ["int32"], "int32")
+        option(options, "is_marlin_format", [False], False)
+        key = "format" if options.get("format") else "checkpoint_format"
+        self._v1 = option(options, key, ["gptq", "gptq_v2"], "gptq") == "gptq"
+        self._needs_index = bool(options.get("desc_act")) and not options.get("static_groups")
+
+    def specs(self, stored: Stored, scheme: Scheme, n: int, k: int) -> dict[str, Spec]:
+        specs = super().specs(stored, scheme, n, k)
+        specs["qweight"] = Spec((base.words_for(k, scheme), n), [torch.int32])
+        if stored.has("g_idx") or self._needs_index:
+            specs["g_idx"] = Spec((k,), INDICES)
+        return specs
+
+    def decode(
+        self, stored: Stored, tensors: Tensors, scheme: Scheme, n: int, k: int
+    ) -> QuantWeight:
+        zeros = tensors["qzeros"]
+        if self._v1:
+            # One was taken from every field at once, so a 0 has borrowed from its neighbour.
+            zeros = zeros + (0x11111111 if scheme.bits == 4 else 0x01010101)
+        codes = base.codes_from_words(tensors["qweight"].T, scheme, k)
+        weight = QuantWeight(codes, tensors["scales"].T, None, scheme, k)
+        weight = base.with_any_zero_points(weight, base.values_from_words(zeros, scheme, n).T)
+        return base.with_group_index(weight, tensors.get("g_idx"))

@@ -1,0 +1,50 @@
+"""What GPTQ and AWQ share: `qweight`, `qzeros` and `scales`, and options that vary by module."""
+
+import re
+from dataclasses import replace
+
+import torch
+
+from qmoe.checkpoint._readers import base
+from qmoe.checkpoint._readers.base import Reader, Spec, Stored, option
+from qmoe.formats._scheme import Scheme
+from qmoe.formats._weight import layout
+from qmoe.models._family import Json
+
+
+class GroupedIntegers(Reader):
+    widths: tuple[int, ...]
+
+    def __init__(self, options: Json) -> None:
+        self._usual = self._read_scheme(options)
+        self._names: dict[str, Scheme] = {}
+        self._patterns: list[tuple[re.Pattern[str], Scheme]] = []
+        # Exclusions are left out, since the tensors show them.
+        for key, changes in (options.get("dynamic") or {}).items():  # GPTQModel's
+            if not key.startswith("-:"):
+                scheme = self._read_scheme(options | changes)
+                self._patterns.append((re.compile(key.removeprefix("+:")), scheme))
+        for key, changes in (options.get("extra_config") or {}).items():  # auto-round's
+            if changes.get("bits", 0) < 16:
+                scheme = self._names[key] = self._read_scheme(options | changes)
+                if not key.startswith("model.") or not re.fullmatch(r"[\w.]+", key):
+                    self._patterns.append((re.compile(f".*?(?:{key})"), scheme))
+
+    def _read_scheme(self, options: Json) -> Scheme:
+        return Scheme(
+            weights=f"int{option(options, 'bits', self.widths)}",
+            group_size=base.group_size(options),
+            offsets=not options.get("sym", True),
+        )
+
+    def scheme(self, stored: Stored) -> Scheme | None:
+        if not stored.has("qweight", "qzeros", "scales"):
+            return None
+        matches = (scheme for pattern, scheme in self._patterns if pattern.match(stored.module))
+        scheme = self._names.get(stored.module) or next(matches, self._usual)
+        return replace(scheme, scale_dtype=stored.scale_dtype("scales"))
+
+    def specs(self, stored: Stored, scheme: Scheme, n: int, k: int) -> dict[str, Spec]:
+        groups = layout(scheme, k)[2]
+        zeros = Spec((groups, base.words_for(n, scheme)), [torch.int32])
+        return {"scales": Spec((groups, n)), "qzeros": zeros}

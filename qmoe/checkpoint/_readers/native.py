@@ -1,0 +1,41 @@
+"""qmoe's own format, for weights that compressed-tensors cannot hold: their tensors as they are."""
+
+import re
+from typing import Any
+
+from qmoe.checkpoint._readers.base import Reader, Spec, Stored, Tensors
+from qmoe.formats._scheme import Scheme
+from qmoe.formats._weight import QuantWeight, tensor_specs
+from qmoe.functional._checks import FLOATS
+from qmoe.models._family import Json
+
+
+class Native(Reader):
+    def __init__(self, options: Json) -> None:
+        self._patterns = [
+            (re.compile(target.removeprefix("re:")), Scheme.parse(name))
+            for name, targets in options["schemes"].items()
+            for target in targets
+        ]
+
+    def scheme(self, stored: Stored) -> Scheme | None:
+        if not stored.has("codes", "scale"):
+            return None
+        for pattern, scheme in self._patterns:
+            if pattern.match(stored.module):
+                return scheme
+        raise ValueError(f"{stored.module}: is quantized, but config.json gives it no scheme")
+
+    def specs(self, stored: Stored, scheme: Scheme, n: int, k: int) -> dict[str, Spec]:
+        return {
+            name: Spec(shape, [dtype, *FLOATS] if name == "offset" else [dtype])
+            for name, (shape, dtype) in tensor_specs(scheme, n, k).items()
+        }
+
+    def decode(
+        self, stored: Stored, tensors: Tensors, scheme: Scheme, n: int, k: int
+    ) -> QuantWeight:
+        if scheme.ordered and sorted(tensors["order"][0].tolist()) != list(range(k)):
+            raise ValueError(f"order: expected each of the {k} channels once")
+        fields: dict[str, Any] = {"offset": None, **tensors}
+        return QuantWeight(**fields, scheme=scheme, in_features=k)

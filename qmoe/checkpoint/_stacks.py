@@ -1,0 +1,169 @@
+"""Gathering a layer's experts, however they are stored, into two stacks."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qmoe.checkpoint._checkpoint import Checkpoint
+from qmoe.checkpoint._matrix import Affine, Matrix, blaming
+from qmoe.checkpoint._readers.base import Stored
+from qmoe.formats._memory import allocate
+from qmoe.formats._scheme import Scheme
+from qmoe.formats._weight import QuantWeight, map_tensors, restacked, tensors_of
+from qmoe.functional._weights import Weight
+from qmoe.layers._experts import Experts
+from qmoe.quantization._convert import rounded
+
+Names = Callable[[str], list[str]]  # a name in the model -> those it may have in the checkpoint
+
+_SPELLINGS = {
+    "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),
+    "down_proj": (("down_proj",), ("w2",)),
+}
+_MAIN_SUFFIXES = ("weight", "weight_packed", "weight_scale", "qweight", "scales", "blocks", "codes")
+
+
+def locate(files: Checkpoint, modules: Iterable[str], **options: Any) -> Stored | None:
+    """The first of these modules that the checkpoint has a matrix for."""
+    candidates = (Stored(files, module, **options) for module in modules)
+    return next((stored for stored in candidates if stored.has(*_MAIN_SUFFIXES)), None)
+
+
+class ExpertStack:
+    """`gate_up_proj` or `down_proj` of some experts, checked from the headers.
+
+    Attributes:
+        scheme: None if they are stored in float.
+    """
+
+    def __init__(self, files: Checkpoint, names: Names, path: str, layer: Experts, matrix: str):
+        self._matrix, self._count = matrix, layer.num_experts
+        self._parts = len(_SPELLINGS[matrix][0])
+        hidden, inner = layer.hidden_size, layer.intermediate_size
+        n, k = (inner, hidden) if self._parts == 2 else (hidden, inner)
+        bias = layer._biases()[2 - self._parts] is not None
+
+        modules = [name.removesuffix(".weight") for name in names(f"{path}.{matrix}".lstrip("."))]
+        if fused := locate(files, modules, fused=True):
+            shape = self._parts * n, k
+            self._sources = [Matrix(files, fused, shape, bias, self._count, self._parts)]
+        else:
+            prefix, projections = _spelling(files, names(path), matrix, modules[0])
+            each = (f"{prefix}.{e}.{p}" for e in range(self._count) for p in projections)
+            self._sources = [Matrix(files, Stored(files, name), (n, k), bias) for name in each]
+        alternates = files.method == "mxfp4" or (files.family and files.family.interleaved)
+        self._fused = fused is not None
+        self._interleaved = self._fused and self._parts == 2 and bool(alternates)
+
+        first = self._sources[0]
+        self.module, self.scheme = first.stored.module, first.scheme
+        for source in self._sources:
+            if _storage(source) != _storage(first):
+                raise ValueError(
+                    f"{source.stored.module}: is {_storage(source)}, but {self.module} is "
+                    f"{_storage(first)}; a layer's experts must be stored alike"
+                )
+
+    def read(self, scheme: Scheme | None) -> Affine:
+        """``[E, N, K]``, gate first. Floats are quantized if there is a `scheme`."""
+        if self._fused and not self.scheme:
+            weight, bias = self._sources[0].read_floats()
+            assert isinstance(weight, Tensor)
+            weight = self._gate_first(weight).contiguous()
+            bias = None if bias is None else self._gate_first(bias)
+            return Affine(self._rounded(weight, scheme) if scheme else weight, bias)
+
+        biases: list[Tensor] = []
+        pieces = self._pieces(biases)
+        if self.scheme or scheme:
+            coded = pieces if self.scheme else self._quantized(pieces, scheme)
+            stack: Weight = restacked(stacked(coded, self._count * self._parts), self._count)
+        else:
+            stack = _stacked_floats(pieces, self._count * self._parts)
+            stack = stack.view(self._count, -1, stack.shape[-1])
+        return Affine(stack, torch.cat(biases).view(self._count, -1) if biases else None)
+
+    def _rounded(self, stack: Tensor, scheme: Scheme) -> QuantWeight:
+        with blaming(self.module):
+            return rounded(self._matrix, stack, scheme)
+
+    def _gate_first(self, stack: Tensor) -> Tensor:
+        if not self._interleaved:
+            return stack
+        return stack.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
+
+    def _pieces(self, biases: list[Tensor]) -> Iterator[Any]:
+        """Each expert's gate and then its up, or its down."""
+        for source in self._sources:
+            for weight, bias in source.read():
+                if bias is not None:
+                    biases.append(self._gate_first(bias[None])[0])
+                if self._fused and self._parts == 2:
+                    assert isinstance(weight, QuantWeight)
+                    yield from _halves(weight, self._interleaved)
+                else:
+                    yield weight
+
+    def _quantized(self, pieces: Iterator[Tensor], scheme: Any) -> Iterator[QuantWeight]:
+        """An expert at a time, and just as `qmoe.quantize` would."""
+        for parts in zip(*[pieces] * self._parts, strict=True):
+            weight = restacked(self._rounded(torch.cat(parts)[None], scheme), self._parts)
+            yield from map(weight.select, range(self._parts))
+
+
+def _spelling(
+    files: Checkpoint, prefixes: list[str], matrix: str, fused: str
+) -> tuple[str, tuple[str, ...]]:
+    for prefix in prefixes:
+        for projections in _SPELLINGS[matrix]:
+            if locate(files, [f"{prefix}.0.{p}" for p in projections]):
+                return prefix, projections
+    usual = f"{prefixes[0]}.0.{_SPELLINGS[matrix][0][0]}"
+    raise ValueError(f"{usual}.weight: missing from the checkpoint, and so is {fused}")
+
+
+def _storage(source: Matrix) -> str:
+    """What must agree within a stack. Offsets and an order can be made up where they lack."""
+    if source.scheme is None:
+        return str(source.stored.dtype("weight")).removeprefix("torch.")
+    return replace(source.scheme, offsets=False, ordered=False).name
+
+
+def _halves(weight: QuantWeight, interleaved: bool) -> Iterator[QuantWeight]:
+    def half(tensor: Tensor, which: int) -> Tensor:
+        if len(tensor) == 1:  # an input map that serves both
+            return tensor
+        return tensor[which::2] if interleaved else tensor.chunk(2)[which]
+
+    yield map_tensors(weight, lambda tensor: half(tensor, 0))
+    yield map_tensors(weight, lambda tensor: half(tensor, 1))
+
+
+def _stacked_floats(pieces: Iterator[Tensor], count: int) -> Tensor:
+    for i, piece in enumerate(pieces):
+        if i == 0:
+            stack = allocate((count, *piece.shape), piece.dtype, "cpu", huge_pages=True)
+        stack[i] = piece
+    return stack
+
+
+def stacked(pieces: Iterable[QuantWeight], count: int) -> QuantWeight:
+    """Copy matrices into one stack as they arrive, so that each can be freed."""
+    stacks: dict[str, Any] = {}
+    for i, piece in enumerate(pieces):
+        for name, tensor in tensors_of(piece).items():
+            if name not in stacks:
+                stack = allocate((count, *tensor.shape), tensor.dtype, "cpu", huge_pages=True)
+                if name in ("offset", "order"):  # which other pieces may lack
+                    stack.copy_(
+                        torch.arange(piece.in_features) if name == "order" else torch.zeros(())
+                    )
+                stacks[name] = stack
+            elif tensor.dtype != stacks[name].dtype:  # some offsets are fractions
+                stacks[name] = stacks[name].float()
+            stacks[name][i] = tensor
+    scheme = replace(piece.scheme, offsets="offset" in stacks, ordered="order" in stacks)
+    return piece._replace(**stacks, scheme=scheme)

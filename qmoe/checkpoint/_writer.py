@@ -1,0 +1,168 @@
+"""Quantized weights on disk: as compressed-tensors if that is exact, or else in our own format."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from qmoe.formats._packing import pack_int4, words_to_bytes
+from qmoe.formats._scheme import BLOCK, Scheme
+from qmoe.formats._weight import QuantWeight, map_tensors, tensor_specs, tensors_of
+from qmoe.models._family import Json
+
+_FORMATS = {"fp8": "float", "mxfp4": "mxfp4-pack", "nvfp4": "nvfp4-pack"}
+
+
+class Writer:
+    """Attributes:
+    obstacle: why compressed-tensors cannot hold these weights; None if it can.
+    """
+
+    def __init__(self, weights: Mapping[str, QuantWeight]) -> None:
+        self._weights = {name: _checked(name, weight) for name, weight in weights.items()}
+        obstacles = (f"{n} {why}" for n, w in self._weights.items() if (why := _obstacle(w)))
+        self.obstacle = next(obstacles, None)
+        fp8 = [
+            w for w in self._weights.values() if w.scheme.weights == "fp8" and w.scheme.group_size
+        ]
+        self._in_squares = {w.scheme for w in fp8} - {w.scheme for w in fp8 if not _has_squares(w)}
+
+    def tensors(self, module: str) -> dict[str, Tensor]:
+        weight = map_tensors(self._weights[module], Tensor.cpu)
+        found = tensors_of(weight) if self.obstacle else self._compressed(weight)
+        return {f"{module}.{suffix}": tensor for suffix, tensor in found.items()}
+
+    def _compressed(self, weight: QuantWeight) -> dict[str, Tensor]:
+        codes, scale, offset, scheme, *_ = weight
+        if scheme.weights == "fp8":
+            step = scheme.group_size if scheme in self._in_squares else 1
+            return {"weight": codes, "weight_scale": scale[::step]}
+        tensors = {"weight_packed": codes, "weight_scale": scale}
+        if weight.row_scale is not None:
+            tensors["weight_global_scale"] = 1 / weight.row_scale[0]
+        if scheme.weights not in _FORMATS:
+            tensors |= {
+                "weight_packed": _to_words(codes),
+                "weight_shape": torch.tensor(weight.shape),
+            }
+        if offset is not None:
+            zero = (-offset.float().T).to(torch.int8).contiguous()
+            tensors["weight_zero_point"] = _to_words(
+                pack_int4(zero) if scheme.bits == 4 else zero
+            ).T
+        return tensors
+
+    def config(self, floats: list[str]) -> Json:
+        """The ``quantization_config``, given the linear modules that are not quantized."""
+        schemes: dict[str, Scheme | None] = dict.fromkeys(floats)
+        targets = _targets(schemes | {name: w.scheme for name, w in self._weights.items()})
+        ignore = targets.pop(None, [])
+        if self.obstacle:
+            return {"quant_method": "qmoe", "schemes": {str(s): t for s, t in targets.items()}}
+        groups = [{"targets": t, **self._group(scheme)} for scheme, t in targets.items() if scheme]
+        formats = {group["format"] for group in groups}
+        return {
+            "quant_method": "compressed-tensors",
+            "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+            "quantization_status": "compressed",
+            "config_groups": {f"group_{i}": group for i, group in enumerate(groups)},
+            "ignore": ignore,
+        }
+
+    def _group(self, scheme: Scheme) -> Json:
+        def arguments(bits: int, size: int, whole: str, **more: bool) -> Json:
+            strategy = "group" if size else whole
+            return {
+                "type": "int",
+                "num_bits": bits,
+                "strategy": strategy,
+                "group_size": size or None,
+                **more,
+            }
+
+        activations, size = None, scheme.group_size
+        if scheme.activations == "int8":
+            activations = arguments(
+                8, 0 if scheme.per_token else BLOCK, "token", symmetric=True, dynamic=True
+            )
+        weights = arguments(
+            scheme.bits, size, "channel", symmetric=not scheme.offsets, dynamic=False
+        )
+        if scheme.weights in _FORMATS:
+            weights["type"] = "float"
+        if scheme in self._in_squares:
+            weights |= {"strategy": "block", "group_size": None, "block_structure": [size, size]}
+        if scheme.weights in ("mxfp4", "nvfp4"):
+            weights["scale_dtype"] = str(scheme.scale_dtype)
+        if scheme.weights == "nvfp4":
+            weights["strategy"] = "tensor_group"
+        layout = f"{_FORMATS.get(scheme.weights, 'pack')}-quantized"
+        return {"format": layout, "weights": weights, "input_activations": activations}
+
+
+def _checked(module: str, weight: QuantWeight) -> QuantWeight:
+    """A user may have replaced its tensors. Ascend's int4 words come back as bytes."""
+    (n, k), scheme = weight.shape, weight.scheme
+    if weight.codes.dtype == torch.int32 and scheme.bits == 4:
+        weight = weight._replace(codes=words_to_bytes(weight.codes, scheme.weights == "int4"))
+    if scheme.offsets != (weight.offset is not None):
+        raise ValueError(f"{module}: its offsets are not as {scheme} has them")
+    for name, (shape, dtype) in tensor_specs(scheme, n, k).items():
+        tensor = getattr(weight, name)
+        found = None if tensor is None else (tensor.shape, tensor.dtype)
+        if found != (shape, dtype) and not (name == "offset" and tensor.shape == shape):
+            raise ValueError(
+                f"{module}: its {name} is not {dtype} {list(shape)}, as {scheme} has it; "
+                "save a changed model with qmoe.save_weights"
+            )
+    return weight
+
+
+def _obstacle(weight: QuantWeight) -> str | None:
+    scheme = weight.scheme
+    if scheme.weights == "hif8" or scheme.ordered or scheme.static:
+        return f"is {scheme}"
+    if weight.offset is not None:
+        zero, half = -weight.offset.float(), 2 ** (scheme.bits - 1)
+        if not zero.equal(zero.round().clamp(-half, half - 1)):
+            return "has offsets that are not whole codes"
+    factors = weight.row_scale
+    if (
+        factors is not None
+        and not ((factors == 1 / (1 / factors[0])) & (1 / factors).isfinite()).all()
+    ):
+        return "has row scales that are no single number's reciprocal"
+    return None
+
+
+def _has_squares(weight: QuantWeight) -> bool:
+    size = weight.scheme.group_size
+    return weight.scale.equal(weight.scale[torch.arange(len(weight.scale)) // size * size])
+
+
+def _to_words(codes: Tensor) -> Tensor:
+    """int8 values or packed int4 -> int32 words: offset binary, low bits first."""
+    data = codes.view(torch.uint8) ^ 0x80 if codes.dtype == torch.int8 else codes
+    spare = -data.shape[-1] % 4
+    return (pad(data, (0, spare)) if spare else data.contiguous()).view(torch.int32)
+
+
+def _targets(schemes: dict[str, Scheme | None]) -> dict[Scheme | None, list[str]]:
+    """One regex serves all the modules that differ only in their numbers, if they agree."""
+
+    def regex(name: str, numbers: str) -> str:
+        return "re:" + re.sub(numbers, lambda _: r"\d+", re.escape(name)) + "$"
+
+    kinds: dict[str, list[str]] = defaultdict(list)
+    for name in schemes:
+        kinds[regex(name, r"(?<=\.)\d+")].append(name)
+    targets: dict[Scheme | None, dict[str, None]] = defaultdict(dict)
+    for pattern, names in kinds.items():
+        agree = len({schemes[name] for name in names}) == 1
+        for name in names:
+            # Within a layer the experts always agree.
+            targets[schemes[name]][pattern if agree else regex(name, r"(?<=experts\\\.)\d+")] = None
+    return {scheme: list(patterns) for scheme, patterns in targets.items()}
