@@ -1,6 +1,7 @@
 """The examples, the benchmarks and the manual's code all run."""
 
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -29,6 +30,21 @@ def test_quantize_checkpoint_then_generate(tiny_folder, tmp_path):
     assert "Identical logits after reloading: True" in out
     out = run("examples/generate.py", tmp_path / "q", "--prompt", "Hi", "--max-new-tokens", 5)
     assert re.search(r"5 tokens, [\d.]+ tokens/s", out)
+
+
+def test_run_quantized(tiny_folder, tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "fixtures" / "gptq-v2", tmp_path / "gptq")
+    shutil.copy(tiny_folder / "tokenizer_config.json", folder)
+    shutil.copy(tiny_folder / "tokenizer.json", folder)
+    # The prompt's tokens are among the first 32, which are all that this model has.
+    out = run("examples/run_quantized.py", folder, "--prompt", "1+2", "--max-new-tokens", 5)
+    assert "Layers with w4a16-asym-fp16 experts: 1" in out
+    assert out.partition("> 1+2")[2].strip()
+
+
+def test_the_loading_benchmark(tmp_path):
+    out = run("benchmarks/loading.py", tmp_path / "model", "--small", "--rounds", 1)
+    assert '| `w4a16-g128-fp16`, `activations="int8"` |' in out
 
 
 def test_long_context():

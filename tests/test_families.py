@@ -93,7 +93,7 @@ def test_every_family_is_quantized_saved_and_reloaded(case, scheme, made, tmp_pa
 @pytest.mark.parametrize(
     ("case", "scheme"),
     [
-        *(("qwen3_moe", s) for s in ("w8a8", "w4a8", "w4a16-asym", "fp8-g32", "mxfp4", "nvfp4")),
+        *(("qwen3_moe", s) for s in ("w8a8", "w4a8", "w8a16", "fp8-channel", "mxfp4")),
         *((case, "w4a16") for case in ("mixtral", "qwen2_moe", "olmoe", "deepseek_v3")),
     ],
 )

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.compressors import PackedQuantizationCompressor as Packer
 from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
 from compressed_tensors.quantization.utils import calculate_qparams
@@ -15,7 +16,10 @@ from transformers import AutoModelForCausalLM
 import qmoe
 
 
-@pytest.mark.parametrize("scheme", ["w8a8", "w8a8-token", "w4a8", "w4a16-asym", "w8a16-g32-asym"])
+@pytest.mark.parametrize(
+    "scheme",
+    ["w8a8", "w8a8-token", "w4a8", "w4a16-asym", "w8a16-g32-asym", "fp8-g32", "mxfp4", "nvfp4"],
+)
 def test_compressed_tensors_reads_what_qmoe_writes(scheme, tiny_folder, tmp_path):
     model = qmoe.load(tiny_folder, scheme)
     qmoe.save(model, tmp_path)
@@ -42,11 +46,17 @@ def test_compressed_tensors_reads_what_qmoe_writes(scheme, tiny_folder, tmp_path
         state = {
             k.removeprefix(f"{name}."): t for k, t in tensors.items() if k.startswith(f"{name}.")
         }
-        state["weight_scale"] = state["weight_scale"].float()
-        assert torch.equal(Packer.decompress(state, group)["weight"], weight.dequantize())
+        if state["weight_scale"].dtype == torch.bfloat16:
+            state["weight_scale"] = state["weight_scale"].float()
+        found = BaseCompressor.get_value_from_registry(group.format).decompress(state, group)[
+            "weight"
+        ]
+        # Its nvfp4 decoder rounds both the scale and the product to bf16.
+        rounding = 2**-7 if weight.scheme.weights == "nvfp4" else 0
+        torch.testing.assert_close(found.float(), weight.dequantize(), rtol=rounding, atol=0)
         inputs = group.input_activations
         expected = (
-            None if "a16" in scheme else ("token", None) if "token" in scheme else ("group", 32)
+            None if "a8" not in scheme else ("token", None) if "token" in scheme else ("group", 32)
         )
         assert (inputs and (inputs.strategy, inputs.group_size)) == expected
 

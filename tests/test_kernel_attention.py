@@ -30,6 +30,23 @@ def test_without_a_cache(seed, batch, length, heads, dim, dtype, scale):
     )
 
 
+@given(
+    seeds, lengths, lengths, heads, dims, st.sampled_from([None, 1, 2, 17, 64, 70]), st.booleans()
+)
+def test_windows_sinks_and_given_frequencies(seed, start, length, heads, dim, window, sinks):
+    torch.manual_seed(seed)
+    qkv = random_qkv(1, start + length, heads, dim, torch.float32)
+    sinks = 4 * torch.randn(qkv[0].shape[2]) if sinks else None
+    options = {"window": window, "sinks": sinks, "frequencies": torch.rand(dim // 2)}
+    actual, expected = kernel_and_definition(functional.rotary_attention, *qkv, **options)
+    assert_near(actual, expected)
+    cache = torch.full((2, 1, heads[0], start + length, dim), torch.nan)
+    for first, count in ((0, start), (start, length)):
+        part = [t[:, first : first + count] for t in qkv]
+        out = functional.cached_rotary_attention(*part, *cache, [first], **options)
+    assert_near(out, expected[:, start:])
+
+
 @given(seeds, st.lists(lengths, min_size=1, max_size=3), lengths, heads, dims, dtypes, dtypes)
 def test_with_a_cache(seed, starts, length, heads, dim, dtype, cache_dtype):
     torch.manual_seed(seed)

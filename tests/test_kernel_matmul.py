@@ -21,6 +21,8 @@ from hypothesis import strategies as st
 
 from qmoe import functional
 from qmoe.formats import QuantWeight, pack_int4
+from qmoe.formats._memory import allocate
+from qmoe.formats._weight import map_tensors
 from qmoe.functional import quantize_weight
 
 pytestmark = needs_kernels
@@ -106,6 +108,46 @@ def test_narrowing_matches_torch(dtype):
     x = torch.cat([special, torch.randn(999)])[:, None]
     y = functional.linear(x, torch.ones(1, 1), out_dtype=dtype)
     torch.testing.assert_close(y, x.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@given(
+    seeds,
+    token_counts,
+    widths,
+    widths,
+    st.sampled_from(["w4a16-asym", "mxfp4", "nvfp4"]) | dtypes,
+    dtypes,
+)
+def test_experts_with_biases_and_a_clamp(seed, m, hidden, inner, kind, dtype):
+    torch.manual_seed(seed)
+    routed = torch.randn(m, hidden), torch.randint(4, (m, 2)), torch.rand(m, 2)  # 3 means skip
+    weights = random_weight((3, 2 * inner, hidden), kind), random_weight((3, hidden, inner), kind)
+    options = {
+        "gate_up_bias": torch.randn(3, 2 * inner).to(dtype),
+        "down_bias": torch.randn(3, hidden).to(dtype) if seed % 3 else None,
+        "clamp": functional.SwiGLUClamp(1.0) if seed % 2 else None,
+    }
+    assert_near(*kernel_and_definition(functional.experts, *routed, *weights, **options))
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+@pytest.mark.parametrize("scheme", ["w8a8", "w4a8", "w4a16-asym", "fp8", "nvfp4"])
+def test_a_stack_of_more_than_2_to_the_32_weights(scheme, tokens):
+    """Only the last expert's pages are ever touched."""
+    count, last = 2**15 + 2, [random_weight((1, n, 256), scheme) for n in (512, 256)]
+
+    def far_end(tensor):
+        stack = allocate((count, *tensor.shape[1:]), tensor.dtype, "cpu")
+        stack[-1:] = tensor
+        return stack
+
+    x, mixing, first = (
+        torch.randn(tokens, 256),
+        torch.rand(tokens, 1),
+        torch.zeros(tokens, 1).long(),
+    )
+    y = functional.experts(x, first + count - 1, mixing, *(map_tensors(w, far_end) for w in last))
+    assert torch.equal(y, functional.experts(x, first, mixing, *last))
 
 
 def requantization_slack(x, ids, mixing, gate_up, down):

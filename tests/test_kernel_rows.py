@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 from qmoe import functional
 from qmoe.formats import unpack_int4
+from qmoe.functional._gate import gate
 from qmoe.functional._residual import add_scaled
 
 pytestmark = needs_kernels
@@ -81,6 +82,35 @@ def test_route(seed, m, hidden, count, renormalize, dtype):
     )
     assert torch.equal(actual[0], expected[0])
     assert_near(actual[1], expected[1])
+
+
+@given(seeds, token_counts, st.integers(1, 6), st.integers(1, 7), st.booleans(), st.booleans())
+def test_route_by_sigmoid_in_groups(seed, m, groups, size, renormalize, corrected):
+    torch.manual_seed(seed)
+    count, top_groups = groups * size, 1 + seed % groups
+    x, weight = torch.randn(m, 20), torch.randn(count, 20) / 4
+    options = {"scoring": "sigmoid", "num_groups": groups, "top_groups": top_groups, "scale": 2.5}
+    options |= {
+        "bias": torch.randn(count),
+        "correction_bias": torch.randn(count) if corrected else None,
+    }
+    actual, expected = kernel_and_definition(
+        functional.route,
+        x,
+        weight,
+        1 + seed % (top_groups * size),
+        renormalize=renormalize,
+        **options,
+    )
+    assert torch.equal(actual[0], expected[0])
+    assert_near(actual[1], expected[1])
+
+
+@given(seeds, token_counts, widths, st.booleans(), dtypes)
+def test_gate(seed, m, width, per_row, dtype):
+    torch.manual_seed(seed)
+    x, by = torch.randn(m, width).to(dtype), 5 * torch.randn(m, 1 if per_row else width).to(dtype)
+    assert_near(*kernel_and_definition(gate, x, by, per_row))
 
 
 def test_route_passes_nan_on_with_valid_ids(backend):

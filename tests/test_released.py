@@ -54,3 +54,12 @@ def test_saved_samples_open_whole(version, backend):
     qmoe.load_lora(models["lora"], folder / "lora.safetensors")
     outputs = {name: model(INPUT_IDS) for name, model in models.items()}
     torch.testing.assert_close(outputs, load_file(folder / "outputs.safetensors"))
+
+
+@pytest.mark.parametrize("kind", ["compressed", "native"])
+@pytest.mark.parametrize("version", ["v1"])
+def test_saved_folders_of_each_kind_open_whole(version, kind, backend):
+    folder = SAMPLES / version / "folders"
+    model, expected = qmoe.load(folder / kind), load_file(folder / "outputs.safetensors")[kind]
+    qmoe.load_weights(again := qmoe.models.Decoder(model.config), folder / f"{kind}.safetensors")
+    torch.testing.assert_close([model(INPUT_IDS), again(INPUT_IDS)], [expected] * 2)

@@ -154,7 +154,9 @@ def _targets(schemes: dict[str, Scheme | None]) -> dict[Scheme | None, list[str]
     """One regex serves all the modules that differ only in their numbers, if they agree."""
 
     def regex(name: str, numbers: str) -> str:
-        return "re:" + re.sub(numbers, lambda _: r"\d+", re.escape(name)) + "$"
+        # transformers takes any group whose targets say "experts" for that of the routed ones.
+        escaped = re.escape(name).replace("shared_experts", "shared_expert[s]")
+        return "re:" + re.sub(numbers, lambda _: r"\d+", escaped) + "$"
 
     kinds: dict[str, list[str]] = defaultdict(list)
     for name in schemes:

@@ -95,7 +95,7 @@ class QuantWeight(NamedTuple):
 
 
 def tensors_of(weight: QuantWeight) -> dict[str, Tensor]:
-    return {name: t for name in TENSORS if (t := getattr(weight, name)) is not None}
+    return {name: getattr(weight, name) for name in TENSORS if getattr(weight, name) is not None}
 
 
 def map_tensors(weight: QuantWeight, change: Callable[[Tensor], Tensor]) -> QuantWeight:

@@ -97,6 +97,43 @@ def main(folder):
 
     outputs = {name: model(INPUT_IDS).detach() for name, model in models.items()}
     save_file(outputs, folder / "outputs.safetensors")
+    write_folders(folder / "folders")
+
+
+def write_folders(folder):
+    """A folder of each kind that `save` writes, and the same model from `save_weights`."""
+    sizes = {"hidden_size": 32, "intermediate_size": 8, "num_layers": 1, "num_heads": 2}
+    config = qmoe.models.DecoderConfig(
+        vocab_size=12, num_experts=2, top_k=2, model_type="mixtral", **sizes
+    )
+    outputs = {}
+    for name, experts, attention in (
+        ("compressed", "nvfp4", ["fp8-g16", "mxfp4", "w4a16-asym", "w8a8-token"]),
+        ("native", "w4a16-g8-asym-ordered", ["hif8", "w8a8-static", "nvfp4", "fp8"]),
+    ):
+        model = qmoe.models.Decoder(config).requires_grad_(False)
+        qmoe.quantize(model, "w8a16")
+        block = model.layers[0]
+        block.mlp.experts = layers.QuantGroupedExperts(2, 32, 8, experts)
+        for part, scheme in zip("qkvo", attention, strict=True):
+            setattr(
+                block.self_attn,
+                f"{part}_proj",
+                layers.LinearWeightQuant(32, 32, False, scheme=scheme),
+            )
+        for key, tensor in block.state_dict().items():
+            if key.endswith("_proj.weight"):
+                tensor.view(torch.uint8).random_(0, 64)
+            elif key.endswith("order"):
+                tensor.copy_(torch.rand(tensor.shape).argsort())
+            elif key.endswith("offset"):
+                tensor.random_(-3, 4)
+            elif key.endswith("scale"):
+                tensor.fill_(121 if tensor.dtype == torch.uint8 else 1 / 32)
+        qmoe.save(model, folder / name)
+        qmoe.save_weights(model, folder / f"{name}.safetensors")
+        outputs[name] = model(INPUT_IDS)
+    save_file(outputs, folder / "outputs.safetensors")
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ class CompressedTensors(Reader):
         scheme = self._group(stored).scheme
         if scheme.scale_dtype not in FLOATS:
             return scheme
-        ordered = stored.has("weight_g_idx") and scheme.weights != "fp8"
+        ordered = scheme.ordered or (stored.has("weight_g_idx") and scheme.weights != "fp8")
         return replace(scheme, scale_dtype=stored.scale_dtype("weight_scale"), ordered=ordered)
 
     def specs(self, stored: Stored, scheme: Scheme, n: int, k: int) -> dict[str, Spec]:
@@ -154,7 +154,8 @@ def _read_group(group: Json) -> _Group:
         scheme = Scheme(weights="fp8")
     else:
         scheme = Scheme(weights=f"int{bits}", offsets=not weights.get("symmetric", True))
-        scheme = replace(scheme, **_read_activations(inputs))
+        ordered = weights.get("actorder") in (True, "group", "dynamic")  # others leave no trace
+        scheme = replace(scheme, ordered=ordered, **_read_activations(inputs))
 
     strategies = ["tensor", "channel", "group", *(["block"] if scheme.weights == "fp8" else [])]
     strategy = option(weights, "strategy", strategies)
