@@ -2,88 +2,62 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
-from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
 from qmoe.formats._scheme import Scheme
 from qmoe.formats._weight import QuantWeight
 from qmoe.functional._round import quantize_gate_up, quantize_weight
-from qmoe.layers import (
-    GroupedExperts,
-    Linear,
-    LinearWeightQuant,
-    MoEBlock,
-    QuantEmbedding,
-    QuantGroupedExperts,
-    QuantIndexerAttention,
-    SwiGLUQuant,
-    TopKRouter,
-)
+from qmoe.layers import LinearWeightQuant, QuantEmbedding, QuantGroupedExperts, SwiGLUQuant
 from qmoe.layers._base import QuantModule, as_parameters
 from qmoe.layers._experts import PROJECTIONS, Experts
 from qmoe.layers._lora import LoRA
+from qmoe.quantization._hf_experts import (
+    in_qmoe_layout,
+    is_hf_experts,
+    projections,
+    quantized_experts,
+)
+from qmoe.quantization._hf_models import hf_models_adjusted
+from qmoe.quantization._plan import CONVERTIBLE as CONVERTIBLE
+from qmoe.quantization._plan import Plan, make_plan
+from qmoe.quantization._plan import convertible as convertible
+from qmoe.quantization._plan import scheme_for as scheme_for
 from qmoe.quantization._report import QuantizeReport, parameter_bytes
-
-# Exact types: a subclass may compute something else with its weight.
-CONVERTIBLE = (nn.Linear, Linear, nn.Embedding, GroupedExperts)
 
 
 def quantize(
     module: nn.Module, scheme: str | Scheme, *, skip: str | Iterable[str] = ()
 ) -> QuantizeReport:
-    """Quantize the linear layers, embeddings and `GroupedExperts` inside `module`, in place.
+    """Quantize the linear layers, embeddings and experts inside `module`, in place.
 
-    If the module has experts, a 4-bit scheme applies to them, and the rest gets int8. Routers and
+    Experts are `GroupedExperts`, the fused experts of transformers, or a list of modules named
+    `experts`. If there are any, a 4-bit scheme applies to them, and the rest gets int8. Routers and
     norms stay in float, and tied weights stay tied. If anything fails, nothing is changed.
 
     Args:
         skip: shell-style patterns, such as ``"*.o_proj"``, for modules to leave in float along
             with everything inside them.
     """
-    scheme = Scheme.parse(scheme)
-    modules = dict(module.named_modules(remove_duplicate=False))
-    reasons = _reasons_to_leave(modules, [skip] if isinstance(skip, str) else list(skip))
-    has_experts = any(isinstance(child, Experts) for child in modules.values())
-    schemes = {
-        name: scheme_for(child, scheme) if has_experts else scheme
-        for name, child in modules.items()
-        if type(child) in CONVERTIBLE and name not in reasons
-    }
-    if not schemes:
-        raise ValueError(
-            "module: found no float nn.Linear, nn.Embedding or GroupedExperts to quantize inside "
-            f"this {type(module).__name__}; a single layer is converted with from_float"
-        )
+    return carry_out(module, make_plan(module, Scheme.parse(scheme), skip))
 
-    before = parameter_bytes(module)
-    swap_modules(module, converted(modules, schemes, rounded))
+
+def carry_out(
+    root: nn.Module, plan: Plan, ready: Mapping[Tensor, QuantWeight] | None = None
+) -> QuantizeReport:
+    """Convert the layers of `plan`. `ready` is as for `converted`."""
+    modules, before = dict(root.named_modules(remove_duplicate=False)), parameter_bytes(root)
+    swap_modules(root, converted(modules, plan.schemes, rounded, ready))
     skipped = {
-        name: reasons.get(name, f"no quantized form of {type(child).__name__}")
+        name: plan.reasons.get(name, f"no quantized form of {type(child).__name__}")
         for name, child in modules.items()
-        if name not in schemes
+        if name not in plan.schemes
         and not isinstance(child, QuantModule | SwiGLUQuant | LoRA)
         and any(p.ndim > 1 for p in child.parameters(recurse=False))
     }
+    after = parameter_bytes(root)
     return QuantizeReport(
-        converted=schemes, skipped=skipped, bytes_before=before, bytes_after=parameter_bytes(module)
-    )
-
-
-def quantizable(module: nn.Module) -> set[str]:
-    """The names of the float layers inside `module` that `quantize` would replace."""
-    modules = dict(module.named_modules(remove_duplicate=False))
-    reasons = _reasons_to_leave(modules, [])
-    return {name for name, m in modules.items() if type(m) in CONVERTIBLE and name not in reasons}
-
-
-def scheme_for(layer: nn.Module, scheme: Scheme) -> Scheme:
-    """In an MoE model 4 bits are for the experts: the rest is small, and loses far more by them."""
-    if scheme.bits == 8 or isinstance(layer, Experts):
-        return scheme
-    return replace(
-        Scheme.parse("w8a16"), activations=scheme.activations, per_token=scheme.per_token
+        converted=plan.schemes, skipped=skipped, bytes_before=before, bytes_after=after
     )
 
 
@@ -94,15 +68,23 @@ def quantized_layer(layer: nn.Module, *weights: QuantWeight) -> nn.Module:
         result = LinearWeightQuant._around(weights[0], layer.bias)
     elif isinstance(layer, nn.Embedding):
         result = QuantEmbedding._around(weights[0], layer.weight.dtype)
-    else:
-        assert isinstance(layer, Experts)
+    elif isinstance(layer, Experts):
         result = QuantGroupedExperts._around(weights[0], weights[1], layer._biases(), layer.clamp)
+    else:
+        result = quantized_experts(layer, *weights)
     return result.train(layer.training)
 
 
 def matrices(layer: nn.Module) -> tuple[str, ...]:
     """The names of the weights that a convertible layer would have quantized."""
+    if is_hf_experts(layer):
+        return projections(layer)
     return PROJECTIONS if isinstance(layer, Experts) else ("weight",)
+
+
+def laid_out(layer: nn.Module, matrix: str, weight: Tensor) -> Tensor:
+    """A value for that matrix of `layer`, arranged as the quantized layer will hold it."""
+    return in_qmoe_layout(layer, matrix, weight) if is_hf_experts(layer) else weight
 
 
 def rounded(matrix: str, weight: Tensor, scheme: Scheme) -> QuantWeight:
@@ -120,18 +102,25 @@ def converted(
     modules: dict[str, nn.Module],
     schemes: dict[str, Scheme],
     encode: Callable[[str, Tensor, Scheme], QuantWeight],
+    ready: Mapping[Tensor, QuantWeight] | None = None,
 ) -> dict[str, nn.Module]:
-    """Quantized layers for the names in `schemes`. Shared modules and weights stay shared."""
+    """Quantized layers for the names in `schemes`. Shared modules and weights stay shared.
 
-    @functools.cache
-    def weight_for(matrix: str, weight: Tensor, scheme: Scheme) -> QuantWeight:
-        return as_parameters(encode(matrix, weight, scheme))
+    Args:
+        ready: weights that are encoded already, by the parameter that each one replaces.
+    """
+    known = {(id(old), new.scheme): as_parameters(new) for old, new in (ready or {}).items()}
+
+    def weight_for(layer: nn.Module, matrix: str, scheme: Scheme) -> QuantWeight:
+        weight = getattr(layer, matrix)
+        if (key := (id(weight), scheme)) not in known:
+            encoded = encode(matrix, laid_out(layer, matrix, weight), scheme)
+            known[key] = as_parameters(encoded)
+        return known[key]
 
     @functools.cache
     def layer_for(layer: nn.Module, scheme: Scheme) -> nn.Module:
-        return quantized_layer(
-            layer, *(weight_for(m, getattr(layer, m), scheme) for m in matrices(layer))
-        )
+        return quantized_layer(layer, *(weight_for(layer, m, scheme) for m in matrices(layer)))
 
     layers = {}
     for name, scheme in schemes.items():
@@ -143,46 +132,6 @@ def converted(
 
 
 def swap_modules(root: nn.Module, layers: Mapping[str, nn.Module]) -> None:
-    for name, layer in layers.items():
-        root.set_submodule(name, layer)
-
-
-def _reasons_to_leave(modules: dict[str, nn.Module], skip: list[str]) -> dict[str, str]:
-    reasons = {}
-
-    def leave(tree: nn.Module, reason: str) -> None:
-        inside = set(tree.modules())
-        reasons.update({name: reason for name, child in modules.items() if child in inside})
-
-    for child in modules.values():
-        if isinstance(child, TopKRouter):
-            leave(child, "a router")
-        elif isinstance(child, MoEBlock):
-            leave(child.router, "a router")
-            if child.shared_expert_gate is not None:
-                leave(child.shared_expert_gate, "a router")
-        elif isinstance(child, QuantIndexerAttention):
-            leave(child.indexer.weights_proj, "it weighs the indexer's heads")
-        elif isinstance(child, nn.TransformerEncoderLayer):
-            leave(child, "torch reads these weights directly")
-        elif isinstance(child, nn.Embedding) and child.max_norm is not None:
-            leave(child, "it has a max_norm")
-        elif type(child) in CONVERTIBLE and (child._forward_hooks or child._forward_pre_hooks):
-            leave(child, "it has forward hooks, which would be lost")
-        elif type(child) in CONVERTIBLE and "forward" in vars(child):
-            leave(child, "its forward was replaced, and that would be lost")
-        # A plain nn.Linear beside experts, with an output for each of them, is their router.
-        counts = [part.num_experts for part in child.children() if isinstance(part, Experts)]
-        for part in child.children() if counts else ():
-            if isinstance(part, nn.Linear) and part.out_features in counts:
-                leave(part, "a router")
-
-    for pattern in skip:
-        if not (
-            matches := [child for name, child in modules.items() if fnmatchcase(name, pattern)]
-        ):
-            raise ValueError(f"skip: no module's name matches {pattern!r}")
-        for child in matches:
-            leave(child, "skipped on request")
-    reasons.setdefault("", "only the modules inside the model are replaced")
-    return reasons
+    with hf_models_adjusted(root):
+        for name, layer in layers.items():
+            root.set_submodule(name, layer)

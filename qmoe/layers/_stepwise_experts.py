@@ -1,0 +1,47 @@
+"""Quantized experts around steps that the fused pass does not have."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from qmoe import functional
+from qmoe.formats._scheme import Scheme
+from qmoe.layers._grouped_linear import QuantGroupedLinear
+
+
+class QuantStepwiseExperts(nn.Module):
+    """Two grouped linear maps, with any gate or activation between them and a norm after them.
+
+    Args:
+        steps: a module with transformers' experts interface. It need not have its matrices.
+        projections: `gate_up_proj` or `up_proj`, and `down_proj`, which become attributes.
+    """
+
+    def __init__(self, steps: nn.Module, **projections: QuantGroupedLinear) -> None:
+        super().__init__()
+        for name, projection in projections.items():
+            self.add_module(name, projection)
+        self.steps: Any = steps
+        self.num_experts = projections["down_proj"].num_groups
+
+    @property
+    def scheme(self) -> Scheme:
+        """That of `down_proj`."""
+        down: Any = self.down_proj
+        return down.scheme
+
+    def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+        """``[T, H]``, ``[T, k]``, ``[T, k]`` -> ``[T, H]``. An id of `E` or more means "skip"."""
+        parts: Any = self._modules
+        steps = parts["steps"]
+        rows, groups, places = functional.sort_by_expert(x, expert_ids, self.num_experts)
+        if steps.has_gate:
+            rows = steps._apply_gate(parts["gate_up_proj"](rows, groups))
+        else:
+            rows = steps.act_fn(parts["up_proj"](rows, groups))
+        rows = parts["down_proj"](rows, groups)
+        if getattr(steps, "has_post_expert_norm", False):
+            ids = expert_ids.flatten().sort().values
+            rows = steps._apply_post_expert_norm(rows, ids.clamp(max=self.num_experts - 1))
+            rows = rows.masked_fill(ids[:, None] >= self.num_experts, 0)
+        return functional.unsort_and_mix(rows, places, expert_weights).to(x.dtype)

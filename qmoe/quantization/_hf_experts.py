@@ -1,0 +1,91 @@
+"""Converting transformers' fused experts, which are known by their interface and not imported."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qmoe.formats._weight import QuantWeight
+from qmoe.functional._checks import FLOATS
+from qmoe.functional._swiglu import NO_CLAMP, SwiGLUClamp
+from qmoe.layers import QuantGroupedExperts, QuantGroupedLinear
+from qmoe.layers._base import copy_of, frozen
+from qmoe.layers._stepwise_experts import QuantStepwiseExperts
+from qmoe.quantization._gates import swiglu_form
+
+_INTERFACE = ("has_gate", "has_bias", "is_transposed", "is_concatenated", "_apply_gate")
+
+
+def is_hf_experts(layer: Any) -> bool:
+    """Whether `layer` holds float experts, and computes what the interface says of them."""
+    if not all(hasattr(layer, name) for name in _INTERFACE):
+        return False
+    # A subclass inherits the flags, though its own forward may compute anything.
+    origin = getattr(type(layer).forward, "__globals__", {}).get("__name__")
+    own = dict(layer.named_parameters(recurse=False))
+    return (
+        origin == "transformers.integrations.moe"
+        and own.keys() == set(_tensor_names(layer))  # already quantized ones have scales too
+        and all(p.dtype in FLOATS and type(p.data) is Tensor for p in own.values())
+        and not getattr(layer, "_is_expert_parallel", False)
+    )
+
+
+def projections(layer: Any) -> tuple[str, str]:
+    return "gate_up_proj" if layer.has_gate else "up_proj", "down_proj"
+
+
+def in_qmoe_layout(layer: Any, name: str, weight: Tensor) -> Tensor:
+    """The matrix `name` as ``[E, N, K]``, with the gate's rows first if the fused pass runs it."""
+    weight = weight.detach().mT if layer.is_transposed else weight.detach()
+    if name == "gate_up_proj" and not layer.is_concatenated and _fused_form(layer):
+        return _gate_first(weight)
+    return weight.contiguous()
+
+
+def quantized_experts(layer: Any, first: QuantWeight, down: QuantWeight) -> nn.Module:
+    """The counterpart of `layer`, around weights that were rounded from `in_qmoe_layout`."""
+    names = projections(layer)
+    first_bias, down_bias = (getattr(layer, f"{n}_bias") if layer.has_bias else None for n in names)
+    if clamp := _fused_form(layer):
+        if first_bias is not None and not layer.is_concatenated:
+            first_bias = _gate_first(first_bias)
+        biases = first_bias, down_bias
+        return QuantGroupedExperts._around(
+            first, down, biases, None if clamp == NO_CLAMP else clamp
+        )
+
+    steps = copy.copy(layer)  # the gate and the norm, without the float matrices
+    steps._parameters, steps._modules = {}, dict(layer._modules)
+    parts = _grouped_linear(first, first_bias), _grouped_linear(down, down_bias)
+    return QuantStepwiseExperts(steps, **dict(zip(names, parts, strict=True)))
+
+
+def _tensor_names(layer: Any) -> list[str]:
+    suffixes = ("", "_bias") if layer.has_bias else ("",)
+    return [name + suffix for name in projections(layer) for suffix in suffixes]
+
+
+def _fused_form(layer: Any) -> SwiGLUClamp | None:
+    """As `swiglu_form`. A gate with tensors of its own could change once it was evaluated."""
+    has_state = len([*layer.parameters(), *layer.buffers()]) > len(_tensor_names(layer))
+    if has_state or not layer.has_gate or getattr(layer, "has_post_expert_norm", False):
+        return None
+
+    def gate(u: Tensor, v: Tensor) -> Tensor:
+        return layer._apply_gate(torch.stack([u, v], 1 if layer.is_concatenated else 2).flatten(1))
+
+    return swiglu_form(gate, layer.down_proj.shape[1 if layer.is_transposed else 2])
+
+
+def _gate_first(interleaved: Tensor) -> Tensor:
+    return torch.cat([interleaved[:, 0::2], interleaved[:, 1::2]], dim=1)
+
+
+def _grouped_linear(weight: QuantWeight, bias: Tensor | None) -> QuantGroupedLinear:
+    count, n, k = weight.shape
+    layer = QuantGroupedLinear(count, k, n, scheme=weight.scheme, device="meta")
+    layer._set_weight(weight)
+    layer.bias = None if bias is None else frozen(copy_of(bias))
+    return layer

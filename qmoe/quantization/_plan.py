@@ -1,0 +1,131 @@
+"""Deciding which layers of a model are converted, and to what scheme."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from torch import nn
+
+from qmoe.formats._scheme import Scheme
+from qmoe.layers import GroupedExperts, Linear, MoEBlock, QuantIndexerAttention, TopKRouter
+from qmoe.layers._experts import Experts
+from qmoe.layers._stepwise_experts import QuantStepwiseExperts
+from qmoe.quantization._hf_experts import is_hf_experts
+from qmoe.quantization._reads import direct_reads
+
+# Exact types: a subclass may compute something else with its weight.
+CONVERTIBLE = (nn.Linear, Linear, nn.Embedding, GroupedExperts)
+_LISTS = (nn.ModuleList, nn.ModuleDict)
+
+
+class Plan(NamedTuple):
+    """By module name: the scheme of each layer to convert, and the reasons to leave others."""
+
+    schemes: dict[str, Scheme]
+    reasons: dict[str, str]
+
+
+def convertible(layer: nn.Module | None) -> bool:
+    """Whether `layer` is of a kind that has a quantized form."""
+    return type(layer) in CONVERTIBLE or is_hf_experts(layer)
+
+
+def scheme_for(layer: nn.Module, scheme: Scheme) -> Scheme:
+    """In an MoE model 4 bits are for the experts: the rest is small, and loses far more by them."""
+    if scheme.bits == 8 or isinstance(layer, Experts) or is_hf_experts(layer):
+        return scheme
+    return replace(
+        Scheme.parse("w8a16"), activations=scheme.activations, per_token=scheme.per_token
+    )
+
+
+def make_plan(root: nn.Module, scheme: Scheme, skip: str | Iterable[str]) -> Plan:
+    """Needs no values, so `root` may be on the meta device. Raises if nothing can be converted."""
+    modules = dict(root.named_modules(remove_duplicate=False))
+    trees = [*_unfit(root), *_routers(root), *_requested(modules, skip)]
+    left = {layer: reason for tree, reason in trees for layer in tree.modules()}
+    reasons = {name: left[layer] for name, layer in modules.items() if layer in left}
+    reasons.setdefault("", "only the modules inside the model are replaced")
+
+    experts = [layer for name, layer in modules.items() if _holds_experts(name, layer)]
+    listed = {layer for each in experts if isinstance(each, _LISTS) for layer in each.modules()}
+    schemes = {
+        name: scheme_for(layer, scheme) if experts and layer not in listed else scheme
+        for name, layer in modules.items()
+        if convertible(layer) and name not in reasons
+    }
+    if not schemes:
+        raise ValueError(
+            "module: found no float nn.Linear, nn.Embedding or experts to quantize inside "
+            f"this {type(root).__name__}; a single layer is converted with from_float"
+        )
+    return Plan(schemes, reasons)
+
+
+def _holds_experts(name: str, layer: nn.Module) -> bool:
+    """Of any kind, convertible or not. A mistake here costs bytes or accuracy, not correctness."""
+    return (
+        isinstance(layer, Experts | QuantStepwiseExperts)
+        or is_hf_experts(layer)
+        or name.rpartition(".")[2] == "experts"
+        or type(layer).__name__.endswith("Experts")
+    )
+
+
+def _unfit(root: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """The layers that would not compute the same once converted, or that must stay precise."""
+    layers = {layer for layer in root.modules() if convertible(layer)}
+    yield from direct_reads(root, layers).items()
+    for layer in root.modules():
+        if isinstance(layer, QuantIndexerAttention):
+            yield layer.indexer.weights_proj, "it weighs the indexer's heads"
+        elif isinstance(layer, nn.TransformerEncoderLayer):
+            yield layer, "torch reads these weights directly"
+        elif isinstance(layer, nn.Embedding) and layer.max_norm is not None:
+            yield layer, "it has a max_norm"
+        elif layer in layers and (layer._forward_hooks or layer._forward_pre_hooks):
+            yield layer, "it has forward hooks, which would be lost"
+        elif layer in layers and "forward" in vars(layer):
+            yield layer, "its forward was replaced, and that would be lost"
+        elif type(layer) in (nn.Linear, nn.Embedding) and (
+            layer.state_dict().keys() - {"weight", "bias"}
+        ):
+            yield layer, "it has further tensors, such as scales, which would be lost"
+
+    precise = [
+        pattern.replace("*", ".*")
+        for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+        for pattern in getattr(root, attribute, None) or ()
+    ]
+    for name, layer in root.named_modules() if precise else ():
+        if layer in layers and re.search("|".join(precise), f"{name}.weight"):
+            yield layer, "transformers keeps it in fp32"
+
+
+def _routers(root: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    for parent in root.modules():
+        children = dict(parent.named_children())
+        experts = [child for name, child in children.items() if _holds_experts(name, child)]
+        counts = [
+            len(e) if isinstance(e, _LISTS) else getattr(e, "num_experts", 0) for e in experts
+        ]
+        if isinstance(parent, TopKRouter):
+            yield parent, "a router"
+        for name, child in children.items():
+            # Beside experts, one output for each is their router's, and one is a shared expert's.
+            gates = name == "gate" or getattr(child, "out_features", None) in (1, *counts)
+            named = name == "router" or name.startswith("router_")
+            own = isinstance(parent, MoEBlock) and name == "shared_expert_gate"
+            if named or own or (experts and gates):
+                yield child, "a router"
+
+
+def _requested(
+    modules: dict[str, nn.Module], skip: str | Iterable[str]
+) -> Iterator[tuple[nn.Module, str]]:
+    for pattern in [skip] if isinstance(skip, str) else skip:
+        if not (matches := [m for name, m in modules.items() if fnmatchcase(name, pattern)]):
+            raise ValueError(f"skip: no module's name matches {pattern!r}")
+        yield from ((layer, "skipped on request") for layer in matches)
