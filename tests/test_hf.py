@@ -352,3 +352,25 @@ def test_ordinary_granite_checkpoints_keep_their_names(tmp_path):
 def test_importing_qmoe_does_not_import_transformers():
     code = "import sys, qmoe; assert 'transformers' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "mixtral", "nemotron_h"])
+def test_save_weights_round_trips(family, tmp_path):
+    model, other = build(family, torch.bfloat16), build(family, torch.bfloat16)
+    qmoe.quantize(model, "w4a8")
+    qmoe.save_weights(model, tmp_path / "weights.safetensors")
+    qmoe.load_weights(other, tmp_path / "weights.safetensors")
+    ids = token_ids(2, 9)
+    assert torch.equal(other(ids).logits, model(ids).logits)
+    assert other.dtype == torch.bfloat16
+    with pytest.raises(ValueError, match="save_weights"):
+        other.save_pretrained(tmp_path)
+
+
+def test_a_refused_file_leaves_the_model_able_to_save(tmp_path):
+    deeper, model = reference_model(num_hidden_layers=3), reference_model()
+    qmoe.quantize(deeper, "w8a8")
+    qmoe.save_weights(deeper, tmp_path / "weights.safetensors")
+    with pytest.raises(ValueError, match=r"layers\.2"):
+        qmoe.load_weights(model, tmp_path / "weights.safetensors")
+    model.save_pretrained(tmp_path / "float")

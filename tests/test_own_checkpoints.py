@@ -122,6 +122,15 @@ def test_ties_are_kept_and_checked(tmp_path):
     assert not model.head.weight.is_meta
 
 
+def test_a_layer_that_must_stay_float_is_expanded_with_a_warning():
+    expected = qmoe.load(FIXTURES / "awq")
+    model = Mine(expected.config)
+    model.blocks[0].attention.q_proj.register_forward_hook(lambda *_: None)
+    with pytest.warns(UserWarning, match="expanded to float .it has forward hooks"):
+        qmoe.load_weights(model, FIXTURES / "awq", RENAMES)
+    torch.testing.assert_close(model(IDS), expected(IDS))
+
+
 def test_a_late_failure_changes_nothing(tmp_path):
     folder = shutil.copytree(FIXTURES / "awq", tmp_path / "copy")
     model = Mine(qmoe.load(folder).config)

@@ -26,6 +26,7 @@ PUBLIC = {
         SwiGLUQuant TopKRouter CacheFullError IndexerAttentionConfig LoRAExperts LoRALinear
         PagedKVCache PagedLayerCache QuantIndexerAttention SwiGLUClamp YaRN
         LatentAttention LatentAttentionConfig""",
+    "qmoe.hf": "QmoeConfig",
     "qmoe.models": "Decoder DecoderConfig generate",
     "qmoe.npu": """LinearWeightQuant hifloat8 npu_convert_weight_to_int4pack
         npu_dequant_swiglu_quant

@@ -1,5 +1,6 @@
 """Filling a module from a checkpoint: check every header, then read, and only then change it."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -19,7 +20,8 @@ from qmoe.functional._weights import Weight
 from qmoe.layers import GroupedExperts, LinearWeightQuant, QuantEmbedding, QuantGroupedExperts
 from qmoe.layers._base import ExactModule, QuantModule, as_parameters
 from qmoe.layers._experts import PROJECTIONS
-from qmoe.quantization._convert import quantizable, quantized_layer, rounded
+from qmoe.quantization._convert import quantized_layer, rounded, swap_modules
+from qmoe.quantization._plan import HEAD_WEIGHTS, ROUTER, convertible, reasons_to_leave
 
 
 def with_activations(scheme: Scheme, activations: str | None) -> Scheme:
@@ -55,10 +57,12 @@ class Importer:
         self._claimed: set[Tensor | None] = set()
 
         modules = dict(root.named_modules(remove_duplicate=False))
-        self._packable = quantizable(root) | {
+        self._reasons = reasons_to_leave(root)
+        self._packable = {
             name
             for name, layer in modules.items()
             if type(layer) in (LinearWeightQuant, QuantEmbedding, QuantGroupedExperts)
+            or (convertible(layer) and name not in self._reasons)
         }
         self._plan(modules)
         if activations == "int8" and not any(s.activations == "int8" for s in self._schemes):
@@ -105,6 +109,9 @@ class Importer:
             scheme = layer.scheme or Scheme.parse("w8a16")
         if scheme and name in self._packable:
             self._schemes.add(with_activations(scheme, self._activations))
+        elif found and (why := self._reasons.get(name)) not in (ROUTER, HEAD_WEIGHTS):
+            why = why or f"no quantized form of {type(layer).__name__}"
+            warnings.warn(f"some quantized weights are expanded to float ({why})", stacklevel=1)
         return None if found else scheme
 
     def _plan_matrix(self, layers: dict[str, Any]) -> None:
@@ -215,12 +222,13 @@ class Importer:
         for step in self._steps:
             step()
         self._assign_values()
-        made: dict[nn.Module, nn.Module] = {}
-        for name, weights in self._weights.items():
-            layer = self._root.get_submodule(name)
-            made[layer] = made.get(layer) or _holding(layer, weights)
-            if made[layer] is not layer:
-                self._root.set_submodule(name, made[layer])
+        made: dict[nn.Module, nn.Module] = {}  # a shared layer stays shared
+        layers = {name: self._root.get_submodule(name) for name in self._weights}
+        for name, layer in layers.items():
+            made[layer] = made.get(layer) or _holding(layer, self._weights[name])
+        swap_modules(
+            self._root, {n: made[old] for n, old in layers.items() if made[old] is not old}
+        )
 
     def _assign_values(self) -> None:
         """A tensor keeps its dtype and device, or on the meta device takes the file's."""

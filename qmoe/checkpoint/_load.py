@@ -13,7 +13,7 @@ from qmoe.models import Decoder, DecoderConfig
 from qmoe.models._families import family_of
 from qmoe.models._family import Json
 from qmoe.models._generation import Progress
-from qmoe.quantization._convert import quantizable, scheme_for
+from qmoe.quantization._plan import make_plan
 
 LARGEST_HEAD = 1024  # rotary tables and the indexer's rotation are built before any check of sizes
 
@@ -53,9 +53,7 @@ def load(
         if config.tie_embeddings:  # a head that is stored all the same must equal the embedding
             model.lm_head = Linear(config.hidden_size, config.vocab_size, False, "meta")
             model.lm_head.weight = model.embed_tokens.weight
-        wanted = {
-            n: scheme_for(model.get_submodule(n), scheme) for n in quantizable(model) if scheme
-        }
+        wanted = make_plan(model, scheme, ()).schemes if scheme else {}
         Importer(model, files, family.disk_names, wanted, activations).run()
     if config.tie_embeddings:
         model.lm_head = None

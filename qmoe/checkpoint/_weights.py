@@ -18,11 +18,14 @@ from qmoe.functional._ascend import HIFLOAT8
 from qmoe.layers import LinearWeightQuant, QuantEmbedding, QuantGroupedExperts, SwiGLUQuant
 from qmoe.layers._base import ExactModule, QuantModule, uncompiled
 from qmoe.layers._lora import LoRA
+from qmoe.layers._stepwise_experts import QuantStepwiseExperts
 from qmoe.models._family import Json
-from qmoe.quantization._convert import CONVERTIBLE, blank, converted, swap_modules
+from qmoe.quantization._convert import blank, converted, swap_modules
+from qmoe.quantization._plan import convertible
 
 FORMAT_VERSION = 1
-_SLOTS = ("_parameters", "_buffers", "_modules")
+_SLOTS = ("_parameters", "_buffers", "_modules", "_state_dict_pre_hooks")
+_EXPERTS = (QuantGroupedExperts, QuantStepwiseExperts)
 
 
 def save_weights(module: nn.Module, path: PathLike) -> None:
@@ -51,7 +54,7 @@ def save_weights(module: nn.Module, path: PathLike) -> None:
 def _describe(module: nn.Module) -> dict[str, Json]:
     layers: dict[str, Json] = {}
     for name, layer in module.named_modules(remove_duplicate=False):
-        if isinstance(layer, QuantModule | QuantGroupedExperts) and layer.scheme is not None:
+        if isinstance(layer, (QuantModule, *_EXPERTS)) and layer.scheme is not None:
             layers[name] = {"scheme": layer.scheme.name}
             if isinstance(layer, QuantModule):
                 layers[name]["in_features"] = layer.quant_weight.in_features
@@ -156,6 +159,7 @@ def _undone_on_error(root: nn.Module) -> Iterator[None]:
         yield
     except BaseException:
         for module, attributes in before:
+            vars(module).clear()
             vars(module).update(attributes)
         raise
 
@@ -164,13 +168,13 @@ def _adopt_schemes(root: nn.Module, described: dict[str, Json]) -> None:
     """Give the layers the form that they have in the file, still without values."""
     modules = dict(root.named_modules(remove_duplicate=False))
     schemes = {name: Scheme.parse(layer["scheme"]) for name, layer in described.items()}
-    floats = {n: s for n, s in schemes.items() if n and type(modules.get(n)) in CONVERTIBLE}
+    floats = {n: s for n, s in schemes.items() if n and convertible(modules.get(n))}
     swap_modules(root, converted(modules, floats, blank))
 
     modules = dict(root.named_modules(remove_duplicate=False))
     for name, scheme in schemes.items():
         layer = modules.get(name)
-        if isinstance(layer, QuantGroupedExperts):
+        if isinstance(layer, _EXPERTS):
             continue  # its two projections are described too
         if not isinstance(layer, QuantModule) or layer.scheme is None:
             raise ValueError(

@@ -19,10 +19,7 @@ from qmoe.quantization._hf_experts import (
     quantized_experts,
 )
 from qmoe.quantization._hf_models import hf_models_adjusted
-from qmoe.quantization._plan import CONVERTIBLE as CONVERTIBLE
 from qmoe.quantization._plan import Plan, make_plan
-from qmoe.quantization._plan import convertible as convertible
-from qmoe.quantization._plan import scheme_for as scheme_for
 from qmoe.quantization._report import QuantizeReport, parameter_bytes
 
 

@@ -17,6 +17,7 @@ from qmoe.quantization._reads import direct_reads
 
 # Exact types: a subclass may compute something else with its weight.
 CONVERTIBLE = (nn.Linear, Linear, nn.Embedding, GroupedExperts)
+ROUTER, HEAD_WEIGHTS = "a router", "it weighs the indexer's heads"
 _LISTS = (nn.ModuleList, nn.ModuleDict)
 
 
@@ -41,14 +42,21 @@ def scheme_for(layer: nn.Module, scheme: Scheme) -> Scheme:
     )
 
 
-def make_plan(root: nn.Module, scheme: Scheme, skip: str | Iterable[str]) -> Plan:
-    """Needs no values, so `root` may be on the meta device. Raises if nothing can be converted."""
+def reasons_to_leave(root: nn.Module, skip: str | Iterable[str] = ()) -> dict[str, str]:
+    """By name, the modules that stay in float whatever their kind."""
     modules = dict(root.named_modules(remove_duplicate=False))
     trees = [*_unfit(root), *_routers(root), *_requested(modules, skip)]
     left = {layer: reason for tree, reason in trees for layer in tree.modules()}
     reasons = {name: left[layer] for name, layer in modules.items() if layer in left}
-    reasons.setdefault("", "only the modules inside the model are replaced")
+    return {"": "only the modules inside the model are replaced"} | reasons
 
+
+def make_plan(root: nn.Module, scheme: Scheme, skip: str | Iterable[str]) -> Plan:
+    """Needs no values, so `root` may be on the meta device. Raises if nothing can be converted."""
+    modules, reasons = (
+        dict(root.named_modules(remove_duplicate=False)),
+        reasons_to_leave(root, skip),
+    )
     experts = [layer for name, layer in modules.items() if _holds_experts(name, layer)]
     listed = {layer for each in experts if isinstance(each, _LISTS) for layer in each.modules()}
     schemes = {
@@ -80,7 +88,7 @@ def _unfit(root: nn.Module) -> Iterator[tuple[nn.Module, str]]:
     yield from direct_reads(root, layers).items()
     for layer in root.modules():
         if isinstance(layer, QuantIndexerAttention):
-            yield layer.indexer.weights_proj, "it weighs the indexer's heads"
+            yield layer.indexer.weights_proj, HEAD_WEIGHTS
         elif isinstance(layer, nn.TransformerEncoderLayer):
             yield layer, "torch reads these weights directly"
         elif isinstance(layer, nn.Embedding) and layer.max_norm is not None:
@@ -112,14 +120,14 @@ def _routers(root: nn.Module) -> Iterator[tuple[nn.Module, str]]:
             len(e) if isinstance(e, _LISTS) else getattr(e, "num_experts", 0) for e in experts
         ]
         if isinstance(parent, TopKRouter):
-            yield parent, "a router"
+            yield parent, ROUTER
         for name, child in children.items():
             # Beside experts, one output for each is their router's, and one is a shared expert's.
             gates = name == "gate" or getattr(child, "out_features", None) in (1, *counts)
             named = name == "router" or name.startswith("router_")
             own = isinstance(parent, MoEBlock) and name == "shared_expert_gate"
             if named or own or (experts and gates):
-                yield child, "a router"
+                yield child, ROUTER
 
 
 def _requested(
