@@ -70,6 +70,7 @@ def test_benchmarks(tiny_folder):
         "benchmarks/quality.py", ROOT / "README.md", "--length", 32, *model
     )
     assert "| `w8a8` | decode |" in run("benchmarks/speed.py", "--rounds", 1, *model)
+    assert "| `nvfp4` |" in run("benchmarks/formats.py", "--rounds", 1, *model[:2])
     if sys.platform == "linux":
         assert "| `w8a8` | 0 MB |" in run("benchmarks/memory.py", *model)
 
