@@ -1,6 +1,7 @@
 """Files that are damaged, inconsistent or unknown get an error that names the cause."""
 
 import json
+import math
 import shutil
 
 import pytest
@@ -68,6 +69,9 @@ def test_every_tensor_of_an_expert_is_needed_and_checked(name, copy):
             first_set_to(255),
             "down_proj.scale: .*NaN",
         ),
+        ("gpt-oss-mxfp4", f"{EXPERTS}.down_proj_scales", first_set_to(253), "scale: .*infinity"),
+        ("gptq-v1", f"{UP}.qzeros", lambda t: t + 0x11111111, f"{UP}.qzeros: as v1 .* all \\+1"),
+        ("llmcompressor-fused-fp8", f"{EXPERTS}.down_proj", first_set_to(1.01), "not .* codes"),
         ("ct-nvfp4", f"{UP}.weight_global_scale", first_set_to(0), f"{UP}.scale: .*infinity"),
         ("ct-w8a8-static", f"{UP}.input_scale", first_set_to(0), f"{UP}.input_scale: .* positive"),
         ("ct-w4a8-unpacked", f"{UP}.weight", first_set_to(8), f"{UP}.* range"),
@@ -127,6 +131,17 @@ def sizes(**changes):
         ("awq", quantization(version="gemv"), "version = 'gemv'"),
         ("awq", quantization(group_size=64), r"scales: expected shape \[1, "),
         ("awq", quantization(quant_method="fp8"), "is quantized, but not as fp8 is"),
+        *(
+            ("awq", sizes(rope_scaling={"type": "yarn", "factor": 2, key: value}), f"json: {key}: ")
+            for key, value in (
+                ("mscale", "x"),
+                ("attention_factor", math.nan),
+                ("truncate", "no"),
+                ("rope_theta", 1),
+            )
+        ),
+        ("gptq-v2", quantization(format="gptq"), "format and checkpoint_format disagree"),
+        ("fp8-fused", quantization(weight_block_size=[48, 32]), "do not divide the gate's 64"),
         ("gptq-v1", quantization(bits=3), "bits = 3"),
         ("gptq-v1", quantization(format="marlin"), "format = 'marlin'"),
         ("gptq-v1", quantization(dynamic={"(": {}}), "options are malformed"),

@@ -2,13 +2,16 @@
 
 import dataclasses
 import functools
+import importlib
 import json
+import operator
 import shutil
 
 import pytest
 import torch
 from families import CASES, reference_model
-from helpers import assert_same_model, edit_tensors, needs_kernels, relative_error
+from helpers import assert_same_model, edit_config, edit_tensors, needs_kernels, relative_error
+from safetensors.torch import load_file
 from tiny import token_ids
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
@@ -119,6 +122,21 @@ def test_transformers_reads_a_quantized_folder(case, scheme, made, tmp_path):
         )
 
 
+@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
+def test_transformers_reads_a_quantized_gpt_oss_with_the_integration(made, tmp_path):
+    importlib.import_module("qmoe.hf")
+    (original, folder), ids = made("gpt_oss"), token_ids(1, 13)
+    qmoe.save(model := qmoe.load(folder, "w4a16-fp32"), tmp_path / "ours")
+    options = EAGER | {"quantization_config": CompressedTensorsConfig(dequantize=True)}
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "ours", **options)
+    assert relative_error(theirs(ids).logits, model(ids)) < 1e-5
+    # Ordinary checkpoints load and save as before.
+    AutoModelForCausalLM.from_pretrained(folder).save_pretrained(tmp_path / "theirs")
+    torch.testing.assert_close(
+        load_file(tmp_path / "theirs" / "model.safetensors"), original.state_dict(), rtol=0, atol=0
+    )
+
+
 @needs_kernels
 @pytest.mark.parametrize("case", ["mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "gpt_oss"])
 def test_decode_steps_are_replayed(case, made):
@@ -153,6 +171,24 @@ def test_absent_keys_mean_what_they_do_in_transformers(case, absent, made, tmp_p
     (folder / "config.json").write_text(json.dumps(kept))
     theirs, ids = AutoModelForCausalLM.from_pretrained(folder, **EAGER), token_ids(1, 13)
     assert relative_error(qmoe.load(folder)(ids), theirs(ids).logits) < 1e-5
+
+
+def test_a_trained_length_beside_the_rope_options_wins(made, tmp_path):
+    folder = shutil.copytree(made("gpt_oss")[1], tmp_path / "copy")
+    edit_config(folder, lambda c: c.update(original_max_position_embeddings=32))
+    theirs, ids = AutoModelForCausalLM.from_pretrained(folder, **EAGER), token_ids(1, 13)
+    assert relative_error(qmoe.load(folder)(ids), theirs(ids).logits) < 1e-5
+
+
+def test_null_is_false_and_latent_options_are_checked(made, tmp_path):
+    folder = shutil.copytree(made("deepseek_v3")[1], tmp_path / "copy")
+    edit_config(folder, lambda c: c.update(norm_topk_prob=None))
+    theirs, ids = AutoModelForCausalLM.from_pretrained(folder, **EAGER), token_ids(1, 13)
+    assert relative_error(qmoe.load(folder)(ids), theirs(ids).logits) < 1e-5
+    for key, value in (("rope_interleave", "false"), ("kv_lora_rank", 2**70)):
+        edit_config(folder, operator.methodcaller("update", {key: value}))
+        with pytest.raises(ValueError, match=f"config.json: {key} is {value!r}"):
+            qmoe.load(folder)
 
 
 def test_a_cast_leaves_the_correction_bias_in_fp32(made):

@@ -96,6 +96,18 @@ def test_one_layer_from_a_checkpoint(name, names):
     torch.testing.assert_close(layer.state_dict(), expected.state_dict(), rtol=0, atol=0)
 
 
+def test_a_wildcard_does_not_ignore_a_part_of_a_loaded_layer(tmp_path):
+    folder = shutil.copytree(FIXTURES / "ct-w4a16", tmp_path / "copy")
+    experts = qmoe.load(folder).layers[0].mlp.experts
+    fewer = layers.QuantGroupedExperts(2, experts.hidden_size, experts.intermediate_size)
+    with pytest.raises(ValueError, match=r"experts\.2\..* not in the model"):
+        qmoe.load_weights(fewer, folder, {"": EXPERTS}, ignore="*")
+    edit_tensors(folder, {f"{EXPERTS}.1.up_proj.pre_quant_scale": torch.ones(64)})
+    with pytest.raises(ValueError, match="pre_quant_scale: in the checkpoint but not"):
+        qmoe.load_weights(experts, folder, {"": EXPERTS}, ignore="*")
+    qmoe.load_weights(experts, folder, {"": EXPERTS}, ignore=["*", "*.pre_quant_scale"])
+
+
 def test_the_family_need_not_be_known(tmp_path):
     folder, expected = (
         shutil.copytree(FIXTURES / "awq", tmp_path / "copy"),

@@ -30,12 +30,13 @@ def probe(k):
     return torch.randn(k, 4, generator=torch.Generator().manual_seed(k))
 
 
-def stored_matrix(model, name):
+def stored_matrix(model, name, joined=False):
     """The weight that has this name on disk, with its rows in the order they have there."""
     path, expert, part = re.fullmatch(r"model\.(.*?)(?:\.(\d+)\.(\w+)_proj)?", name).groups()
     if expert is None:
         w = model.get_submodule(path).quant_weight.dequantize()
         alternates = model.config.model_type == "gpt_oss" and "gate_up" in name
+        alternates &= not joined
         return torch.stack(w.chunk(2, 1), 2).flatten(1, 2) if alternates else w
     stack = model.get_submodule(f"{path}.{'down' if part == 'down' else 'gate_up'}_proj")
     w = stack.quant_weight.select(int(expert)).dequantize()
@@ -56,7 +57,7 @@ def dequantized(model):
 
 
 def test_the_fixtures_are_there():
-    assert len(NAMES) >= 31
+    assert len(NAMES) >= 33
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -68,7 +69,7 @@ def test_weights_match_the_producers_dequantization(name):
     assert isinstance(model.layers[0].mlp.experts, QuantGroupedExperts)
     for module, product in expected.items():
         if not module.endswith(".output"):
-            w = stored_matrix(model, module)
+            w = stored_matrix(model, module, joined=name.startswith("llmcompressor"))
             assert relative_error(w @ probe(w.shape[-1]), product) < 1e-6, module
 
 
@@ -225,6 +226,36 @@ def test_shards_may_part_a_weight_from_its_scale(copy):
 def test_a_side_file_alone_gives_the_format(name, copy):
     edit_config(folder := copy(name), lambda c: c.pop("quantization_config"))
     assert_same_model(qmoe.load(folder), qmoe.load(FIXTURES / name))
+
+
+def test_a_side_file_completes_the_config(copy):
+    options = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+    edit_config(folder := copy("gptq-v2"), lambda c: c.update(quantization_config=options))
+    assert_same_model(qmoe.load(folder), qmoe.load(FIXTURES / "gptq-v2"))
+
+
+def test_a_fused_gpt_oss_keeps_its_biases_whoever_packed_it():
+    """All three fixtures come from one float model."""
+    names = "gpt-oss-mxfp4", "modelopt-gpt-oss", "llmcompressor-fused-gpt-oss"
+    first, *others = (qmoe.load(FIXTURES / name).layers[0].mlp.experts for name in names)
+    for other in others:
+        torch.testing.assert_close(other._biases(), first._biases(), rtol=0, atol=0)
+        assert (
+            relative_error(*(e.gate_up_proj.quant_weight.dequantize() for e in (other, first)))
+            < 0.2
+        )
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_the_order_of_config_groups_does_not_matter(step, copy):
+    def change(config):
+        group = config["quantization_config"]["config_groups"]["group_0"]
+        weight_only = group | {"targets": ["re:.*attn.*"], "input_activations": None}
+        groups = [("a", group | {"targets": ["re:.*_proj$"]}), ("b", weight_only)]
+        config["quantization_config"]["config_groups"] = dict(groups[::step])
+
+    edit_config(folder := copy("ct-w8a8"), change)
+    assert qmoe.load(folder).layers[0].self_attn.q_proj.scheme.per_token
 
 
 def test_older_msmodelslim_names_and_unpacked_int4(copy):

@@ -32,11 +32,21 @@ def load_checkpoint(
         return list(dict.fromkeys([name, *spellings]))
 
     with files:
+        stored = set(files.unused)
         importer = Importer(module, files, candidates, {}, activations)
-        patterns = [ignore] if isinstance(ignore, str) else list(ignore)
-        for name in [n for n in files.unused if any(fnmatchcase(n, p) for p in patterns)]:
-            files.skip(name)
+        loaded = set(map(_layer_of, stored - files.unused))
+        for pattern in [ignore] if isinstance(ignore, str) else ignore:
+            # A leftover of a layer that is loaded may change its results, so it must be named.
+            names_it = not re.search(r"[*?\]][^.]*$", pattern)
+            for name in [name for name in files.unused if fnmatchcase(name, pattern)]:
+                if names_it or _layer_of(name) not in loaded:
+                    files.skip(name)
         importer.run()
+
+
+def _layer_of(tensor: str) -> str:
+    """All of a layer's experts count as one."""
+    return re.sub(r"(?<=experts)\..*", "", tensor.rpartition(".")[0])
 
 
 def _renaming(names: NameMap) -> Callable[[str], str]:

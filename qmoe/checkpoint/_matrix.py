@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from qmoe.checkpoint._checkpoint import Checkpoint
-from qmoe.checkpoint._readers.base import Spec, Stored, Tensors
+from qmoe.checkpoint._readers.base import Spec, Stored
 from qmoe.checkpoint._tensors import is_finite
-from qmoe.formats._weight import QuantWeight
+from qmoe.formats._weight import QuantWeight, map_tensors
+from qmoe.functional._checks import FLOATS
 from qmoe.functional._weights import Weight
+
+_LARGEST_E8M0 = 252  # times a larger one, fp4's 6 is beyond fp32
 
 
 class Affine(NamedTuple):
@@ -30,7 +33,7 @@ def blaming(module: str) -> Iterator[None]:
 
 
 class Matrix:
-    """``[n, k]``, or if it is fused one for each of `experts`, with `parts` runs of rows.
+    """``[n, k]``, or if it is fused, `parts` of them (gate and up) for each of `experts`.
 
     Attributes:
         scheme: None if it is stored in float.
@@ -45,69 +48,105 @@ class Matrix:
         experts: int = 1,
         parts: int = 1,
     ) -> None:
-        self.files, self.stored, self.shape = files, stored, shape
-        self.scheme = files.scheme(stored)
+        self.files, self.stored, self.scheme = files, stored, files.scheme(stored)
         self._bias, self._experts, self._parts = bias, experts, parts
-        turns = stored.fused and files.family is not None and files.family.transposed
-        self._transposed = turns and stored.has("weight")
+        family, self._reader = files.family, files.reader if self.scheme else None
+        self._transposed = bool(
+            stored.fused and family and family.transposed and stored.has("weight")
+        )
+        self._interleaved = parts == 2 and (
+            files.method == "mxfp4" or bool(family and family.interleaved)
+        )
+        # How many matrices were coded apart and then joined, tensor by tensor.
+        self._joined = parts if self._reader and self._reader.codes_parts_apart else 1
+        self._shape = parts // self._joined * shape[0], shape[1]
+        if self._transposed and self._reader and self._reader.codes_parts_apart:
+            raise ValueError(
+                f"{stored.module}: unpacked {files.method} stacks of this family are not read"
+            )
 
-        self._specs = {"weight": Spec(shape)}
-        if self.scheme and files.reader:
-            self._specs = files.reader.specs(stored, self.scheme, *shape)
-            for suffix in files.reader.unneeded:
+        self._specs = {"weight": Spec(self._shape)}
+        if self.scheme and self._reader:
+            self._specs = self._reader.specs(stored, self.scheme, *self._shape)
+            for suffix in self._reader.unneeded:
                 if suffix not in self._specs and stored.has(suffix):
                     files.skip(stored.name(suffix))
-        # Some producers write a bias of zeros where the model has none.
-        if stored.has("bias") or (bias and "quant_bias" not in self._specs):
-            self._specs["bias"] = Spec(shape[:1])
         for suffix, spec in self._specs.items():
             self._claim(stored.name(suffix), spec)
+        # Some producers write a bias of zeros where the model has none.
+        if stored.has("bias") or (bias and "quant_bias" not in self._specs):
+            rows = parts * shape[0]
+            files.claim(stored.name("bias"), (experts, rows) if stored.fused else (rows,), FLOATS)
 
     def _claim(self, name: str, spec: Spec) -> None:
-        shape = spec.shape[::-1] if self._transposed else spec.shape
+        shape = (self._joined * spec.shape[0], *spec.shape[1:])
+        shape = shape[::-1] if self._transposed else shape
         shape = (self._experts, *shape) if self.stored.fused else shape
         if spec.per_tensor:
             copies = math.prod(self.files.shape(name)) / math.prod(spec.shape)
-            if copies in (1, self._experts, self._experts * self._parts):
+            parts = self._joined if self._interleaved else self._parts
+            if copies in (1, self._experts, self._experts * parts):
                 shape = self.files.shape(name)
         self.files.claim(name, shape, spec.dtypes)
 
-    def _read_stacks(self) -> Tensors:
-        """Each tensor as ``[experts, ...]``."""
-        stacks = {}
-        for suffix, spec in self._specs.items():
-            tensor = self.files.read_finite(self.stored.name(suffix))
-            if spec.per_tensor:
-                shared = tensor.numel() == math.prod(spec.shape)
-                tensor = tensor.reshape(1 if shared else self._experts, -1).expand(
-                    self._experts, -1
-                )
-            elif not self.stored.fused:
-                tensor = tensor[None]
-            elif self._transposed and tensor.ndim == 3:
-                tensor = tensor.mT
-            stacks[suffix] = tensor
-        return stacks
+    def _read_stack(self, suffix: str) -> Tensor:
+        """With a first dimension that counts the matrices as they were coded."""
+        spec, tensor = self._specs[suffix], self.files.read_finite(self.stored.name(suffix))
+        count = self._experts * self._joined
+        if spec.per_tensor:
+            copies = min(tensor.numel() // math.prod(spec.shape), count)
+            return tensor.reshape(copies, -1).repeat_interleave(count // copies, dim=0)
+        tensor = tensor.mT if self._transposed and tensor.ndim == 3 else tensor
+        return tensor.reshape(count, *spec.shape)
 
-    def read_floats(self) -> Affine:
-        """``[experts, n, k]`` of a float matrix."""
-        stacks = self._read_stacks()
-        return Affine(stacks["weight"], self._wanted(stacks.get("bias")))
+    def _read_bias(self) -> Tensor | None:
+        """``[experts, parts * n]``."""
+        if not self.stored.has("bias"):
+            return None
+        return self._gate_first(
+            self.files.read_finite(self.stored.name("bias")).view(self._experts, -1)
+        )
+
+    def _gate_first(self, stack: Tensor) -> Tensor:
+        if not self._interleaved:
+            return stack
+        return stack.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
+
+    def read_floats(self) -> tuple[Tensor, Tensor | None]:
+        """``[experts, parts * n, k]`` of a float matrix, and its bias."""
+        weight = self._gate_first(self._read_stack("weight")).contiguous()
+        return weight, self._wanted(self._read_bias())
 
     def read(self) -> Iterator[Affine]:
-        """``[n, k]`` for each expert in turn."""
-        stacks, reader = self._read_stacks(), self.files.reader
-        for e in range(self._experts):
-            tensors = {suffix: stack[e] for suffix, stack in stacks.items()}
-            bias = tensors.pop("bias", None)
-            if not (self.scheme and reader):
-                yield Affine(tensors["weight"], self._wanted(bias))
-                continue
+        """Each ``[n, k]`` in turn: an expert's gate, then its up."""
+        bias = self._read_bias()
+        for i, (weight, folded) in enumerate(self._decoded()):
+            own = None if bias is None else bias.view(self._experts * self._parts, -1)[i]
+            yield Affine(weight, self._wanted(own if folded is None else folded))
+
+    def _decoded(self) -> Iterator[Affine]:
+        if not (self.scheme and self._reader):
+            for weight in self._gate_first(self._read_stack("weight")):
+                yield from (Affine(part, None) for part in weight.chunk(self._parts))
+            return
+        stacks = {suffix: self._read_stack(suffix) for suffix in self._specs}
+        for i in range(self._experts * self._joined):
+            tensors = {suffix: stack[i] for suffix, stack in stacks.items()}
             with blaming(self.stored.module):
-                weight = reader.decode(self.stored, tensors, self.scheme, *self.shape)
-                _check_values(weight)
-            folded = reader.folded_bias(tensors)
-            yield Affine(weight, self._wanted(bias if folded is None else folded))
+                whole = self._reader.decode(self.stored, tensors, self.scheme, *self._shape)
+                _check_values(whole)
+            if self._joined == self._parts:
+                yield Affine(whole, self._reader.folded_bias(tensors))
+            else:
+                yield from (Affine(self._half(whole, which), None) for which in range(2))
+
+    def _half(self, weight: QuantWeight, which: int) -> QuantWeight:
+        def rows(tensor: Tensor) -> Tensor:
+            if len(tensor) == 1:  # an input map that serves both
+                return tensor
+            return tensor[which::2] if self._interleaved else tensor.chunk(2)[which]
+
+        return map_tensors(weight, rows)
 
     def _wanted(self, bias: Tensor | None) -> Tensor | None:
         if not self._bias and bias is not None and bias.any():
@@ -117,9 +156,10 @@ class Matrix:
 
 def _check_values(weight: QuantWeight) -> None:
     """What was finite as it was stored, or was stored as integers, may still stand for NaN."""
-    scale = weight.scale
-    scale = scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale
-    if not all(is_finite(t) for t in (scale, weight.row_scale) if t is not None):
+    overflows = weight.scale.dtype == torch.uint8 and weight.scale.max() > _LARGEST_E8M0
+    if overflows or not all(
+        is_finite(t) for t in (weight.scale, weight.row_scale) if t is not None
+    ):
         raise ValueError("scale: stands for NaN or infinity")
     if weight.scheme.weights == "hif8":
         codes = weight.codes

@@ -12,7 +12,7 @@ from qmoe.checkpoint._matrix import Affine, Matrix, blaming
 from qmoe.checkpoint._readers.base import Stored
 from qmoe.formats._memory import allocate
 from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import QuantWeight, map_tensors, restacked, tensors_of
+from qmoe.formats._weight import QuantWeight, restacked, tensors_of
 from qmoe.functional._weights import Weight
 from qmoe.layers._experts import Experts
 from qmoe.quantization._convert import rounded
@@ -48,15 +48,12 @@ class ExpertStack:
 
         modules = [name.removesuffix(".weight") for name in names(f"{path}.{matrix}".lstrip("."))]
         if fused := locate(files, modules, fused=True):
-            shape = self._parts * n, k
-            self._sources = [Matrix(files, fused, shape, bias, self._count, self._parts)]
+            self._sources = [Matrix(files, fused, (n, k), bias, self._count, self._parts)]
         else:
             prefix, projections = _spelling(files, names(path), matrix, modules[0])
             each = (f"{prefix}.{e}.{p}" for e in range(self._count) for p in projections)
             self._sources = [Matrix(files, Stored(files, name), (n, k), bias) for name in each]
-        alternates = files.method == "mxfp4" or (files.family and files.family.interleaved)
         self._fused = fused is not None
-        self._interleaved = self._fused and self._parts == 2 and bool(alternates)
 
         first = self._sources[0]
         self.module, self.scheme = first.stored.module, first.scheme
@@ -71,9 +68,6 @@ class ExpertStack:
         """``[E, N, K]``, gate first. Floats are quantized if there is a `scheme`."""
         if self._fused and not self.scheme:
             weight, bias = self._sources[0].read_floats()
-            assert isinstance(weight, Tensor)
-            weight = self._gate_first(weight).contiguous()
-            bias = None if bias is None else self._gate_first(bias)
             return Affine(self._rounded(weight, scheme) if scheme else weight, bias)
 
         biases: list[Tensor] = []
@@ -90,22 +84,11 @@ class ExpertStack:
         with blaming(self.module):
             return rounded(self._matrix, stack, scheme)
 
-    def _gate_first(self, stack: Tensor) -> Tensor:
-        if not self._interleaved:
-            return stack
-        return stack.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
-
     def _pieces(self, biases: list[Tensor]) -> Iterator[Any]:
-        """Each expert's gate and then its up, or its down."""
         for source in self._sources:
             for weight, bias in source.read():
-                if bias is not None:
-                    biases.append(self._gate_first(bias[None])[0])
-                if self._fused and self._parts == 2:
-                    assert isinstance(weight, QuantWeight)
-                    yield from _halves(weight, self._interleaved)
-                else:
-                    yield weight
+                biases += [] if bias is None else [bias]
+                yield weight
 
     def _quantized(self, pieces: Iterator[Tensor], scheme: Any) -> Iterator[QuantWeight]:
         """An expert at a time, and just as `qmoe.quantize` would."""
@@ -130,16 +113,6 @@ def _storage(source: Matrix) -> str:
     if source.scheme is None:
         return str(source.stored.dtype("weight")).removeprefix("torch.")
     return replace(source.scheme, offsets=False, ordered=False).name
-
-
-def _halves(weight: QuantWeight, interleaved: bool) -> Iterator[QuantWeight]:
-    def half(tensor: Tensor, which: int) -> Tensor:
-        if len(tensor) == 1:  # an input map that serves both
-            return tensor
-        return tensor[which::2] if interleaved else tensor.chunk(2)[which]
-
-    yield map_tensors(weight, lambda tensor: half(tensor, 0))
-    yield map_tensors(weight, lambda tensor: half(tensor, 1))
 
 
 def _stacked_floats(pieces: Iterator[Tensor], count: int) -> Tensor:

@@ -1,9 +1,9 @@
-"""The transformers integration. Importing it registers the quantizer and Granite's conversions."""
+"""The transformers integration. Importing it registers the quantizer and rules for experts."""
 
-from qmoe.hf import _granite, _quantizer
+from qmoe.hf import _conversions, _quantizer
 from qmoe.hf._config import QmoeConfig
 
 __all__ = ["QmoeConfig"]
 
 _quantizer.register()
-_granite.register()
+_conversions.register()

@@ -29,6 +29,12 @@ class YaRN:
             value = getattr(self, name)
             if not isinstance(value, int | float) or not 0 < value < math.inf:
                 raise ValueError(f"{name}: expected a positive number, got {value!r}")
+        for name in ("mscale", "mscale_all_dim", "attention_factor"):
+            value = getattr(self, name) or 0
+            if not isinstance(value, int | float) or not math.isfinite(value):
+                raise ValueError(f"{name}: expected a finite number, got {value!r}")
+        if self.truncate not in (False, True):
+            raise ValueError(f"truncate: expected true or false, got {self.truncate!r}")
 
     def _gain(self, strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(self.factor, 1))
@@ -48,6 +54,8 @@ def read_rope(config: Mapping[str, Any]) -> dict[str, Any]:
         given = {f.name: rope[f.name] for f in fields(YaRN) if rope.get(f.name) is not None}
         if trained := config.get("max_position_embeddings"):
             given.setdefault("original_max_position_embeddings", trained)
+        if trained := config.get("original_max_position_embeddings"):  # it wins in transformers
+            given["original_max_position_embeddings"] = trained
         if missing := {"factor", "original_max_position_embeddings"} - given.keys():
             raise ValueError(f"YaRN needs {' and '.join(sorted(missing))}")
         found["yarn"] = YaRN(**given)
@@ -70,6 +78,8 @@ class Rope:
         self.frequencies, self.amplitude, self.score_gain = 1 / periods, 1.0, 1.0
         if yarn is None:
             return
+        if not theta > 1:
+            raise ValueError(f"rope_theta: expected a number above 1 with YaRN, got {theta}")
 
         # Pairs that turn often within the trained length stay as they are, and slow ones stretch.
         span = yarn.original_max_position_embeddings / (2 * math.pi)

@@ -1,7 +1,7 @@
 """The families of checkpoints that the decoder runs, each as a description."""
 
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 
 from qmoe.layers import IndexerAttentionConfig, LatentAttentionConfig, SwiGLUClamp, YaRN
 from qmoe.models._config import DecoderConfig
@@ -142,6 +142,9 @@ _OLMOE = Family(
 
 
 def _read_deepseek(json: Json, c: DecoderConfig, attention: type[LatentAttentionConfig]) -> Json:
+    for field in fields(attention):
+        if json.get(field.name) is not None and field.type in ("bool", "int", "int | None"):
+            number(json, field.name, bool if field.type == "bool" else int)
     first = number(json, "first_k_dense_replace", default=3)
     dense = _per_layer(json, "mlp_layer_types", c, ("dense", "sparse"))
     return {

@@ -80,6 +80,8 @@ class Family:
                 hint = _FIELDS[name].type
                 kind = bool if hint is bool else int if hint in (int, int | None) else float
                 values[name] = number(json, given[0], kind)
+            elif _FIELDS[name].type is bool and keys in json:
+                values[name] = False  # as null is to transformers
             elif name not in values and _FIELDS[name].default is MISSING:
                 raise ValueError(f"{keys.split()[0]} is missing")
         if values["num_layers"] > MOST_LAYERS:

@@ -24,7 +24,10 @@ def _auto_round(options: Json) -> Reader:
     option(options, "act_bits", [16], 16)
     if packing == names[3]:
         return Awq(options)
-    return Gptq(options | {"format": "gptq" if packing == names[0] else "gptq_v2"})
+    return Gptq(
+        options
+        | {"format": None, "checkpoint_format": "gptq" if packing == names[0] else "gptq_v2"}
+    )
 
 
 _READERS: dict[str, Callable[[Json], Reader]] = {
@@ -42,7 +45,7 @@ _READERS: dict[str, Callable[[Json], Reader]] = {
 
 def find_reader(folder: Path, config: Json) -> tuple[str | None, Reader | None]:
     """The checkpoint's method and its reader; None for one that is not quantized."""
-    origin, method = CONFIG, None
+    origin, method, options = CONFIG, None, {}
     for pattern, its_method in QUANTIZATION_FILES.items():
         if path := min(folder.glob(pattern), default=None):
             origin, method, options = path.name, its_method, read_json(path)
@@ -50,7 +53,8 @@ def find_reader(folder: Path, config: Json) -> tuple[str | None, Reader | None]:
     try:
         # msModelSlim's description outranks a config that it inherited from an fp8 model.
         if method != "msmodelslim" and (inline := _inline_options(config)):
-            origin, options = CONFIG, inline
+            completes = method == "gptq" == inline.get("quant_method")
+            origin, options = CONFIG, (options | inline if completes else inline)
         elif method is None:
             return None, None
         method = option(options, "quant_method", _READERS, method)

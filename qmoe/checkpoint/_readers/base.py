@@ -70,6 +70,7 @@ class Reader(ABC):
     """One format. It goes by the tensors that are there, and never by a config's skip list."""
 
     unneeded: tuple[str, ...] = ()  # suffixes that serve only arithmetic which qmoe does in float
+    codes_parts_apart = False  # whether fused gate and up were coded as two matrices
 
     @abstractmethod
     def __init__(self, options: Json) -> None:

@@ -27,6 +27,7 @@ class _Group(NamedTuple):
 
 class CompressedTensors(Reader):
     unneeded = ("input_scale", "input_zero_point", "input_global_scale")
+    codes_parts_apart = True
 
     def __init__(self, options: Json) -> None:
         option(options, "transform_config", [None, {}])
@@ -42,6 +43,7 @@ class CompressedTensors(Reader):
                     self._patterns.append((re.compile(target[3:]), group))
                 else:
                     self._names.setdefault(target, group)
+        self._patterns.sort(key=lambda pair: pair[0].pattern)  # as compressed-tensors breaks ties
 
     def _group(self, stored: Stored) -> _Group:
         """As in compressed-tensors, a name outranks a regex, and a regex outranks a class."""
@@ -71,14 +73,16 @@ class CompressedTensors(Reader):
         rows, (dtype, width, groups) = self._group(stored).rows, layout(scheme, k)
         scale = Spec((base.ceil_div(n, rows), groups), [scheme.scale_dtype]) if rows else SCALAR
         specs = {"weight_scale": scale}
+        # llm-compressor leaves a fused stack of 8-bit codes in the dtype of the model.
+        widened = FLOATS if stored.fused else ()
         if scheme.weights == "fp8":
-            return specs | {"weight": Spec((n, k), [dtype])}
+            return specs | {"weight": Spec((n, k), [dtype, *widened])}
         if scheme.weights in ("mxfp4", "nvfp4"):
             specs |= {"weight_global_scale": SCALAR} if scheme.weights == "nvfp4" else {}
             return specs | {"weight_packed": Spec((n, width), [dtype])}
 
         if stored.has("weight"):
-            specs["weight"] = Spec((n, k), [torch.int8])
+            specs["weight"] = Spec((n, k), [torch.int8, *widened])
         else:
             specs["weight_packed"] = Spec((n, base.words_for(k, scheme)), [torch.int32])
             specs["weight_shape"] = Spec((2,), INDICES, per_tensor=True)
@@ -99,12 +103,18 @@ class CompressedTensors(Reader):
     ) -> QuantWeight:
         codes, scale = tensors.get("weight", tensors.get("weight_packed")), tensors["weight_scale"]
         assert codes is not None
-        if "weight_shape" in tensors:
-            shapes = tensors["weight_shape"].view(-1, 2)
-            if shapes[:, 0].sum() != n or (shapes[:, 1] != k).any():
+        if codes.dtype in FLOATS:
+            wide, codes = (
+                codes,
+                codes.to(torch.float8_e4m3fn if scheme.weights == "fp8" else torch.int8),
+            )
+            if not codes.to(wide.dtype).equal(wide):
                 raise ValueError(
-                    f"weight_shape: expected {[n, k]}, got {shapes.flatten().tolist()}"
+                    f"weight: has a scale, but holds floats that are not {codes.dtype} codes"
                 )
+        if "weight_shape" in tensors:
+            if (shape := tensors["weight_shape"].tolist()) != [n, k]:
+                raise ValueError(f"weight_shape: expected {[n, k]}, got {shape}")
             codes = base.codes_from_words(codes, scheme, k)
         elif scheme.weights == "int4":
             codes = pack_int4(codes)
@@ -137,7 +147,9 @@ class CompressedTensors(Reader):
         if stored.has("weight_shape"):
             return int(stored.files.read(stored.name("weight_shape")).view(-1, 2).prod(1).sum())
         return (
-            math.prod(stored.shape("weight")) if stored.has_codes else super().count(stored, scheme)
+            math.prod(stored.shape("weight"))
+            if stored.has("weight")
+            else super().count(stored, scheme)
         )
 
 

@@ -38,6 +38,11 @@ class Fp8(Reader):
     def specs(self, stored: Stored, scheme: Scheme, n: int, k: int) -> dict[str, Spec]:
         scale = SCALAR
         if self._rows:
+            if stored.fused and stored.module.endswith("gate_up_proj") and n // 2 % self._rows:
+                raise ValueError(
+                    f"{stored.module}: blocks of {self._rows} rows do not divide "
+                    f"the gate's {n // 2}, so the file does not tell where those of up begin"
+                )
             blocks = base.ceil_div(n, self._rows), base.ceil_div(k, self._columns)
             scale = Spec(blocks, (*FLOATS, *_EXPONENTS))
         return {"weight": Spec((n, k), [torch.float8_e4m3fn]), _scale_suffix(stored): scale}

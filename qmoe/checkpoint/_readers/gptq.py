@@ -18,8 +18,12 @@ class Gptq(GroupedIntegers):
         super().__init__(options)
         option(options, "pack_dtype", ["int32"], "int32")
         option(options, "is_marlin_format", [False], False)
-        key = "format" if options.get("format") else "checkpoint_format"
-        self._v1 = option(options, key, ["gptq", "gptq_v2"], "gptq") == "gptq"
+        keys = [key for key in ("format", "checkpoint_format") if options.get(key)]
+        versions = {option(options, key, ["gptq", "gptq_v2"]) for key in keys}
+        if len(versions) > 1:
+            raise ValueError("format and checkpoint_format disagree, so zero points are unknown")
+        self._v1 = versions != {"gptq_v2"}
+        self._said_symmetric = options.get("sym") is True
         self._needs_index = bool(options.get("desc_act")) and not options.get("static_groups")
 
     def specs(self, stored: Stored, scheme: Scheme, n: int, k: int) -> dict[str, Spec]:
@@ -38,5 +42,11 @@ class Gptq(GroupedIntegers):
             zeros = zeros + (0x11111111 if scheme.bits == 4 else 0x01010101)
         codes = base.codes_from_words(tensors["qweight"].T, scheme, k)
         weight = QuantWeight(codes, tensors["scales"].T, None, scheme, k)
-        weight = base.with_any_zero_points(weight, base.values_from_words(zeros, scheme, n).T)
+        zeros = base.values_from_words(zeros, scheme, n).T
+        if self._said_symmetric and not scheme.offsets and zeros.min() == zeros.max() != 0:
+            raise ValueError(
+                f"qzeros: as {'v1' if self._v1 else 'v2'} they are all {int(zeros.max()):+} "
+                "from the middle, though the config says sym; its checkpoint_format may be wrong"
+            )
+        weight = base.with_any_zero_points(weight, zeros)
         return base.with_group_index(weight, tensors.get("g_idx"))

@@ -23,7 +23,7 @@ struct FloatMath {
 
   struct Token {
     float* values;
-    float* sums;  // one per block, for weight offsets
+    float* sums;  // one per group, for weight offsets
 
     Token() = default;
     Token(Byte* p, Index blocks)
@@ -41,6 +41,7 @@ struct FloatMath {
       for (Index i = 0; i < kBlock; i += kLanes, x += kLanes) sum = simd::add(sum, simd::load(x));
       token.sums[b] = simd::reduce<simd::add>(sum);
     }
+    sum_by_group(w, token.sums);
   }
 
   // As IntegerMath::dot_span.

@@ -19,9 +19,9 @@ struct IntegerMath {
   // A prepared token. Padding has zero codes, so whatever weights it meets add nothing.
   struct Token {
     Code* codes;
-    float* scales;  // these three have one entry per block
-    float* sums;    // of the dequantized activations, for weight offsets
-    float* unbias;  // -kBias times the sum of the codes
+    float* scales;  // one per block
+    float* sums;    // of the dequantized activations in each group, for weight offsets
+    float* unbias;  // -kBias times the sum of each block's codes
 
     Token() = default;
     Token(Byte* p, Index blocks)
@@ -64,6 +64,7 @@ struct IntegerMath {
       store(token.sums + b, mul(totals, scales));
       store(token.unbias + b, mul(totals, splat(-Format::kBias)));
     }
+    sum_by_group(w, token.sums);
   }
 
   // Adds the span that starts at block b of some rows, whose scales lie `blocks` apart. The lanes

@@ -75,12 +75,14 @@ void tiles(const StripOf<Math>& strip, const float* panel, const typename Math::
   }
 }
 
-// Offsets stay out of the inner loops: each block adds offset * scale * (its activations' sum).
+// Offsets stay out of the inner loops: each group adds offset * scale * (its activations' sum).
+// A row's last vector may reach into the next row's shifts, where the sums are zero.
 template <class Format>
 void add_offsets(const Strip<Format>& strip, const float* sums, float* y) {
+  Index groups = groups_per_row(strip.weight);
   for (Index first = 0; first < kPanel; first += kLanes) {
     Floats dots[kLanes] = {};
-    for (Index b = 0; b < strip.blocks; b += kLanes) {
+    for (Index b = 0; b < groups; b += kLanes) {
       QMOE_UNROLL for (int r = 0; r < kLanes; ++r) {
         dots[r] = simd::fma(simd::load(strip.shifts(first + r) + b), simd::load(sums + b), dots[r]);
       }

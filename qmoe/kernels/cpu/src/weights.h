@@ -1,6 +1,8 @@
 // Reading a Weight: its rows of codes, and the scales that go with them.
 #pragma once
 
+#include <numeric>
+
 #include "arrays.h"
 #include "vector_math.h"
 
@@ -10,6 +12,16 @@ inline Index groups_per_row(const Weight& w) { return ceil_div(w.k, w.group); }
 
 // Blocks in a row, counting those that pad it to whole spans.
 inline Index padded_blocks(const Weight& w) { return round_up(w.k, kSpan) / kBlock; }
+
+// Turns a token's sums by block into its sums by group, and then zeros, if the offsets need them.
+inline void sum_by_group(const Weight& w, float* sums) {
+  if (!w.offset.data || w.group <= kBlock) return;
+  Index blocks = padded_blocks(w), run = ceil_div(w.group, kBlock), group = 0;
+  for (Index b = 0; b < blocks; b += run) {
+    sums[group++] = std::accumulate(sums + b, sums + std::min(b + run, blocks), 0.0f);
+  }
+  std::fill(sums + group, sums + blocks, 0.0f);
+}
 
 template <class Format>
 const Byte* codes_of_row(const Weight& w, Index row) {
@@ -54,12 +66,12 @@ class Strip {
   Index row(Index r) const { return first_ + std::min(r, count_ - 1); }
   const Byte* codes(Index r) const { return codes_of_row<Format>(weight, row(r)); }
 
-  // One value per slot, once load_scales() has run. A shift is offset * scale.
+  // Once load_scales() has run: a scale per slot, and a shift, offset * scale, per group.
   const float* scales(Index r) const { return scales_ + r * slots_; }
-  const float* shifts(Index r) const { return shifts_ + r * slots_; }
+  const float* shifts(Index r) const { return shifts_ + r * groups_; }
 
   void load_scales() {
-    if (weight.scale.data) spread(weight.scale, scales_);
+    if (weight.scale.data) spread_scales();
     if (weight.row_scale.data) {
       float factors[kPanel];
       read(weight.row_scale, first_, count_, factors);
@@ -68,20 +80,26 @@ class Strip {
       }
     }
     if (weight.offset.data) {
-      spread(weight.offset, shifts_);
-      for (Index i = 0; i < count_ * slots_; ++i) shifts_[i] *= scales_[i];
+      fetch(weight.offset, shifts_);
+      const float* by_group = stored_as_slots() ? scales_ : stored_;
+      for (Index i = 0; i < count_ * groups_; ++i) shifts_[i] *= by_group[i];
     }
   }
 
  private:
   bool stored_as_slots() const { return weight.group == kSlot && groups_ == slots_; }
 
-  // From one value per group to one per slot.
-  void spread(Array source, float* to) const {
+  void fetch(Array source, float* to) const {
     Index bytes = bytes_of(source.dtype, groups_);
     simd::prefetch_range(source.data, (first_ + kPanel) * bytes, (first_ + 2 * kPanel) * bytes);
-    if (stored_as_slots()) return read(source, first_ * groups_, count_ * groups_, to);
-    read(source, first_ * groups_, count_ * groups_, stored_);
+    read(source, first_ * groups_, count_ * groups_, to);
+  }
+
+  // From one per group to one per slot.
+  void spread_scales() const {
+    if (stored_as_slots()) return fetch(weight.scale, scales_);
+    fetch(weight.scale, stored_);
+    float* to = scales_;
     for (Index r = 0; r < count_; ++r, to += slots_) {
       for (Index i = 0; i < slots_; i += kLanes) {
         Floats nearby = simd::load(stored_ + r * groups_ + firsts_[i / kLanes]);
