@@ -150,6 +150,49 @@ def test_a_stack_of_more_than_2_to_the_32_weights(scheme, tokens):
     assert torch.equal(y, functional.experts(x, first, mixing, *last))
 
 
+@given(
+    seeds,
+    token_counts,
+    widths,
+    widths,
+    st.sampled_from(["w4a16-asym-ordered", "w8a16-g20-ordered"]),
+    st.integers(1, 2),
+)
+@example(0, 600, 40, 24, "w4a16-ordered", 2)  # more tokens than one pass takes
+def test_ordered_experts(seed, m, hidden, inner, scheme, parts):
+    torch.manual_seed(seed)
+    routed = torch.randn(m, hidden), torch.randint(4, (m, 2)), torch.rand(m, 2)
+    weights = (
+        random_weight((3, 2 * inner, hidden), scheme, parts),
+        random_weight((3, hidden, inner), scheme),
+    )
+    assert_near(*kernel_and_definition(functional.experts, *routed, *weights))
+
+
+@given(
+    seeds,
+    token_counts,
+    widths,
+    st.sampled_from(["w4a8-ordered", "w8a8-static", "w4a8-asym-static-ordered"]),
+    dtypes,
+)
+def test_linear_with_an_input_map(seed, m, k, scheme, dtype):
+    torch.manual_seed(seed)
+    x, weight = torch.randn(m, k).to(dtype), random_weight((19, k), scheme)
+    assert_near(*kernel_and_definition(functional.linear, x, weight))
+
+
+@pytest.mark.parametrize("channel", [-1, 64, 2**31 - 1])
+def test_an_order_out_of_range_is_refused(channel):
+    gate_up, down = (random_weight((2, n, 64), "w4a8-ordered") for n in (128, 64))
+    down.order[1, 0, 5] = channel
+    routed = torch.randn(300, 64), torch.ones(300, 1).long(), torch.ones(300, 1)
+    with pytest.raises(ValueError, match="weight order: expected channels from 0 to 63"):
+        functional.experts(*routed, gate_up, down)
+    with pytest.raises(ValueError, match="weight order: expected channels from 0 to 63"):
+        functional.linear(routed[0], down.select(1))
+
+
 def requantization_slack(x, ids, mixing, gate_up, down):
     """How far the output can move if SwiGLU values on a rounding boundary fall the other way."""
     slack = torch.zeros(x.shape)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from families import reference_model
-from helpers import assert_same_model, edit_config, edit_tensors, relative_error
+from helpers import assert_same_model, edit_config, edit_tensors, needs_kernels, relative_error
 from safetensors.torch import load_file, save_file
 
 import qmoe
@@ -138,7 +138,16 @@ def test_gate_and_up_keep_their_own_orders_and_scales():
     assert (factors[:, 0] != factors[:, -1]).all()
 
 
-def test_symmetric_gptq_in_natural_order_takes_the_fused_path():
+@needs_kernels
+@pytest.mark.parametrize("name", ["gptq-actorder", "ct-w8a8-static"])
+def test_steps_with_input_maps_are_replayed(name):
+    model, cache, ids = qmoe.load(FIXTURES / name), qmoe.KVCache(), torch.randint(32, (1, 4))
+    steps = torch.cat([model(token, cache) for token in ids.split(1, dim=1)], dim=1)
+    assert cache._recorded_step.tape.complete
+    assert relative_error(steps, model(ids)) < 1e-5
+
+
+def test_symmetric_gptq_in_natural_order_needs_no_offsets_or_order():
     assert qmoe.load(FIXTURES / "gptq-v1").layers[0].mlp.experts.scheme.name == "w4a16-fp16"
 
 

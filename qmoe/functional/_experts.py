@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from qmoe.formats._memory import new_result
-from qmoe.formats._weight import maps_input
 from qmoe.functional._checks import (
     FLOATS,
     INDICES,
@@ -16,7 +15,8 @@ from qmoe.functional._checks import (
     check_rank,
     check_rows,
 )
-from qmoe.functional._grouped import grouped_linear, linear_by_row
+from qmoe.functional._grouped import grouped_linear
+from qmoe.functional._input_map import check_map, map_schema, mapped, split_map
 from qmoe.functional._op import define_op
 from qmoe.functional._outer import grouped_outer
 from qmoe.functional._sort import sort_by_expert
@@ -69,46 +69,31 @@ def experts(
         raise ValueError(
             f"gate_up: expected shape [E, {2 * inner}, H] to match down, got {list(gate_up.shape)}"
         )
-    if not (maps_input(gate_up) or maps_input(down)):
-        rest = *flatten(gate_up), *flatten(down), gate_up_bias, down_bias, *(clamp or NO_CLAMP)
-        return _op(x, expert_ids, expert_weights, *rest)
-
-    # The fused pass prepares each token once for all experts, and these need one each.
-    _check_picks(x, expert_ids, expert_weights)
-    if tuple(down.shape) != (wanted := (len(codes), x.shape[-1], inner)):
-        raise ValueError(f"down: expected shape {list(wanted)}, got {list(down.shape)}")
-    ids, rows = expert_ids.flatten(), x.reshape(-1, x.shape[-1])
-    both = linear_by_row(
-        rows.repeat_interleave(expert_ids.shape[-1], 0), gate_up, ids, gate_up_bias
+    (gate_up, first_map), (down, second_map) = split_map(gate_up), split_map(down)
+    weights = *flatten(gate_up), *flatten(down), gate_up_bias, down_bias
+    return _op(
+        x, expert_ids, expert_weights, *weights, *(clamp or NO_CLAMP), *first_map, *second_map
     )
-    answers = linear_by_row(swiglu(both, clamp=clamp), down, ids, down_bias)
-    return (
-        (answers.view(*expert_ids.shape, x.shape[-1]) * expert_weights[..., None])
-        .sum(-2)
-        .to(x.dtype)
-    )
-
-
-def _check_picks(x: Tensor, ids: Tensor, mixing: Tensor) -> None:
-    picks = (*check_rows("x", x)[:-1], ids.shape[-1] if ids.ndim else 1)
-    check("expert_ids", ids, picks, INDICES, x.device)
-    check("expert_weights", mixing, picks, FLOATS, x.device)
 
 
 def _split(rest: Sequence[Any]) -> tuple[Any, Any, Any, SwiGLUClamp | None]:
     """The two flat weights, their biases, and the clamp."""
-    clamp = SwiGLUClamp(*rest[10:])
+    clamp = SwiGLUClamp(*rest[10:13])
     return rest[:4], rest[4:8], rest[8:10], None if clamp == NO_CLAMP else clamp
 
 
 def _outputs(x: Tensor, ids: Tensor, mixing: Tensor, *rest: Any) -> Tensor:
-    _check_picks(x, ids, mixing)
-    hidden, device = x.shape[-1], x.device
+    *rows, hidden = check_rows("x", x)
+    device, picks = x.device, (*rows, ids.shape[-1] if ids.ndim else 1)
+    check("expert_ids", ids, picks, INDICES, device)
+    check("expert_weights", mixing, picks, FLOATS, device)
     count, both, _ = check_rank("gate_up", rest[0], "E", "2I", "H")
     check_weight("gate_up", rest[:4], (count, both // 2 * 2), hidden, device)
     check_weight("down", rest[4:8], (count, hidden), both // 2, device)
     check("gate_up_bias", rest[8], (count, both), FLOATS, device)
     check("down_bias", rest[9], (count, hidden), FLOATS, device)
+    check_map("gate_up", rest[13:16], (count,), hidden, device, most=2)
+    check_map("down", rest[16:], (count,), both // 2, device)
     return new_result(x, x.shape)
 
 
@@ -119,7 +104,14 @@ def _definition(x: Tensor, ids: Tensor, mixing: Tensor, *rest: Any) -> Tensor:
     stacks = unstack(unflatten(first, hidden)), unstack(unflatten(second, inner))
 
     def through(which: int, e: int, rows: Tensor) -> Tensor:
-        y = project(rows, stacks[which][e])
+        tensors = [t if t is None else t[e] for t in (rest[16:] if which else rest[13:16])]
+        if any(t is not None and len(t) == 2 for t in tensors):  # gate and up have a map each
+            halves = (
+                project(mapped(rows, tensors, p), stacks[0][e]).chunk(2, 1)[p] for p in (0, 1)
+            )
+            y = torch.cat(list(halves), 1)
+        else:
+            y = project(mapped(rows, tensors), stacks[which][e])
         return y if biases[which] is None else y + biases[which][e]
 
     tokens = x.reshape(-1, hidden).float()
@@ -133,13 +125,17 @@ def _definition(x: Tensor, ids: Tensor, mixing: Tensor, *rest: Any) -> Tensor:
 
 
 def _kernel(out: Tensor, x: Tensor, ids: Tensor, mixing: Tensor, *rest: Any) -> None:
-    ops.experts(out, x, ids, mixing, rest[:4], rest[4:8], rest[8:10], rest[10:])
+    ops.experts(
+        out, x, ids, mixing, rest[:4], rest[4:8], rest[8:10], rest[10:13], (rest[13:16], rest[16:])
+    )
 
 
 def _gradient(
     grad: Tensor, wanted: Sequence[int], x: Tensor, ids: Tensor, mixing: Tensor, *rest: Any
 ) -> dict[int, Tensor]:
     """The pass again, step by step and then backwards, so that nothing of it had to be kept."""
+    if any(tensor is not None for tensor in rest[13:]):
+        return {}  # the definition knows the input maps
     first, second, (first_bias, second_bias), clamp = _split(rest)
     count, hidden, inner = len(first[0]), x.shape[-1], first[0].shape[1] // 2
     tokens = x.reshape(-1, hidden)
@@ -176,7 +172,8 @@ _op = define_op(
     "experts",
     "Tensor x, Tensor expert_ids, Tensor expert_weights, "
     f"{weight_schema('gate_up')}, {weight_schema('down')}, "
-    "Tensor? gate_up_bias, Tensor? down_bias, float limit, float alpha, float up_bias",
+    "Tensor? gate_up_bias, Tensor? down_bias, float limit, float alpha, float up_bias, "
+    f"{map_schema('gate_up')}, {map_schema('down')}",
     outputs=_outputs,
     definition=_definition,
     kernel=_kernel,

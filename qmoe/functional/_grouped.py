@@ -28,7 +28,7 @@ from qmoe.functional._checks import (
     check_rows,
     group_slices,
 )
-from qmoe.functional._input_map import count_parts, map_input, without_map
+from qmoe.functional._input_map import check_map, mapped, split_map
 from qmoe.functional._linear import rounding_of
 from qmoe.functional._op import define_op
 from qmoe.functional._outer import add_grouped_outer_, divert_weight_gradient, grouped_outer
@@ -97,8 +97,7 @@ def grouped_linear(
             raise ValueError(
                 "weight: an ordered or static one takes no x_scale, round_weight or main_grad"
             )
-        groups = _group_of_each_row(x, weight, group_list)
-        return linear_by_row(x, weight, groups, bias, activation, out_dtype or x.dtype)
+        return _mapped_linear(x, weight, group_list, bias, activation, out_dtype or x.dtype)
     rounding = rounding_of(x, weight, round_weight)
     options = x_scale, in_features(weight), activation, out_dtype, rounding
     if main_grad is None:
@@ -113,37 +112,38 @@ def grouped_linear(
     )
 
 
-def linear_by_row(
+def _mapped_linear(
     x: Tensor,
     weight: Weight,
-    groups: Tensor,
+    ends: Tensor,
     bias: Tensor | None,
-    activation: str | None = None,
-    out_dtype: torch.dtype = torch.float32,
+    activation: str | None,
+    dtype: torch.dtype,
 ) -> Tensor:
-    """`grouped_linear` for rows in any order. A group beyond the last gives zeros."""
-    count, parts = weight.shape[0], 1
-    check("bias", bias, tuple(weight.shape[:2]), FLOATS, x.device)
-    if isinstance(weight, QuantWeight) and maps_input(weight):
-        # Each part of a matrix becomes a group, with a copy of the row that is mapped for it.
-        parts = count_parts(weight)
-        groups = groups.clamp(max=count)[:, None] * parts + torch.arange(parts, device=x.device)
-        count, groups = count * parts, groups.flatten()
-        x = map_input(x.repeat_interleave(parts, 0), weight, groups.clamp(0, count - 1))
-        weight = restacked(without_map(weight), count)
-        bias = None if bias is None else bias.reshape(count, -1)
-    rows, ends, places = sort_by_expert(x, groups[:, None], count)
-    y = grouped_linear(rows, weight, ends, bias, activation=activation, out_dtype=out_dtype)
-    return y[places.view(-1, parts)].flatten(1)
-
-
-def _group_of_each_row(x: Tensor, weight: Weight, group_list: Tensor) -> Tensor:
+    """Each part of a matrix becomes a group, with a copy of the row that is mapped for it."""
+    weight, tensors = split_map(weight)
+    assert isinstance(weight, QuantWeight)
     check_rows("x", x)
-    rows = check_rank("x", x, "M", "K")[0]
-    check("group_list", group_list, (weight.shape[0],), INDICES, x.device)
+    (rows, k), (count, n, _) = (
+        check_rank("x", x, "M", "K"),
+        check_rank("weight", weight.codes, "G", "N", "K"),
+    )
+    check("group_list", ends, (count,), INDICES, x.device)
+    check("bias", bias, (count, n), FLOATS, x.device)
+    parts = check_map("weight", tensors, (count,), k, x.device, most=2 - n % 2)
     if not torch.compiler.is_compiling():
-        group_slices(group_list, rows)
-    return torch.searchsorted(group_list.long(), torch.arange(rows, device=x.device), right=True)
+        group_slices(ends, rows)
+
+    groups = torch.searchsorted(ends.long(), torch.arange(rows, device=x.device), right=True)
+    groups = (groups[:, None] * parts + torch.arange(parts, device=x.device)).flatten()
+    count *= parts
+    x = mapped(x.repeat_interleave(parts, 0), tensors, groups.clamp(max=count - 1))
+    x, ends, places = sort_by_expert(x, groups[:, None], count)
+    bias = None if bias is None else bias.reshape(count, -1)
+    y = grouped_linear(
+        x, restacked(weight, count), ends, bias, activation=activation, out_dtype=dtype
+    )
+    return y[places.view(-1, parts)].flatten(1)
 
 
 class _Arguments(NamedTuple):

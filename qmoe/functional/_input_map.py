@@ -1,49 +1,82 @@
-"""What an ordered or a static scheme does to an input, before the kernels see it."""
+"""What an ordered or a static scheme does to an input, on its way to the codes."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from qmoe.formats._weight import QuantWeight
-from qmoe.functional._checks import check
+from qmoe.formats._memory import new_result
+from qmoe.formats._weight import QuantWeight, maps_input
+from qmoe.functional._checks import check, check_rows
+from qmoe.functional._op import define_op
+from qmoe.functional._weights import Weight
+from qmoe.kernels.cpu import _matmuls as ops
+from qmoe.kernels.cpu._matmuls import FlatMap
+
+_NO_MAP = None, None, None
 
 
-def count_parts(weight: QuantWeight) -> int:
-    """How many runs of rows have a map of their own, once the maps have been checked."""
-    (*stack, n, k), scheme = weight.shape, weight.scheme
-    wanted = {"order": (k, torch.int32)} if scheme.ordered else {}
-    if scheme.static:
-        wanted |= {"input_scale": (1, torch.float32), "input_offset": (1, torch.float32)}
-    parts = 0
-    for name, (width, dtype) in wanted.items():
-        if (tensor := getattr(weight, name)) is None:
-            raise ValueError(f"weight {name}: expected a tensor, since the scheme is {scheme}")
-        if not parts:
-            given = tensor.shape[-2] if stack and tensor.ndim > 1 else 1
-            parts = given if given and n % given == 0 else 1
-        check(f"weight {name}", tensor, (*stack, parts, width), (dtype,), weight.codes.device)
+def map_schema(name: str) -> str:
+    return f"Tensor? {name}_order, Tensor? {name}_input_scale, Tensor? {name}_input_offset"
+
+
+def split_map(weight: Weight) -> tuple[Weight, FlatMap]:
+    """The weight as it meets a mapped input, and the map."""
+    if not (isinstance(weight, QuantWeight) and maps_input(weight)):
+        return weight, _NO_MAP
+    scheme, tensors = weight.scheme, (weight.order, weight.input_scale, weight.input_offset)
+    if [t is not None for t in tensors] != [scheme.ordered, scheme.static, scheme.static]:
+        raise ValueError(
+            f"weight: its order, input_scale and input_offset are not as {scheme} has them"
+        )
+    activations = "float" if scheme.static else scheme.activations
+    scheme = replace(scheme, activations=activations, static=False, ordered=False)
+    return QuantWeight(
+        weight.codes, weight.scale, weight.offset, scheme, weight.in_features
+    ), tensors
+
+
+def check_map(
+    name: str, tensors: FlatMap, stack: Sequence[int], k: int, device: torch.device, most: int = 1
+) -> int:
+    """Returns how many parts it has, of the `most` that it may."""
+    order, scale, offset = tensors
+    if (first := scale if order is None else order) is None and offset is None:
+        return 1
+    parts = most if first is not None and first.shape[-2:-1] == (most,) else 1
+    check(f"{name} order", order, (*stack, parts, k), (torch.int32,), device)
+    for part, tensor in (("input_scale", scale), ("input_offset", offset)):
+        check(f"{name} {part}", tensor, (*stack, parts, 1), (torch.float32,), device)
+    if (scale is None) != (offset is None):
+        raise ValueError(f"{name} input_scale: expected together with input_offset")
     return parts
 
 
-def without_map(weight: QuantWeight) -> QuantWeight:
-    """The weight as it meets an input that has been through `map_input`."""
-    scheme = weight.scheme
-    activations = "float" if scheme.static else scheme.activations
-    scheme = replace(scheme, activations=activations, static=False, ordered=False)
-    return QuantWeight(weight.codes, weight.scale, weight.offset, scheme, weight.in_features)
-
-
-def map_input(x: Tensor, weight: QuantWeight, part: Tensor | int = 0) -> Tensor:
-    """`x` ``[..., K]`` for one part of the weight, or for one part per row of `x`."""
-
-    def own(tensor: Tensor) -> Tensor:
-        return tensor.flatten(0, -2)[part]
-
-    if weight.order is not None:
-        x = x.gather(-1, own(weight.order).long().expand_as(x))
-    if weight.input_scale is not None and weight.input_offset is not None:
-        x, scale, offset = x.float(), own(weight.input_scale), own(weight.input_offset)
+def mapped(x: Tensor, tensors: FlatMap, part: Tensor | int = 0) -> Tensor:
+    """The definition: `x` ``[..., K]`` for one part of the stack, or for one part per row."""
+    order, scale, offset = (t if t is None else t.flatten(0, -2)[part] for t in tensors)
+    x = x.float()
+    if order is not None:
+        if not torch.compiler.is_compiling() and ((order < 0) | (order >= x.shape[-1])).any():
+            raise ValueError(f"weight order: expected channels from 0 to {x.shape[-1] - 1}")
+        x = x.gather(-1, order.long().expand_as(x))
+    if scale is not None and offset is not None:
         codes = (x.detach() / scale + offset).round().clamp(-128, 127)
         x = (codes - offset) * scale + (x - x.detach())  # the gradient passes straight through
     return x
+
+
+def _outputs(x: Tensor, *tensors: Tensor | None) -> Tensor:
+    shape = check_rows("x", x)
+    check_map("weight", tensors, (), shape[-1], x.device)
+    return new_result(x, shape, torch.float32)
+
+
+map_input = define_op(
+    "map_input",
+    f"Tensor x, {map_schema('weight')}",
+    outputs=_outputs,
+    definition=lambda x, *tensors: mapped(x, tensors),
+    kernel=ops.map_input,
+)

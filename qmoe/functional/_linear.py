@@ -9,7 +9,7 @@ from torch import Tensor
 from qmoe.formats._memory import new_result
 from qmoe.formats._weight import QuantWeight, maps_input, out_features
 from qmoe.functional._checks import FLOATS, check, check_dtype, check_rank, check_rows
-from qmoe.functional._input_map import count_parts, map_input, without_map
+from qmoe.functional._input_map import map_input, split_map
 from qmoe.functional._op import define_op
 from qmoe.functional._outer import grouped_outer
 from qmoe.functional._weights import (
@@ -46,11 +46,9 @@ def linear(
     """
     check_width(x, weight)
     rounding = rounding_of(x, weight, round_weight)
-    if isinstance(weight, QuantWeight) and maps_input(weight):
-        check_rows("x", x)
-        check_rank("weight", weight.codes, "N", "K")
-        count_parts(weight)
-        x, weight, out_dtype = map_input(x, weight), without_map(weight), out_dtype or x.dtype
+    if maps_input(weight):
+        weight, tensors = split_map(weight)
+        x, out_dtype = map_input(x, *tensors), out_dtype or x.dtype
     return _op(x, bias, out_dtype, rounding, *flatten(weight))
 
 

@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from qmoe import functional
 from qmoe.formats._memory import Device
 from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import QuantWeight, maps_input
 from qmoe.functional._attention import NO_CACHE_GRADIENT
 from qmoe.functional._checks import FLOATS, INDICES, check, check_rank
-from qmoe.functional._input_map import without_map
+from qmoe.functional._input_map import split_map
 from qmoe.functional._refusal import without_gradient
 from qmoe.functional._weights import as_stack, flatten
 from qmoe.functional._window import window_product
@@ -176,9 +175,7 @@ class LatentAttention(nn.Module):
             if isinstance(source, LinearWeightQuant)
             else source.get_parameter("weight")
         )
-        order = None
-        if isinstance(weight, QuantWeight) and maps_input(weight):
-            weight, order = without_map(weight), weight.order  # no scheme rounds the latents
+        weight, (order, *_) = split_map(weight)  # no scheme rounds the latents
         if order is not None and not transposed:
             x = x[..., order[0]]
         batch, length, heads, width = x.shape

@@ -15,6 +15,8 @@ from qmoe.kernels.cpu._call import DTYPES, Call
 # A weight as ops take it: codes or floats, scale, offset, and the scheme's name or "" for floats.
 # nvfp4 has no offset, and its row scale takes that place.
 FlatWeight = tuple[Tensor, Tensor | None, Tensor | None, str]
+# An input map as ops take it: order, scale and offset, each [..., parts, 1 or K] or None.
+FlatMap = Sequence[Tensor | None]
 
 ACTIVATIONS = (None, "relu", "gelu_tanh", "gelu", "fast_gelu", "silu")
 DEEPEST_EXACT = 2**17 - 1  # that many int8 products always fit an int32
@@ -67,6 +69,17 @@ def _add_weight(
     return turned
 
 
+def _add_map(call: Call, tensors: FlatMap) -> None:
+    call.arrays(tensors)
+    call.fields.append(next((t.shape[-2] for t in tensors if t is not None), 0))
+
+
+def map_input(out: Tensor, x: Tensor, *tensors: Tensor | None) -> None:
+    call, k = Call(out, x), x.shape[-1]
+    _add_map(call, tensors)
+    call.run("qmoe_map_input", x.numel() // k, k)
+
+
 def linear(
     out: Tensor,
     x: Tensor,
@@ -115,12 +128,15 @@ def experts(
     down: FlatWeight,
     biases: Sequence[Tensor | None],
     clamp: Sequence[float],
+    maps: tuple[FlatMap, FlatMap],
 ) -> None:
     hidden = x.shape[-1]
     count, both, _ = gate_up[0].shape
     call = Call(out, x, ids, mixing, *biases)
     _add_weight(call, gate_up, hidden)
     _add_weight(call, down, both // 2)
+    for tensors in maps:
+        _add_map(call, tensors)
     call.run("qmoe_experts", x.numel() // hidden, ids.shape[-1], count, reals=clamp)
 
 

@@ -77,6 +77,20 @@ struct OuterArgs {
   Index accumulate;  // add to what out holds
 };
 
+// What an input goes through on its way to a weight. Each matrix has `parts` runs of rows, and each
+// of those has its own.
+struct InputMap {
+  Array order;          // [stack * parts, k], int32: the channel for each column
+  Array scale, offset;  // [stack * parts], f32: rounding to the values of static int8 codes
+  Index parts;          // 0 if there is no map
+};
+
+struct MapArgs {
+  Array out, x;  // [rows, k]
+  InputMap map;
+  Index rows, k;
+};
+
 // Of the clamped SwiGLU. The plain one has infinity, 1 and 0.
 struct Clamp {
   double limit, alpha, up_bias;
@@ -87,6 +101,7 @@ struct ExpertsArgs {
   Array ids, mixing;              // [tokens, top_k]
   Array gate_up_bias, down_bias;  // [experts, n]
   Weight gate_up, down;
+  InputMap gate_up_map, down_map;
   Index tokens, top_k, experts;
   Clamp clamp;
 };
@@ -212,6 +227,7 @@ QMOE_EXPORT void qmoe_use_pool(ParallelFor, ThreadCount);
 QMOE_EXPORT Status qmoe_linear(const void*);
 QMOE_EXPORT Status qmoe_outer(const void*);
 QMOE_EXPORT Status qmoe_experts(const void*);
+QMOE_EXPORT Status qmoe_map_input(const void*);
 QMOE_EXPORT Status qmoe_route(const void*);
 QMOE_EXPORT Status qmoe_embedding(const void*);
 QMOE_EXPORT Status qmoe_round_weight(const void*);

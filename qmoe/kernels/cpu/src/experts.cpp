@@ -1,6 +1,7 @@
 // The whole expert pass: quantize, sort, gate and up, SwiGLU, requantize, down, weighted sum.
 #include <numeric>
 
+#include "input_map.h"
 #include "matmul.h"
 
 namespace qmoe {
@@ -31,8 +32,17 @@ class Pass {
     Index picks = token_.size(), hidden = a_.down.n, inner = a_.down.k;
     Index work = picks * hidden * inner;
 
-    Byte* inputs = input_scratch.get(tokens_ * gate_up_.token_bytes());
-    gate_up_.prepare(a_.x, {}, first_, tokens_, inputs);
+    // A token is prepared once for all experts, unless each maps it in a way of its own.
+    Index parts = a_.gate_up_map.parts;
+    Byte* inputs = input_scratch.get((parts ? picks * parts : tokens_) * gate_up_.token_bytes());
+    if (parts) {
+      gate_up_.prepare(picks * parts, inputs, [&](Index i, float* row, Index padded) {
+        Index pick = i / parts, part = expert_[pick] * parts + i % parts;
+        read_mapped(a_.x, first_ + token_[pick], hidden, a_.gate_up_map, part, row, padded);
+      });
+    } else {
+      gate_up_.prepare(a_.x, {}, first_, tokens_, inputs);
+    }
 
     Array activations{activation_scratch.get(picks * inner), DType::f32};
     Index width = columns_per_task(inner, batches_.size()), splits = ceil_div(inner, width);
@@ -41,7 +51,9 @@ class Pass {
     });
 
     Byte* inners = inner_scratch.get(picks * down_.token_bytes());
-    down_.prepare(activations, {}, 0, picks, inners);
+    down_.prepare(picks, inners, [&](Index pick, float* row, Index padded) {
+      read_mapped(activations, pick, inner, a_.down_map, expert_[pick], row, padded);
+    });
 
     width = columns_per_task(hidden, 1);
     parallel(ceil_div(hidden, width), work, [&](Index task) { mix(inners, task * width, width); });
@@ -60,11 +72,13 @@ class Pass {
     }
     std::partial_sum(next.begin(), next.end(), next.begin());
     token_.resize(next.back());
+    expert_.resize(next.back());
     mixing_.resize(next.back());
     for (Index i = 0; i < count; ++i) {
       if (ids[i] >= a_.experts) continue;
       Index place = next[ids[i]]++;
       token_[place] = i / a_.top_k;
+      expert_[place] = ids[i];
       mixing_[place] = mixing[i];
     }
     batches_ = batches_of(next, 0, token_.size());  // each start has moved on to its end
@@ -77,15 +91,16 @@ class Pass {
     float* up = gate + batch.count * width;
     Index inner = a_.down.k, columns = std::min(width, inner - column);
 
-    Byte* tokens[kTokenChunk];
-    for (Index t = 0; t < batch.count; ++t) {
-      tokens[t] = inputs + token_[batch.first + t] * gate_up_.token_bytes();
+    for (Index half = 0, parts = a_.gate_up_map.parts; half < 2; ++half) {
+      Byte* tokens[kTokenChunk];
+      for (Index t = 0, pick = batch.first; t < batch.count; ++t, ++pick) {
+        Index input = parts ? pick * parts + half % parts : token_[pick];
+        tokens[t] = inputs + input * gate_up_.token_bytes();
+      }
+      Index row = (2 * batch.group + half) * inner + column;
+      gate_up_.multiply(row, columns, tokens, batch.count, half ? up : gate, width);
+      add_bias(a_.gate_up_bias, row, columns, half ? up : gate, batch.count, width);
     }
-    Index row = batch.group * 2 * inner + column;
-    gate_up_.multiply(row, columns, tokens, batch.count, gate, width);
-    gate_up_.multiply(row + inner, columns, tokens, batch.count, up, width);
-    add_bias(a_.gate_up_bias, row, columns, gate, batch.count, width);
-    add_bias(a_.gate_up_bias, row + inner, columns, up, batch.count, width);
 
     SwiGLU swiglu(a_.clamp);
     for (Index t = 0; t < batch.count; ++t, gate += width, up += width) {
@@ -130,7 +145,7 @@ class Pass {
   const ExpertsArgs& a_;
   const Matmul gate_up_, down_;
   const Index first_, tokens_;
-  std::vector<Index> token_;  // of each pick, sorted by expert
+  std::vector<Index> token_, expert_;  // of each pick, sorted by expert
   std::vector<float> mixing_;
   std::vector<Batch> batches_;
 };
@@ -138,8 +153,9 @@ class Pass {
 void experts(const ExpertsArgs& a) {
   std::vector<Index> ids = read_indices(a.ids, 0, a.tokens * a.top_k);
   if (std::any_of(ids.begin(), ids.end(), [](Index id) { return id < 0; })) throw BadValue{};
-  for (Index first = 0; first < a.tokens; first += kTokenPass) {
-    Pass(a, ids.data(), first, std::min(kTokenPass, a.tokens - first)).run();
+  Index pass = a.gate_up_map.parts ? kTokenPass / 2 : kTokenPass;  // a map takes more scratch
+  for (Index first = 0; first < a.tokens; first += pass) {
+    Pass(a, ids.data(), first, std::min(pass, a.tokens - first)).run();
   }
 }
 

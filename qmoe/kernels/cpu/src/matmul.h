@@ -29,6 +29,16 @@ class TokenCoder {
   // x_scale has a scale for each row, or is absent for scales of 1.
   void prepare(Array x, Array x_scale, Index first, Index count, Byte* tokens) const;
 
+  // The same for `count` rows of floats, each of which fill(i, row, padded) writes and pads.
+  template <class Fill>
+  void prepare(Index count, Byte* tokens, const Fill& fill) const {
+    Index padded = round_up(partner_.k, kSpan);
+    for_each_row(count, padded, [&](Index i, float* row) {
+      fill(i, row, padded);
+      prepare_(partner_, row, nullptr, tokens + i * token_bytes_);
+    });
+  }
+
  protected:
   // The tokens will be as long as the rows of `partner`, and coded as it asks.
   explicit TokenCoder(const Weight& partner) : partner_(partner) {}
