@@ -1,5 +1,8 @@
+import shutil
+
 import pytest
 import torch
+from helpers import FIXTURES
 from hypothesis import HealthCheck, settings
 
 import qmoe
@@ -24,6 +27,12 @@ def _seeded():
 def backend(request):
     with qmoe.use_backend(request.param):
         yield request.param
+
+
+@pytest.fixture
+def copy(tmp_path):
+    """A checkpoint fixture by name, to edit."""
+    return lambda name: shutil.copytree(FIXTURES / name, tmp_path / name)
 
 
 @pytest.fixture(scope="session")

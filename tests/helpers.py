@@ -25,6 +25,7 @@ SCHEMES = [
     "w8a16-g64-asym-bf16",
     "w4a16-g20-asym",
 ]
+FIXTURES = Path(__file__).parent / "fixtures"
 FLOAT_SCHEMES = ["fp8", "fp8-channel-bf16", "hif8", "hif8-g20", "mxfp4", "nvfp4"]
 
 needs_kernels = pytest.mark.skipif(

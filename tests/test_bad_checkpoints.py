@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 
 import pytest
 import torch
@@ -15,11 +14,6 @@ from qmoe.checkpoint import _source, _tensors
 
 UP = f"{EXPERTS}.1.up_proj"
 UNNEEDED = ("input_scale", "input_global_scale", "scale_bias", "k_scale", "v_scale", "novices")
-
-
-@pytest.fixture
-def copy(tmp_path):
-    return lambda name: shutil.copytree(FIXTURES / name, tmp_path / name)
 
 
 def first_set_to(value, view=None):

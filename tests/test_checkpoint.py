@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 import torch
-from helpers import FLOAT_SCHEMES, SCHEMES, assert_same_model
-from safetensors.torch import load_file, save_file
+from helpers import FLOAT_SCHEMES, SCHEMES, assert_same_model, edit_config, edit_tensors
+from safetensors.torch import save_file
 from tiny import reference_model, token_ids
 
 import qmoe
@@ -117,9 +117,7 @@ EXPERT = "model.layers.1.block_sparse_moe.experts.3.up_proj"
     ],
 )
 def test_a_wrong_tensor_is_named(name, change, message, saved):
-    tensors = {key: t.clone() for key, t in load_file(saved / "model.safetensors").items()}
-    old = tensors.pop(name, None)
-    save_file(tensors | ({name: change(old)} if change else {}), saved / "model.safetensors")
+    edit_tensors(saved, {name: change})
     with pytest.raises(ValueError, match=f"{name}: .*{message}"):
         qmoe.load(saved)
 
@@ -146,9 +144,7 @@ def group(config):
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_refused(change, message, saved):
-    config = json.loads((saved / "config.json").read_text())
-    change(config)
-    (saved / "config.json").write_text(json.dumps(config))
+    edit_config(saved, change)
     with pytest.raises(ValueError, match=message):
         qmoe.load(saved)
 

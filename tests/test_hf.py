@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import json
 import shutil
 import subprocess
 import sys
@@ -10,6 +9,7 @@ import weakref
 
 import pytest
 import torch
+from helpers import edit_config
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from tiny import VOCAB, reference_model, token_ids
@@ -302,8 +302,7 @@ def test_bad_options_are_refused(tiny_folder):
     ],
 )
 def test_a_quantized_folder_is_sent_to_qmoe_load(stated, folder):
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": stated}))
+    edit_config(folder, lambda c: c.update(quantization_config=stated))
     with pytest.raises(ValueError, match=r"open it with qmoe\.load"):
         load(folder)
     if stated["quant_method"] == "qmoe":

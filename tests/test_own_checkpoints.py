@@ -1,7 +1,6 @@
 """qmoe.load_weights, from other packages' checkpoints into a module that a user assembled."""
 
-import copy
-import shutil
+from copy import deepcopy
 
 import pytest
 import torch
@@ -96,8 +95,8 @@ def test_one_layer_from_a_checkpoint(name, names):
     torch.testing.assert_close(layer.state_dict(), expected.state_dict(), rtol=0, atol=0)
 
 
-def test_a_wildcard_does_not_ignore_a_part_of_a_loaded_layer(tmp_path):
-    folder = shutil.copytree(FIXTURES / "ct-w4a16", tmp_path / "copy")
+def test_a_wildcard_does_not_ignore_a_part_of_a_loaded_layer(copy):
+    folder = copy("ct-w4a16")
     experts = qmoe.load(folder).layers[0].mlp.experts
     fewer = layers.QuantGroupedExperts(2, experts.hidden_size, experts.intermediate_size)
     with pytest.raises(ValueError, match=r"experts\.2\..* not in the model"):
@@ -108,21 +107,15 @@ def test_a_wildcard_does_not_ignore_a_part_of_a_loaded_layer(tmp_path):
     qmoe.load_weights(experts, folder, {"": EXPERTS}, ignore=["*", "*.pre_quant_scale"])
 
 
-def test_the_family_need_not_be_known(tmp_path):
-    folder, expected = (
-        shutil.copytree(FIXTURES / "awq", tmp_path / "copy"),
-        qmoe.load(FIXTURES / "awq"),
-    )
+def test_the_family_need_not_be_known(copy):
+    folder, expected = copy("awq"), qmoe.load(FIXTURES / "awq")
     edit_config(folder, lambda c: c.update(model_type="my_moe"))
     qmoe.load_weights(model := Mine(expected.config), folder, RENAMES)
     torch.testing.assert_close(model(IDS), expected(IDS))
 
 
-def test_ties_are_kept_and_checked(tmp_path):
-    folder, config = (
-        shutil.copytree(FIXTURES / "awq", tmp_path / "copy"),
-        qmoe.load(FIXTURES / "awq").config,
-    )
+def test_ties_are_kept_and_checked(copy):
+    folder, config = copy("awq"), qmoe.load(FIXTURES / "awq").config
     with torch.device("meta"):
         model = Mine(config)
     model.head.weight = model.words.weight
@@ -143,10 +136,10 @@ def test_a_layer_that_must_stay_float_is_expanded_with_a_warning():
     torch.testing.assert_close(model(IDS), expected(IDS))
 
 
-def test_a_late_failure_changes_nothing(tmp_path):
-    folder = shutil.copytree(FIXTURES / "awq", tmp_path / "copy")
+def test_a_late_failure_changes_nothing(copy):
+    folder = copy("awq")
     model = Mine(qmoe.load(folder).config)
-    before = copy.deepcopy(model)
+    before = deepcopy(model)
     edit_tensors(folder, {"model.norm.weight": lambda t: t * torch.nan})
     for names, message in (
         (RENAMES, "holds NaN"),

@@ -1,13 +1,18 @@
 """Checkpoints that other packages packed, against those packages' own dequantization."""
 
 import re
-import shutil
-from pathlib import Path
 
 import pytest
 import torch
 from families import reference_model
-from helpers import assert_same_model, edit_config, edit_tensors, needs_kernels, relative_error
+from helpers import (
+    FIXTURES,
+    assert_same_model,
+    edit_config,
+    edit_tensors,
+    needs_kernels,
+    relative_error,
+)
 from safetensors.torch import load_file, save_file
 
 import qmoe
@@ -16,14 +21,8 @@ from qmoe.formats import unpack_int4
 from qmoe.layers import GroupedExperts, QuantGroupedExperts
 from qmoe.layers._base import QuantModule
 
-FIXTURES = Path(__file__).parent / "fixtures"
 NAMES = sorted(path.parent.name for path in FIXTURES.glob("*/expected.safetensors"))
 EXPERTS, ATTENTION = "model.layers.0.mlp.experts", "model.layers.0.self_attn"
-
-
-@pytest.fixture
-def copy(tmp_path):
-    return lambda name: shutil.copytree(FIXTURES / name, tmp_path / name)
 
 
 def probe(k):

@@ -13,6 +13,7 @@ from qmoe.checkpoint._readers.base import Spec, Stored
 from qmoe.checkpoint._tensors import is_finite
 from qmoe.formats._weight import QuantWeight, map_tensors
 from qmoe.functional._checks import FLOATS
+from qmoe.functional._swiglu import gate_first
 from qmoe.functional._weights import Weight
 
 _LARGEST_E8M0 = 252  # times a larger one, fp4's 6 is beyond fp32
@@ -108,9 +109,7 @@ class Matrix:
         )
 
     def _gate_first(self, stack: Tensor) -> Tensor:
-        if not self._interleaved:
-            return stack
-        return stack.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
+        return gate_first(stack) if self._interleaved else stack
 
     def read_floats(self) -> tuple[Tensor, Tensor | None]:
         """``[experts, parts * n, k]`` of a float matrix, and its bias."""

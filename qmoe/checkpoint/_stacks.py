@@ -53,20 +53,20 @@ class ExpertStack:
             prefix, projections = _spelling(files, names(path), matrix, modules[0])
             each = (f"{prefix}.{e}.{p}" for e in range(self._count) for p in projections)
             self._sources = [Matrix(files, Stored(files, name), (n, k), bias) for name in each]
-        self._fused = fused is not None
 
         first = self._sources[0]
         self.module, self.scheme = first.stored.module, first.scheme
-        for source in self._sources:
-            if _storage(source) != _storage(first):
+        storage = _storage(first)
+        for source in self._sources[1:]:
+            if _storage(source) != storage:
                 raise ValueError(
                     f"{source.stored.module}: is {_storage(source)}, but {self.module} is "
-                    f"{_storage(first)}; a layer's experts must be stored alike"
+                    f"{storage}; a layer's experts must be stored alike"
                 )
 
     def read(self, scheme: Scheme | None) -> Affine:
         """``[E, N, K]``, gate first. Floats are quantized if there is a `scheme`."""
-        if self._fused and not self.scheme:
+        if self._sources[0].stored.fused and not self.scheme:
             weight, bias = self._sources[0].read_floats()
             return Affine(self._rounded(weight, scheme) if scheme else weight, bias)
 

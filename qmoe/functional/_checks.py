@@ -95,6 +95,13 @@ def group_slices(group_list: Tensor | None, rows: int) -> list[slice]:
     return slices
 
 
+def check_picks(x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> None:
+    """Check tokens ``[..., H]``, and the form of their routing, ``[..., k]``."""
+    picks = *check_rows("x", x)[:-1], expert_ids.shape[-1] if expert_ids.ndim else 1
+    check("expert_ids", expert_ids, picks, INDICES, x.device)
+    check("expert_weights", expert_weights, picks, FLOATS, x.device)
+
+
 def check_expert_ids(expert_ids: Tensor) -> None:
     if expert_ids.numel() and (lowest := int(expert_ids.min())) < 0:
         raise ValueError(

@@ -7,14 +7,7 @@ import torch
 from torch import Tensor
 
 from qmoe.formats._memory import new_result
-from qmoe.functional._checks import (
-    FLOATS,
-    INDICES,
-    check,
-    check_expert_ids,
-    check_rank,
-    check_rows,
-)
+from qmoe.functional._checks import FLOATS, check, check_expert_ids, check_picks, check_rank
 from qmoe.functional._grouped import grouped_linear
 from qmoe.functional._input_map import check_map, map_schema, mapped, split_map
 from qmoe.functional._op import define_op
@@ -83,10 +76,8 @@ def _split(rest: Sequence[Any]) -> tuple[Any, Any, Any, SwiGLUClamp | None]:
 
 
 def _outputs(x: Tensor, ids: Tensor, mixing: Tensor, *rest: Any) -> Tensor:
-    *rows, hidden = check_rows("x", x)
-    device, picks = x.device, (*rows, ids.shape[-1] if ids.ndim else 1)
-    check("expert_ids", ids, picks, INDICES, device)
-    check("expert_weights", mixing, picks, FLOATS, device)
+    check_picks(x, ids, mixing)
+    hidden, device = x.shape[-1], x.device
     count, both, _ = check_rank("gate_up", rest[0], "E", "2I", "H")
     check_weight("gate_up", rest[:4], (count, both // 2 * 2), hidden, device)
     check_weight("down", rest[4:8], (count, hidden), both // 2, device)

@@ -110,6 +110,11 @@ def quantize_fused(
     return _op(*detached, *[None] * (6 - len(tensors)), gate, scaling, bits, *(clamp or NO_CLAMP))
 
 
+def gate_first(stack: Tensor) -> Tensor:
+    """``[E, 2I, ...]`` whose gate and up rows alternate, with all the gate's rows first."""
+    return stack.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2).contiguous()
+
+
 def check_form(gate: str, clamp: SwiGLUClamp | None) -> None:
     check_choice("gate", gate, GATES)
     if clamp is not None and not (isinstance(clamp, SwiGLUClamp) and clamp.limit > 0):

@@ -204,10 +204,8 @@ class QuantGroupedExperts(Experts):
     ) -> QuantGroupedExperts:
         count, hidden, inner = down.shape
         layer = cls(count, hidden, inner, gate_up.scheme, clamp=clamp, device="meta")
-        parts = layer.gate_up_proj, layer.down_proj
-        for part, weight, bias in zip(parts, (gate_up, down), biases, strict=True):
-            part._set_weight(weight)
-            part.bias = None if bias is None else frozen(copy_of(bias))
+        layer.gate_up_proj = QuantGroupedLinear._around(gate_up, biases[0])
+        layer.down_proj = QuantGroupedLinear._around(down, biases[1])
         return layer
 
     @property

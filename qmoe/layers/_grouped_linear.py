@@ -45,8 +45,14 @@ class QuantGroupedLinear(QuantModule):
         """A quantized copy of `weight`, ``[G, N, K]``, with an optional ``[G, N]`` bias."""
         groups, n, k = check_rank("weight", weight, "G", "N", "K")
         check("bias", bias, (groups, n), FLOATS, weight.device)
-        layer = cls(groups, k, n, scheme=scheme, device="meta")
-        layer._set_weight(quantize_weight(weight, scheme))
+        check_positive(num_groups=groups, in_features=k, out_features=n)
+        return cls._around(quantize_weight(weight, scheme), bias)
+
+    @classmethod
+    def _around(cls, weight: QuantWeight, bias: Tensor | None) -> QuantGroupedLinear:
+        groups, n, k = weight.shape
+        layer = cls(groups, k, n, scheme=weight.scheme, device="meta")
+        layer._set_weight(weight)
         layer.bias = None if bias is None else frozen(copy_of(bias))
         return layer
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qmoe import functional
-from qmoe.functional._checks import FLOATS, INDICES, check, check_positive, check_rows
+from qmoe.functional._checks import check_picks, check_positive
 from qmoe.functional._residual import add_scaled
 from qmoe.functional._weights import Weight
 from qmoe.layers._batch import outside_inference_mode
@@ -87,9 +87,7 @@ class LoRAExperts(LoRA):
 
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         """As the base's, but step by step, since the adapters act between the steps."""
-        picks = *check_rows("x", x)[:-1], expert_ids.shape[-1] if expert_ids.ndim else 1
-        check("expert_ids", expert_ids, picks, INDICES, x.device)
-        check("expert_weights", expert_weights, picks, FLOATS, x.device)
+        check_picks(x, expert_ids, expert_weights)
         tokens, ids, mixing = (
             t.reshape(math.prod(t.shape[:-1]), t.shape[-1]) for t in (x, expert_ids, expert_weights)
         )

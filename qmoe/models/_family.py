@@ -71,9 +71,10 @@ class Family:
         for key, supported in ({"hidden_act": "silu"} | self.required).items():
             if (found := json.get(key)) not in (None, supported):
                 raise ValueError(f"{key} is {found!r}; only {supported!r} is supported")
-        values = self.values | read_rope(json)
+        rope = read_rope(json)
+        values = self.values | rope
         if json.get("rope_scaling") or json.get("rope_parameters"):
-            values["yarn"] = read_rope(json).get("yarn")  # even if the family's default has one
+            values["yarn"] = rope.get("yarn")  # even if the family's default has one
         number({"rope_theta": values.get("rope_theta", 1)}, "rope_theta", float)
         for name, keys in (_COMMON_KEYS | self.keys).items():
             if given := [key for key in keys.split() if json.get(key) is not None]:

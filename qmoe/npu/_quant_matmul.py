@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qmoe import functional
 from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import QuantWeight, out_features
+from qmoe.formats._weight import QuantWeight, map_tensors, out_features
 from qmoe.functional import _ascend as ascend
 from qmoe.functional._checks import FLOATS, check, check_choice, check_dtype, check_rank, check_rows
 from qmoe.functional._quantize import saturate_int8
@@ -264,8 +264,7 @@ def _batched(
     def stacked(t: Tensor) -> Tensor:
         return t.expand(*batch, *t.shape[-2:]).reshape(count, *t.shape[-2:])
 
-    offset = None if weight.offset is None else stacked(weight.offset)
-    stack = weight._replace(codes=stacked(weight.codes), scale=stacked(weight.scale), offset=offset)
+    stack = map_tensors(weight, stacked)
     ends = torch.arange(1, count + 1, device=x.device) * m
     bias = None if bias is None else bias.expand(count, n)
     y = functional.grouped_linear(

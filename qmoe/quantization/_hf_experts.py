@@ -8,9 +8,8 @@ from torch import Tensor, nn
 
 from qmoe.formats._weight import QuantWeight
 from qmoe.functional._checks import FLOATS
-from qmoe.functional._swiglu import NO_CLAMP, SwiGLUClamp
+from qmoe.functional._swiglu import NO_CLAMP, SwiGLUClamp, gate_first
 from qmoe.layers import QuantGroupedExperts, QuantGroupedLinear
-from qmoe.layers._base import copy_of, frozen
 from qmoe.layers._stepwise_experts import QuantStepwiseExperts
 from qmoe.quantization._gates import swiglu_form
 
@@ -40,7 +39,7 @@ def in_qmoe_layout(layer: Any, name: str, weight: Tensor) -> Tensor:
     """The matrix `name` as ``[E, N, K]``, with the gate's rows first if the fused pass runs it."""
     weight = weight.detach().mT if layer.is_transposed else weight.detach()
     if name == "gate_up_proj" and not layer.is_concatenated and _fused_form(layer):
-        return _gate_first(weight)
+        return gate_first(weight)
     return weight.contiguous()
 
 
@@ -50,7 +49,7 @@ def quantized_experts(layer: Any, first: QuantWeight, down: QuantWeight) -> nn.M
     first_bias, down_bias = (getattr(layer, f"{n}_bias") if layer.has_bias else None for n in names)
     if clamp := _fused_form(layer):
         if first_bias is not None and not layer.is_concatenated:
-            first_bias = _gate_first(first_bias)
+            first_bias = gate_first(first_bias)
         biases = first_bias, down_bias
         return QuantGroupedExperts._around(
             first, down, biases, None if clamp == NO_CLAMP else clamp
@@ -58,7 +57,7 @@ def quantized_experts(layer: Any, first: QuantWeight, down: QuantWeight) -> nn.M
 
     steps = copy.copy(layer)  # the gate and the norm, without the float matrices
     steps._parameters, steps._modules = {}, dict(layer._modules)
-    parts = _grouped_linear(first, first_bias), _grouped_linear(down, down_bias)
+    parts = map(QuantGroupedLinear._around, (first, down), (first_bias, down_bias))
     return QuantStepwiseExperts(steps, **dict(zip(names, parts, strict=True)))
 
 
@@ -77,15 +76,3 @@ def _fused_form(layer: Any) -> SwiGLUClamp | None:
         return layer._apply_gate(torch.stack([u, v], 1 if layer.is_concatenated else 2).flatten(1))
 
     return swiglu_form(gate, layer.down_proj.shape[1 if layer.is_transposed else 2])
-
-
-def _gate_first(interleaved: Tensor) -> Tensor:
-    return torch.cat([interleaved[:, 0::2], interleaved[:, 1::2]], dim=1)
-
-
-def _grouped_linear(weight: QuantWeight, bias: Tensor | None) -> QuantGroupedLinear:
-    count, n, k = weight.shape
-    layer = QuantGroupedLinear(count, k, n, scheme=weight.scheme, device="meta")
-    layer._set_weight(weight)
-    layer.bias = None if bias is None else frozen(copy_of(bias))
-    return layer

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qmoe.checkpoint._tensors import TensorFiles
-from qmoe.formats._packing import pack_int4, unpack_int4
+from qmoe.formats._packing import pack_int4, unpack_int4, words_to_bytes
 from qmoe.formats._scheme import Scheme
 from qmoe.formats._weight import QuantWeight, tensor_specs
 from qmoe.functional._checks import FLOATS
@@ -136,8 +136,7 @@ def words_for(count: int, scheme: Scheme) -> int:
 
 def codes_from_words(words: Tensor, scheme: Scheme, count: int) -> Tensor:
     """Rows of int32 words, offset binary and low bits first, as codes. It reuses their memory."""
-    data = words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
-    data = data[:, : ceil_div(count * scheme.bits, 8)]
+    data = words_to_bytes(words, signed=False)[:, : ceil_div(count * scheme.bits, 8)]
     return data if scheme.bits == 4 else data.bitwise_xor_(0x80).view(torch.int8)
 
 

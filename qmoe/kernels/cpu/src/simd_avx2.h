@@ -200,7 +200,6 @@ QMOE_INLINE void store_int8(void* p, Floats a) {
 QMOE_INLINE Floats as_floats(Ints a) { return _mm256_castsi256_ps(a); }
 QMOE_INLINE Ints as_ints(Floats a) { return _mm256_castps_si256(a); }
 QMOE_INLINE Ints add(Ints a, Ints b) { return _mm256_add_epi32(a, b); }
-QMOE_INLINE Ints zero_ints() { return _mm256_setzero_si256(); }
 
 // Lane i of the result is a[lanes[i]].
 QMOE_INLINE Floats permute(Floats a, Ints lanes) { return _mm256_permutevar8x32_ps(a, lanes); }
