@@ -5,6 +5,7 @@ one has left. Left at that, the holes make a run of Granite up to a quarter larg
 """
 
 import contextlib
+import functools
 import math
 import mmap
 from collections.abc import Sequence
@@ -46,8 +47,18 @@ def new_result(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = N
     if type(like) is Tensor and like.is_cpu:
         count = math.prod(shape)
         if _LARGE <= (nbytes := count * dtype.itemsize) < _MAPPED_BY_MALLOC:
+            _keep_holes()
             block = bytearray(nbytes + _CACHE_LINE)
             skip = -torch.frombuffer(block, dtype=torch.uint8).data_ptr() % _CACHE_LINE
             # resize_ rather than view, since autograd restricts what may be done to a view.
             return torch.frombuffer(block, dtype=dtype, count=count, offset=skip).resize_(shape)
     return like.new_empty(shape, dtype=dtype)
+
+
+@functools.cache
+def _keep_holes() -> None:
+    """glibc gives free memory back once it is twice the largest block that was ever freed.
+
+    Each layer's results would then be paged in anew, which costs a tenth of Granite's prefill.
+    """
+    bytes(_MAPPED_BY_MALLOC // 2)  # never touched

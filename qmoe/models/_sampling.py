@@ -28,7 +28,7 @@ class Sampler:
     def __call__(self, logits: Tensor) -> list[int]:
         """``[B, V]`` -> a token for each row."""
         peak, best = logits.max(-1, keepdim=True)
-        if not peak.isfinite().all():
+        if not all(math.isfinite(value) for [value] in peak.tolist()):
             raise RuntimeError(
                 "the model's logits hold NaN or infinity: a weight is damaged, "
                 "or 16-bit activations overflowed"
