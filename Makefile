@@ -2,15 +2,24 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 KERNELS := $(wildcard qmoe/kernels/cpu/src/*)
+CXX_FILES := $(KERNELS) $(wildcard tests/emulators/*.h tests/emulators/*.cpp)
+LIBRARIES := qmoe/kernels/cpu/*.so
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-real test-slow lint format sanitize install clean
+.PHONY: demo test test-backends test-real test-slow lint format sanitize install clean
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/generate.py
 
 test: $(INSTALLED)
 	$(BIN)/pytest
+
+# The kernel tests on every instruction set, emulated where this processor lacks it.
+BACKEND_TESTS := $(addprefix test-on-,neon avx512 avxvnni avx2)
+test-backends: $(BACKEND_TESTS)
+
+test-on-%: $(INSTALLED)
+	$(BIN)/pytest --backend $* -k test_kernel_
 
 test-real: $(INSTALLED)
 	$(BIN)/pytest -m real_model
@@ -22,20 +31,20 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(KERNELS)
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
 format: $(INSTALLED)
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(KERNELS)
+	$(BIN)/clang-format -i $(CXX_FILES)
 
 # The kernel tests under ASan and UBSan, on a build of their own. Needs GCC on Linux.
 SANITIZED := $(abspath build/sanitized)
+FASTEST = $(shell $(BIN)/python -c 'import qmoe; print(qmoe.get_backend())')
 sanitize: $(INSTALLED)
 	rm -rf $(SANITIZED)
-	QMOE_CXXFLAGS="-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all" \
+	QMOE_BUILD=$(FASTEST) QMOE_CXXFLAGS="-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all" \
 	  $(BIN)/python setup.py --quiet build --build-base $(SANITIZED) --build-lib $(SANITIZED)/lib
-	ls $(SANITIZED)/lib/qmoe/kernels/cpu/_avx2*  # a failed build would only skip the tests
-	cd $(SANITIZED)/lib && QMOE_BACKEND=avx2 ASAN_OPTIONS=detect_leaks=0 \
+	cd $(SANITIZED)/lib && QMOE_BACKEND=$(FASTEST) ASAN_OPTIONS=detect_leaks=0 \
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  $(abspath $(BIN))/python -m pytest --capture=sys $(abspath tests) -k "test_kernel_ or replay"
 
@@ -43,9 +52,9 @@ install: $(INSTALLED)
 
 $(INSTALLED): setup.cfg setup.py constraints.txt $(KERNELS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	rm -f qmoe/kernels/cpu/_avx2*
+	rm -f $(LIBRARIES)
 	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
 clean:
-	rm -rf build dist $(INSTALLED) qmoe/kernels/cpu/_avx2*
+	rm -rf build dist $(INSTALLED) $(LIBRARIES)

@@ -1,7 +1,9 @@
-"""Builds the CPU kernels. The package's metadata is in setup.cfg."""
+"""Builds the CPU kernels, a library per instruction set. The metadata is in setup.cfg."""
 
+import copy
 import os
-import platform
+import sys
+import sysconfig
 import zlib
 from pathlib import Path
 
@@ -9,36 +11,61 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("qmoe/kernels/cpu/src")
-FLAGS = {
-    "msvc": ["/std:c++17", "/O2", "/EHsc", "/arch:AVX2"],
-    # Python's own -fwrapv is undone because it hinders the loop optimizer.
-    "unix": "-std=c++17 -O3 -g0 -fno-wrapv -fvisibility=hidden -mavx2 -mfma -mf16c".split(),  # noqa: SIM905
+
+# Options for GCC and Clang, then for MSVC. Python's -fwrapv would hinder the loop optimizer.
+COMMON = "-std=c++17 -O3 -g0 -fno-wrapv -fvisibility=hidden", "/std:c++17 /O2 /EHsc"
+X86 = {
+    "avx2": ("-mavx2 -mfma -mf16c", "/arch:AVX2"),
+    "avxvnni": ("-mavx2 -mfma -mf16c -mavxvnni", "/arch:AVX2"),
+    "avx512": ("-mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vnni", "/arch:AVX512"),
 }
+ARM = {"neon": ("-march=armv8.2-a+dotprod", "/arch:armv8.2")}
+
+
+def machine() -> str:
+    """The processor that is built for. A universal2 Python gets kernels for this one alone."""
+    name = sysconfig.get_platform().rpartition("-")[2]
+    return os.uname().machine if name == "universal2" else name
 
 
 class BuildKernels(build_ext):
-    """Builds a plain shared library, which ctypes loads only on a processor that can run it."""
+    """Builds plain shared libraries, which ctypes loads only on a processor that can run them."""
+
+    def build_extensions(self) -> None:
+        self.msvc = self.compiler.compiler_type == "msvc"
+        self.parallel = self.parallel or not self.msvc  # which sets itself up on first use
+        super().build_extensions()
 
     def build_extension(self, ext: Extension) -> None:
+        name = ext.name.rpartition("._")[2]
         extra = os.environ.get("QMOE_CXXFLAGS", "").split()
-        ext.extra_compile_args = FLAGS.get(self.compiler.compiler_type, FLAGS["unix"]) + extra
-        ext.extra_link_args = extra
-        super().build_extension(ext)
+        extra += ["-arch", machine()] if sys.platform == "darwin" else []
+        options = f"{COMMON[self.msvc]} {(X86 | ARM)[name][self.msvc]}"
+        ext.extra_compile_args, ext.extra_link_args = options.split() + extra, extra
+        own = copy.copy(self)  # the libraries share their sources, but not their object files
+        own.build_temp = os.path.join(self.build_temp, name)
+        build_ext.build_extension(own, ext)
 
     def get_export_symbols(self, ext: Extension) -> list[str]:
         return []  # there is no PyInit function
 
 
-kernels = Extension(
-    "qmoe.kernels.cpu._avx2",
-    sources=sorted(path.as_posix() for path in SOURCES.glob("*.cpp")),
-    depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
-    define_macros=[("QMOE_API_CHECKSUM", f"{zlib.crc32((SOURCES / 'api.h').read_bytes())}u")],
-    py_limited_api=True,
-    optional=True,  # without a compiler the package runs on its PyTorch definitions
-)
+def kernels(name: str) -> Extension:
+    checksum = zlib.crc32((SOURCES / "api.h").read_bytes())
+    return Extension(
+        f"qmoe.kernels.cpu._{name}",
+        sources=sorted(path.as_posix() for path in SOURCES.glob("*.cpp")),
+        depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
+        define_macros=[("QMOE_API_CHECKSUM", f"{checksum}u"), (f"QMOE_{name.upper()}", "1")],
+        py_limited_api=True,
+        optional=True,  # what a compiler cannot build, a slower backend stands in for
+    )
 
-setup(
-    ext_modules=[kernels] if platform.machine().lower() in ("x86_64", "amd64") else [],
-    cmdclass={"build_ext": BuildKernels},
-)
+
+names = list({"x86_64": X86, "amd64": X86, "aarch64": ARM, "arm64": ARM}.get(machine(), {}))
+if wanted := os.environ.get("QMOE_BUILD", "").replace(",", " ").split():
+    if unknown := set(wanted) - set(names):
+        sys.exit(f"QMOE_BUILD: expected some of {names}, got {sorted(unknown)}")
+    names = wanted
+
+setup(ext_modules=list(map(kernels, names)), cmdclass={"build_ext": BuildKernels})

@@ -1,5 +1,6 @@
 import shutil
 
+import emulation
 import pytest
 import torch
 from helpers import FIXTURES
@@ -18,12 +19,30 @@ settings.register_profile(
 settings.load_profile("qmoe")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--backend", help="the kernels to test, emulated if this processor lacks them")
+
+
+def pytest_report_header(config):
+    return f"qmoe backend: {qmoe.get_backend()}, {config.how_it_runs}"
+
+
+def pytest_configure(config):
+    name = config.getoption("backend")
+    config.how_it_runs = emulation.make_default(name) if name else "natively"
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        metafunc.parametrize("backend", dict.fromkeys([qmoe.get_backend(), "torch"]), indirect=True)
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=qmoe.available_backends())
+@pytest.fixture
 def backend(request):
     with qmoe.use_backend(request.param):
         yield request.param

@@ -29,7 +29,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 FLOAT_SCHEMES = ["fp8", "fp8-channel-bf16", "hif8", "hif8-g20", "mxfp4", "nvfp4"]
 
 needs_kernels = pytest.mark.skipif(
-    "avx2" not in qmoe.available_backends(), reason="the compiled kernels are unavailable"
+    qmoe.available_backends() == ["torch"], reason="the compiled kernels are unavailable"
 )
 
 seeds = st.integers(0, 2**31)
@@ -125,7 +125,7 @@ def threads(count):
 
 def kernel_and_definition(op, *args, **kwargs):
     """Both results, once the kernel has given the same bits for 1 and 2 threads and for strides."""
-    with qmoe.use_backend("avx2"):
+    with qmoe.use_backend(None):
         with threads(1):
             result = op(*args, **kwargs)
         with threads(2):

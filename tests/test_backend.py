@@ -1,5 +1,5 @@
 import os
-import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -11,6 +11,8 @@ from helpers import needs_kernels
 
 import qmoe
 from qmoe.kernels.cpu import _library
+
+on_x86 = pytest.mark.skipif("avx2" not in qmoe.available_backends(), reason="needs AVX2")
 
 PROGRAM = """
 import sys, torch, qmoe
@@ -27,37 +29,90 @@ def run(folder, **environment):
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernels are for x86-64")
-def test_the_kernels_were_built():
-    """A failed build only warns, and the kernel tests would all be skipped."""
-    assert "avx2" in qmoe.available_backends() or "need AVX2" in _library.why_unavailable()
+@pytest.mark.parametrize("name", _library.INSTRUCTION_SETS)
+def test_the_kernels_were_built(name):
+    """A failed build only warns, and the kernel tests would be skipped or emulated."""
+    assert name in qmoe.available_backends() or "kernels need" in _library.why_unavailable(name)
 
 
 @needs_kernels
 def test_forcing_a_backend(monkeypatch):
-    calls = []
-    monkeypatch.setattr(_library, "run", lambda kernel, _: calls.append(kernel))
-    with qmoe.use_backend("avx2"):
+    calls, name = [], qmoe.available_backends()[-2]
+    monkeypatch.setattr(_library, "run", lambda library, kernel, _: calls.append((library, kernel)))
+    with qmoe.use_backend(name):
         with qmoe.use_backend("torch"):
             qmoe.layers.RMSNorm(4)(torch.ones(4))
             assert (qmoe.get_backend(), calls) == ("torch", [])
         qmoe.layers.RMSNorm(4)(torch.ones(4))
-        assert (qmoe.get_backend(), calls) == ("avx2", ["qmoe_rms_norm"])
-    with pytest.raises(ValueError, match="backend: expected 'avx2' or 'torch', got 'neon'"):
-        qmoe.set_backend("neon")
+        assert (qmoe.get_backend(), calls) == (name, [(_library.load(name), "qmoe_rms_norm")])
+    with pytest.raises(ValueError, match=r"backend: expected one of avx512, .*, torch, got 'sve'"):
+        qmoe.set_backend("sve")
+    foreign = "avx2" if _library.BASELINE == "neon" else "neon"
+    with pytest.raises(RuntimeError, match=f"{foreign} is unavailable because its kernels need"):
+        qmoe.set_backend(foreign)
+
+
+SKYLAKE = "avx2 avx512_f avx512_bw avx512_dq"
+
+
+@pytest.mark.parametrize(
+    ("level", "features", "expected"),
+    [
+        ("AVX2", "avx2", "avx2"),
+        ("AVX2", "avx2 avx_vnni", "avxvnni avx2"),
+        ("AVX512", SKYLAKE, "avx2"),
+        ("AVX512", f"{SKYLAKE} avx512_vnni", "avx512 avx2"),
+        ("AVX512", f"{SKYLAKE} avx512_vnni avx_vnni", "avx512 avxvnni avx2"),
+        ("AVX2", f"{SKYLAKE} avx512_vnni", "avx2"),  # held back by ATEN_CPU_CAPABILITY
+        ("DEFAULT", "avx2 avx_vnni", ""),
+        ("DEFAULT", "neon dot", "neon"),
+        ("SVE256", "neon dot sve", "neon"),
+        ("DEFAULT", "neon", ""),
+        ("AVX512", None, "avx2"),  # a torch that cannot list the features
+        ("DEFAULT", None, ""),
+    ],
+)
+def test_a_processor_gets_the_kernels_that_it_can_run(level, features, expected, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: level)
+    monkeypatch.delattr(torch.cpu, "get_capabilities", raising=False)
+    if features:
+        known = dict.fromkeys(torch_names(), False) | dict.fromkeys(features.split(), True)
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: known, raising=False)
+    found = _library._features()
+    usable = [name for name, (_, needs) in _library.INSTRUCTION_SETS.items() if needs <= found]
+    assert usable == expected.split()
+
+
+def torch_names():
+    return set().union(*(needs for _, needs in _library.INSTRUCTION_SETS.values()))
+
+
+@pytest.mark.skipif(not hasattr(torch.cpu, "get_capabilities"), reason="torch is too old")
+def test_the_features_are_spelled_as_torch_spells_them():
+    assert torch_names() <= set(re.findall(r"\w+", torch.cpu.get_capabilities.__doc__))
 
 
 @needs_kernels
+def test_a_recorded_step_follows_the_backend(tiny_folder, monkeypatch):
+    model, cache, ids = qmoe.load(tiny_folder, "w8a8"), qmoe.KVCache(), torch.ones(1, 1).long()
+    model(ids, cache), model(ids, cache)
+    first = cache._recorded_step
+    monkeypatch.setattr("qmoe.models._replay.get_backend", lambda: "another")
+    model(ids, cache)
+    assert cache._recorded_step is not first
+
+
+@on_x86
 @pytest.mark.parametrize("cause", ["need AVX2", "not built", "other sources", "failed to load"])
 def test_the_slow_path_runs_and_says_why_once(cause, tmp_path):
     cpu = shutil.copytree(Path(qmoe.__file__).parent, tmp_path / "qmoe") / "kernels" / "cpu"
-    [library] = cpu.glob("_avx2*")
-    if cause == "not built":
-        library.unlink()
-    elif cause == "other sources":
+    if cause == "other sources":
         (cpu / "src" / "api.h").write_text("")
-    elif cause == "failed to load":
-        library.write_text("")
+    for library in cpu.glob("_avx*"):
+        if cause == "not built":
+            library.unlink()
+        elif cause == "failed to load":
+            library.write_text("")
     done = run(tmp_path, **{"ATEN_CPU_CAPABILITY": "default"} if cause == "need AVX2" else {})
     assert done.stdout == "torch False\n"
     assert done.stderr.startswith("imported\n")

@@ -63,7 +63,7 @@ def test_with_a_cache(seed, starts, length, heads, dim, dtype, cache_dtype):
             out = functional.cached_rotary_attention(*qkv, keys, values, starts, slots)
         return out, keys, values
 
-    (out, keys, values), (expected, expected_keys, expected_values) = run("avx2"), run("torch")
+    (out, keys, values), (expected, expected_keys, expected_values) = run(None), run("torch")
     torch.testing.assert_close(values, expected_values, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(keys.isnan(), expected_keys.isnan())
     assert_near(keys.nan_to_num(), expected_keys.nan_to_num())

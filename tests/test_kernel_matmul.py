@@ -30,6 +30,9 @@ pytestmark = needs_kernels
 
 @given(seeds, token_counts, widths, widths, weight_kinds, dtypes, st.booleans())
 @example(0, 1100, 19, 70, "w4a8", torch.float32, True)  # more tokens than one pass takes
+@example(0, 3, 130, 2880, "w4a8", torch.float32, False)  # whole spans, and then whole blocks
+@example(0, 2, 67, 1279, "w4a8-fp16", torch.float32, False)
+@example(0, 5, 67, 1279, "nvfp4", torch.float32, False)
 @example(0, 1, 2500, 1000, "w8a8", torch.float32, False)
 def test_linear(seed, m, n, k, kind, dtype, biased):
     torch.manual_seed(seed)
@@ -88,6 +91,32 @@ def test_extreme_codes_do_not_saturate(scheme, byte, w, x, tokens):
     codes, ends = torch.full((tokens, 512), x, dtype=torch.int8), torch.tensor([tokens])
     y = functional.grouped_linear(codes, weight, ends, x_scale=torch.ones(tokens))
     assert y.unique().tolist() == [512 * w * x]
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+@pytest.mark.parametrize("scheme", ["w8a8", "w8a8-g32"])
+def test_every_pair_of_int8_codes(scheme, tokens):
+    """Each twice in a row, since x86 first adds neighbouring products in 16 bits."""
+    every = torch.arange(-128, 128).to(torch.int8)
+    weight = QuantWeight.zeros((1, 256, 64), scheme)
+    weight.codes[0, :, 34:36] = every[:, None]
+    for some in every.split(tokens):
+        codes = some[:, None].repeat(1, 64)
+        ends, ones = torch.tensor([len(some)]), torch.ones(len(some))
+        y = functional.grouped_linear(codes, weight, ends, x_scale=ones)
+        assert torch.equal(y, 2 * some[:, None].float() * every.float())
+
+
+@pytest.mark.parametrize("tokens", [1, 12])
+@pytest.mark.parametrize("k", [96, 256, 2880])
+@pytest.mark.parametrize("scheme", ["w4a8", "w4a8-fp16", "w8a8", "w4a16", "fp8"])
+def test_a_bad_scale_stays_in_its_column(scheme, k, tokens):
+    x, weight = torch.randn(tokens, k), random_weight((70, k), scheme)
+    clean = functional.linear(x, weight)
+    weight.scale[33, 0] = torch.nan
+    y, others = functional.linear(x, weight), torch.arange(70) != 33
+    assert y[:, 33].isnan().all()
+    assert torch.equal(y[:, others], clean[:, others])
 
 
 @pytest.mark.parametrize("tokens", [3, 12])

@@ -11,6 +11,7 @@ import torch
 
 import qmoe
 from qmoe.cli import _bench, _files, _text
+from qmoe.kernels._backend import BACKENDS
 
 
 class _Parser(argparse.ArgumentParser):
@@ -64,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
         )
         sub.add_argument("--threads", type=_positive, metavar="N", help="default: torch's")
     for sub in (generate, chat, bench):
-        sub.add_argument("--backend", choices=["avx2", "torch"], help="default: the fastest")
+        sub.add_argument("--backend", choices=BACKENDS, help="default: the fastest")
         sub.add_argument(
             "--activations",
             choices=["int8", "float"],

@@ -1,12 +1,15 @@
 """Which implementation runs the ops on a CPU."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import warnings
 from collections.abc import Iterator
 
 from qmoe.kernels.cpu import _library as library
+
+BACKENDS = (*library.INSTRUCTION_SETS, "torch")
 
 _forced: str | None = None
 
@@ -17,12 +20,18 @@ class SlowPathWarning(UserWarning):
 
 def available_backends() -> list[str]:
     """The backends that work on this machine, fastest first."""
-    return ["torch"] if library.why_unavailable() else ["avx2", "torch"]
+    return [name for name in BACKENDS if name == "torch" or not library.why_unavailable(name)]
 
 
 def get_backend() -> str:
-    """The backend that CPU tensors run on: ``"avx2"``, or ``"torch"`` for plain PyTorch."""
+    """The backend that CPU tensors run on: an instruction set, or ``"torch"`` for PyTorch."""
     return _forced or _default()
+
+
+def current_library() -> ctypes.CDLL:
+    name = get_backend()
+    # Another thread may have forced "torch" since the op chose its kernel.
+    return library.load(available_backends()[0] if name == "torch" else name)
 
 
 def set_backend(name: str | None) -> None:
@@ -43,10 +52,10 @@ def use_backend(name: str | None) -> Iterator[None]:
 
 
 def _usable(name: str, source: str) -> str:
-    if name not in ("avx2", "torch"):
-        raise ValueError(f"{source}: expected 'avx2' or 'torch', got {name!r}")
-    if name not in available_backends():
-        raise RuntimeError(f"{source}: {name} is unavailable because {library.why_unavailable()}")
+    if name not in BACKENDS:
+        raise ValueError(f"{source}: expected one of {', '.join(BACKENDS)}, got {name!r}")
+    if name != "torch" and (reason := library.why_unavailable(name)):
+        raise RuntimeError(f"{source}: {name} is unavailable because {reason}")
     return name
 
 
@@ -54,11 +63,12 @@ def _usable(name: str, source: str) -> str:
 def _default() -> str:
     if name := os.environ.get("QMOE_BACKEND"):
         return _usable(name, "QMOE_BACKEND")
-    if reason := library.why_unavailable():
+    if (fastest := available_backends()[0]) == "torch":
+        reason = library.why_unavailable(library.BASELINE)
         warnings.warn(
             f"qmoe is on its slow PyTorch path because {reason}. "
             "Set QMOE_BACKEND=torch to silence this.",
             SlowPathWarning,
             stacklevel=1,
         )
-    return available_backends()[0]
+    return fastest

@@ -44,7 +44,8 @@ class _Fingerprint:
 
     def __init__(self, root: nn.Module) -> None:
         modules = list(root.modules())
-        self.root, self.parameters = root, list(root.parameters())
+        self.root = root
+        self.parameters = [p for m in modules for p in m._parameters.values() if p is not None]
         self._hooks = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
         self._hooks += [h for m in modules for h in (m._forward_hooks, m._forward_pre_hooks)]
         self._all_ours = all(
@@ -53,9 +54,11 @@ class _Fingerprint:
             for m in modules
         )
         self._dicts: list[Any] = [d for m in modules for d in (vars(m), m._modules, m._parameters)]
-        entries = [(d, key) for d in self._dicts for key in d if key not in _BOOKKEEPING]
-        self._owners, self._keys = zip(*entries, strict=True)
-        self._values, self._facts = [d[key] for d, key in entries], self._read_facts()
+        keys = [d.keys() - _BOOKKEEPING for d in self._dicts]
+        self._owners = [d for d, own in zip(self._dicts, keys, strict=True) for _ in own]
+        self._keys = [key for own in keys for key in own]
+        self._values = list(map(dict.get, self._owners, self._keys))
+        self._facts = self._read_facts()
 
     # These run at every step, so they leave the looping to map().
     def _read_facts(self) -> list[list[int]]:
@@ -76,6 +79,7 @@ class _Fingerprint:
 class _Step:
     def __init__(self, layers: nn.Module, x: Tensor, cache: KVCache) -> None:
         self.model, self.layout = _Fingerprint(layers), cache._layout()
+        self.backend = get_backend()
         self.tape: Tape | None = None
         with torch.inference_mode(False):  # so that it can be written to in either mode
             self.x = self.y = x.new_empty(x.shape)
@@ -83,6 +87,7 @@ class _Step:
     def fits(self, layers: nn.Module, x: Tensor, cache: KVCache) -> bool:
         return (
             layers is self.model.root
+            and get_backend() == self.backend
             and (x.shape, x.dtype) == (self.x.shape, self.x.dtype)
             and cache._layout() == self.layout
             and self.model.unchanged()

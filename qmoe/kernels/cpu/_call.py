@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from qmoe.kernels._backend import current_library
 from qmoe.kernels.cpu import _library as library
 from qmoe.kernels.cpu._tape import recording
 
@@ -54,7 +55,7 @@ class Call:
         """`sizes` and then `reals` close the struct."""
         layout = f"{len(self.fields) + len(sizes)}q{len(reals)}d"
         packed = struct.pack(layout, *self.fields, *sizes, *reals)
-        library.run(kernel, packed)
+        library.run(current_library(), kernel, packed)
         if tape := recording.get():
             tape.need(self.tensors[self.outputs :])
             tape.give(self.tensors[: self.outputs])

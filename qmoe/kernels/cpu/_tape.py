@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import struct
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
+from qmoe.kernels._backend import current_library
 from qmoe.kernels.cpu import _library as library
 
 recording: ContextVar[Tape | None] = ContextVar("qmoe_tape", default=None)
 
 
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+@functools.cache
+def _address(compiled: ctypes.CDLL, kernel: str) -> int | None:
+    return ctypes.cast(getattr(compiled, kernel), ctypes.c_void_p).value
 
 
 class Tape:
@@ -30,6 +33,7 @@ class Tape:
 
     def __init__(self, starts: Sequence[int]) -> None:
         self.complete = True
+        self._library = current_library()
         self._starts = array("q", starts)
         self._known: set[int] = set()
         self._alive: list[object] = []
@@ -46,17 +50,18 @@ class Tape:
 
     def give(self, tensors: Iterable[Tensor]) -> None:
         """Declare tensors to be up to date whenever the tape runs."""
-        for tensor in tensors:
-            self._known.add(_storage(tensor))
-            self._alive.append(tensor.untyped_storage())
+        storages = list(map(Tensor.untyped_storage, tensors))
+        self._known.update(map(UntypedStorage.data_ptr, storages))
+        self._alive += storages
 
     def need(self, tensors: Iterable[Tensor]) -> None:
-        self.complete &= self._known.issuperset(map(_storage, tensors))
+        storages = map(Tensor.untyped_storage, tensors)
+        self.complete &= self._known.issuperset(map(UntypedStorage.data_ptr, storages))
 
     def append(self, kernel: str, arguments: bytes, referenced: object) -> None:
-        self._alive += (arguments, referenced)
-        pointers = getattr(library.load(), kernel), ctypes.c_char_p(arguments)
-        self._calls += struct.pack("2Q", *(ctypes.cast(p, ctypes.c_void_p).value for p in pointers))
+        fixed = array("B", arguments)
+        self._alive += (fixed, referenced)
+        self._calls += struct.pack("2Q", _address(self._library, kernel), fixed.buffer_info()[0])
 
     def share_starts(self, starts: array[int]) -> array[int]:
         """The one array of positions that all attention calls read, and `play` rewrites."""
@@ -65,4 +70,5 @@ class Tape:
 
     def play(self, starts: Sequence[int]) -> None:
         memoryview(self._starts)[:] = array("q", starts)  # a view cannot move or resize it
-        library.run("qmoe_replay", struct.pack("q", len(self._calls) // 16) + self._calls)
+        calls = struct.pack("q", len(self._calls) // 16) + self._calls
+        library.run(self._library, "qmoe_replay", calls)

@@ -210,6 +210,13 @@ struct SparseAttentionArgs {
   double scale;
 };
 
+// Reads `count` bytes of memory, or without any makes `count` products of int4 and int8.
+struct LimitArgs {
+  Array memory;
+  Index count;
+  Index runs, ahead;  // places that each thread reads side by side, and how far it prefetches
+};
+
 // qmoe_replay takes an Index, then that many of these.
 struct Call {
   Status (*kernel)(const void*);
@@ -238,6 +245,7 @@ QMOE_EXPORT Status qmoe_gate(const void*);
 QMOE_EXPORT Status qmoe_attention(const void*);
 QMOE_EXPORT Status qmoe_indexer(const void*);
 QMOE_EXPORT Status qmoe_sparse_attention(const void*);
+QMOE_EXPORT Status qmoe_limit(const void*);
 
 QMOE_EXPORT Status qmoe_replay(const void*);
 

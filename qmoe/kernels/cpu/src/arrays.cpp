@@ -13,9 +13,14 @@ void write_int4(Byte* to, Index count, const float* from) {
 
 void read(Array array, Index first, Index count, float* to, Index padded) {
   std::fill(to + round_up(count, kLanes), to + padded, 0.0f);
-  with_readable_format(array.dtype, [&](auto format) {
+  with_readable_format(array.dtype, [=](auto format) mutable QMOE_INLINE_LAMBDA {
     using Format = decltype(format);
     const Byte* from = static_cast<const Byte*>(array.data) + bytes_of<Format>(first);
+    for (; count >= kBlock; count -= kBlock, from += bytes_of<Format>(kBlock), to += kBlock) {
+      BlockOfFloats v;
+      decode_block<Format>(from, v);
+      QMOE_UNROLL for (int i = 0; i < kBlockVectors; ++i) simd::store(to + i * kLanes, v[i]);
+    }
     for (; count >= kLanes; count -= kLanes, from += bytes_of<Format>(kLanes), to += kLanes) {
       simd::store(to, Format::decode(from));
     }
@@ -32,9 +37,7 @@ float read_one(Array array, Index at) {
                 bytes_of<Format>(1));
     Byte bytes[sizeof(Floats)];
     simd::store(bytes, simd::splat_word(&word));
-    float values[kLanes];
-    simd::store(values, Format::decode(bytes));
-    return values[0];
+    return simd::first_lane(Format::decode(bytes));
   });
 }
 
@@ -42,7 +45,7 @@ void write(Array array, Index first, Index count, const float* from) {
   if (array.dtype == DType::int4) {
     return write_int4(static_cast<Byte*>(array.data) + first / 2, count, from);
   }
-  with_writable_format(array.dtype, [&](auto format) {
+  with_writable_format(array.dtype, [=](auto format) mutable QMOE_INLINE_LAMBDA {
     using Format = decltype(format);
     constexpr Index kStep = bytes_of<Format>(kLanes);
     Byte* to = static_cast<Byte*>(array.data) + bytes_of<Format>(first);

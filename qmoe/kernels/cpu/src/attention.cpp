@@ -26,7 +26,11 @@ class Attention {
     thread_local Scratch<float> scratch;
     Index tokens = a_.batch * a_.length;
     turns_ = scratch.get(tokens * a_.dim);
-    parallel(tokens, tokens * a_.kv_heads * a_.dim * 8, [this](Index token) { append(token); });
+    // Threads that took turns by token would both fault on each new page of the cache.
+    constexpr Index kRun = 64;
+    parallel(ceil_div(tokens, kRun), tokens * a_.kv_heads * a_.dim * 8, [&](Index run) {
+      for (Index t = run * kRun; t < std::min(tokens, (run + 1) * kRun); ++t) append(t);
+    });
 
     Index panels = ceil_div(a_.length * sharing_, kPanel), keys = 0;
     for (Index start : start_) keys += start + a_.length;
@@ -74,10 +78,18 @@ class Attention {
   // Cached rows as floats: where they lie if they already have that form, else in `spare`.
   const float* rows(Array cache, Index at, Index count, float* spare) const {
     if (cache.dtype == DType::f32 && a_.dim == width_) return static_cast<float*>(cache.data) + at;
-    for (Index j = 0; j < count; ++j) {
-      read(cache, at + j * a_.dim, a_.dim, spare + j * width_, width_);
+    Index run = a_.dim == width_ ? count : 1;  // rows that need no padding between them
+    for (Index j = 0; j < count; j += run) {
+      read(cache, at + j * a_.dim, run * a_.dim, spare + j * width_, run * width_);
     }
     return spare;
+  }
+
+  Upcoming upcoming(Index at, Index count) const {
+    auto place = [&](Array cache) {
+      return static_cast<Byte*>(cache.data) + bytes_of(cache.dtype, at);
+    };
+    return {place(a_.keys), place(a_.values), bytes_of(a_.keys.dtype, count * a_.dim)};
   }
 
   void attend(Index b, Index head, Index first) const {
@@ -100,7 +112,8 @@ class Attention {
       for (Index j = q.expired[0], end = q.visible[q.count - 1]; j < end; j += kKeys) {
         Index at = cache_at(b, head, j), count = std::min(kKeys, end - j);
         softmax.attend({rows(a_.keys, at, count, spare),
-                        rows(a_.values, at, count, spare + kKeys * width_), width_, j, count});
+                        rows(a_.values, at, count, spare + kKeys * width_), width_, j, count,
+                        upcoming(at + count * a_.dim, std::min(kKeys, end - j - count))});
       }
       for (Index r = 0; r < q.count; ++r) {
         float total = softmax.total(r);

@@ -17,7 +17,7 @@ constexpr Index kRunColumns = kRun * kLanes;
 // The scales and offsets of some columns of a row, one per column, or one vector for all.
 class HeldScales {
  public:
-  float scales[kSegment], offsets[kSegment];
+  float scales[kSegment + kLanes], offsets[kSegment + kLanes];
   Index step = 0;  // 0 if one vector serves all
 
   // For each run: no integer code can give a sum or a W that is subnormal or infinite in fp16.
@@ -77,7 +77,8 @@ class HeldScales {
     for (Index g = 0, start = 0; g < groups_; ++g) {
       Index end =
           g + 1 < groups_ ? (group_ + g + 1) * w_.group - column_ : round_up(columns_, kLanes);
-      std::fill(to + start, to + end, entries[g]);
+      // Whole vectors, whose excess the next group overwrites.
+      for (Floats entry = splat(entries[g]); start < end; start += kLanes) store(to + start, entry);
       start = end;
     }
   }
@@ -138,8 +139,11 @@ void walk(const Weight& w, const Patch patch, Index done, Sink sink) {
     for (; j + kRunColumns <= patch.columns; j += kRunColumns, at += kRun * step) {
       prefetch_range(codes, ahead, ahead + bytes_of<Format>(kRunColumns));
       Floats v[kRun];
-      QMOE_UNROLL for (Floats& q : v) q = pinned(Format::decode(codes)),
-                                      codes += bytes_of<Format>(kLanes);
+      QMOE_UNROLL for (int i = 0; i < kRun; i += kBlockVectors, codes += bytes_of<Format>(kBlock)) {
+        BlockOfFloats block;
+        decode_block<Format>(codes, block);
+        QMOE_UNROLL for (int n = 0; n < kBlockVectors; ++n) v[i + n] = pinned(block[n]);
+      }
       restore<Format, Shifted, Rounding>(held, at, step, v);
       sink.take(r, done + j, v);
     }

@@ -45,7 +45,8 @@ class Pass {
     }
 
     Array activations{activation_scratch.get(picks * inner), DType::f32};
-    Index width = columns_per_task(inner, batches_.size()), splits = ceil_div(inner, width);
+    Index each = picks / std::max<Index>(batches_.size(), 1);
+    Index width = columns_per_task(inner, batches_.size(), each), splits = ceil_div(inner, width);
     parallel(batches_.size() * splits, work, [&](Index task) {
       activate(batches_[task / splits], inputs, task % splits * width, width, activations);
     });
@@ -55,7 +56,7 @@ class Pass {
       read_mapped(activations, pick, inner, a_.down_map, expert_[pick], row, padded);
     });
 
-    width = columns_per_task(hidden, 1);
+    width = columns_per_task(hidden, 1, each);
     parallel(ceil_div(hidden, width), work, [&](Index task) { mix(inners, task * width, width); });
   }
 

@@ -30,8 +30,31 @@ constexpr std::array<float, 256> hifloat8_values() {
   return values;
 }
 
+// The values have three significant bits at most, which a bf16 holds.
+constexpr NibbleTable table_of(const std::array<float, 16>& values) {
+  NibbleTable table{};
+  for (int i = 0; i < 16; ++i) {
+    float size = values[i] < 0 ? -values[i] : values[i];
+    int exponent = size < 1 ? -1 : size < 2 ? 0 : size < 4 ? 1 : size < 8 ? 2 : 3;
+    int bits = size ? (126 + exponent) * 128 + int(times_power_of_two(size, 7 - exponent)) : 0;
+    table.values[i] = values[i];
+    table.low[i] = Byte(bits), table.high[i] = Byte(bits >> 8 | (values[i] < 0) << 7);
+  }
+  return table;
+}
+
+constexpr NibbleTable with_minus_zero(NibbleTable table) {
+  table.values[8] = -0.0f, table.high[8] = 0x80;
+  return table;
+}
+
 }  // namespace
 
+const NibbleTable kE2M1Values =
+    with_minus_zero(table_of({0, 0.5f, 1, 1.5f, 2, 3, 4, 6, 0, -0.5f, -1, -1.5f, -2, -3, -4, -6}));
+const NibbleTable kInt4Values[2] = {
+    table_of({-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7}),
+    table_of({0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1})};
 const std::array<float, 256> HiFloat8::kValues = hifloat8_values();
 
 }  // namespace qmoe

@@ -59,9 +59,7 @@ void run(const LinearArgs& a, const TokenCoder& coder, Index outputs, const Mult
     coder.prepare(a.x, a.x_scale, first, count, prepared);
 
     std::vector<Batch> batches = batches_of(ends, first, first + count);
-    bool streams = a.transposed && count < TransposedMatmul::kFewTokens * Index(batches.size());
-    Index width =
-        (streams ? columns_per_streaming_task : columns_per_task)(outputs, batches.size());
+    Index width = columns_per_task(outputs, batches.size(), count / batches.size());
     Index splits = ceil_div(outputs, width);
     parallel(batches.size() * splits, count * a.window * a.weight.k, [&](Index task) {
       thread_local Scratch<float> scratch;

@@ -8,22 +8,21 @@
 namespace qmoe {
 
 struct ExactMath : IntegerMath<Int8> {
-  static constexpr int kTile = 6;  // 12 sums, 2 weights, a broadcast and a product
-  static constexpr bool kStreamScales = false, kPanelScales = false;
+  static constexpr bool kPanelScales = false;
   static constexpr Index kDeepest = (Index{1} << 17) - 1;  // products of up to 2^14 fit an int32
 
-  static Floats add_sums(Floats a, Floats b) {
+  static QMOE_INLINE Floats add_sums(Floats a, Floats b) {
     return simd::as_floats(simd::add(simd::as_ints(a), simd::as_ints(b)));
   }
 
-  template <int Rows>
-  static QMOE_INLINE void dot_span(const Byte* const* w, const float*, Index, const Token& x,
-                                   Index b, Floats (&sums)[Rows]) {
+  template <class, int Rows>
+  static QMOE_INLINE void dot_span(const Byte* const* w, const Byte* const*, const Token& x,
+                                   Index b, Index, Floats (&sums)[Rows]) {
     using namespace simd;
-    QMOE_UNROLL for (Index i = 0; i < kSpan; i += 2 * kLanes) {
-      Floats codes = load(x.codes + b * kBlock + i);
+    QMOE_UNROLL for (Index i = 0; i < kSpan; i += kVectorBytes) {
+      const Byte* codes = x.codes + (b * kBlock + i) * Kind::kCodeBytes;
       QMOE_UNROLL for (int r = 0; r < Rows; ++r) {
-        sums[r] = add_pair_products(as_floats(widen_int8(w[r] + i)), codes, sums[r]);
+        sums[r] = as_floats(Kind::mac<load_ints>(as_ints(sums[r]), Kind::read(w[r] + i), codes));
       }
     }
   }
@@ -31,21 +30,20 @@ struct ExactMath : IntegerMath<Int8> {
   static void pack(const Strip<Int8>& strip, float* panel) { pack_codes(strip, panel); }
 
   template <int Tokens>
-  static void tile(const Strip<Int8>& strip, const float* panel, const Token* x, float* y,
-                   Index stride) {
-    const float* rows[Tokens];
-    QMOE_UNROLL for (int t = 0; t < Tokens; ++t) rows[t] = words(x[t]);
-    Floats sums[Tokens][kPanelVectors] = {};
-    outer_products<add_pair_products>(panel, kPanel, rows, 1, ceil_div(strip.weight.k, 2), sums);
+  static QMOE_NOINLINE void tile(const Strip<Int8>& strip, const float* panel, const Token* x,
+                                 float* y, Index stride) {
+    Ints sums[Tokens][kPanelVectors] = {};
+    for (Index b = 0, blocks = ceil_div(strip.weight.k, kBlock); b < blocks; ++b) {
+      add_block(panel + b * kBlockFloats, x, b, sums);
+    }
     store_tile(sums, y, stride);
   }
 
-  static const float* words(const Token& x) { return reinterpret_cast<const float*>(x.codes); }
-
   // y = (sum + bias) * scale * the token's scale, for the outputs from `first` on. Scale and bias
   // have an entry per output of the whole stack, or are absent.
-  static void scale_sums(Array scale, Array bias, Index first, Index columns, const Token* x,
-                         Index count, float* y, Index stride) {
+  template <class AnyToken>
+  static void scale_sums(Array scale, Array bias, Index first, Index columns, const AnyToken* x,
+                         Index blocks, Index count, float* y, Index stride) {
     using namespace simd;
     thread_local Scratch<float> scratch;
     Index padded = round_up(columns, kLanes);
@@ -54,6 +52,9 @@ struct ExactMath : IntegerMath<Int8> {
     std::vector<Index> biases = read_indices(bias, first, bias.data ? columns : 0);
 
     for (Index t = 0; t < count; ++t, y += stride) {
+      // The excess may have wrapped the sums around; taking it off wraps them back.
+      Ints unbias = splat_int(std::int32_t(std::accumulate(x[t].unbias, x[t].unbias + blocks, 0u)));
+      for (Index j = 0; j < padded; j += kLanes) store(y + j, add(load_ints(y + j), unbias));
       for (Index j = 0; j < Index(biases.size()); ++j) {
         std::int32_t sum;
         std::memcpy(&sum, y + j, sizeof sum);

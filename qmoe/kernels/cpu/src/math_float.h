@@ -6,35 +6,19 @@
 
 namespace qmoe {
 
-template <class WeightFormat>
-struct FloatMath {
-  using Format = WeightFormat;
+struct FloatToken {
+  float* values;
+  float* sums;  // one per group, for weight offsets
 
-  static constexpr Index kSlot = Strip<Format>::kSlot;
-  static constexpr int kTile = 6;         // 12 sums, 2 weights and a broadcast fit in 16 registers
-  static constexpr Index kPanelFrom = 8;  // tokens; measured on Zen 3
-  static constexpr bool kStreamScales = true, kPanelScales = false;
-  static Floats add_sums(Floats a, Floats b) { return simd::add(a, b); }
+  FloatToken() = default;
+  FloatToken(Byte* p, Index blocks)
+      : values(reinterpret_cast<float*>(p)), sums(values + blocks * kBlock) {}
 
-  // Streaming factors the scale out of each slot's sum, which the other cases rule out.
-  static bool can_stream(const Weight& w) {
-    return w.rounding == DType::f32 && w.row_group == 1 && (w.group % kSlot == 0 || w.group >= w.k);
-  }
-
-  struct Token {
-    float* values;
-    float* sums;  // one per group, for weight offsets
-
-    Token() = default;
-    Token(Byte* p, Index blocks)
-        : values(reinterpret_cast<float*>(p)), sums(values + blocks * kBlock) {}
-
-    static Index bytes(Index blocks) { return blocks * (kBlock + 1) * sizeof(float); }
-  };
+  static Index bytes(Index blocks) { return blocks * (kBlock + 1) * sizeof(float); }
 
   static void prepare(const Weight& w, const float* x, const float*, Byte* out) {
     Index blocks = padded_blocks(w);
-    Token token(out, blocks);
+    FloatToken token(out, blocks);
     std::copy_n(x, blocks * kBlock, token.values);
     for (Index b = 0; w.offset.data && b < blocks; ++b) {
       Floats sum = simd::splat(0);
@@ -43,24 +27,48 @@ struct FloatMath {
     }
     sum_by_group(w, token.sums);
   }
+};
 
-  // As IntegerMath::dot_span.
-  template <int Rows>
-  static QMOE_INLINE void dot_span(const Byte* const* w, const float* scales, Index blocks,
-                                   const Token& x, Index b, Floats (&sums)[Rows]) {
+template <class WeightFormat>
+struct FloatMath {
+  using Format = WeightFormat;
+  using Token = FloatToken;
+
+  static constexpr Index kSlot = Strip<Format>::kSlot;
+  // Tokens: 12 sums, 2 weights and a broadcast fit in 16 registers.
+  static constexpr int kTile = simd::kRegisters == 16 ? 6 : 8;
+  static constexpr Index kPanelFrom = kByBlocks<Format> ? 6 : 10;  // tokens; measured on Zen 3
+  static constexpr bool kPanelScales = false, kHalfScales = false;
+  static QMOE_INLINE Floats add_sums(Floats a, Floats b) { return simd::add(a, b); }
+
+  // Streaming factors the scale out of each slot's sum, which the other cases rule out.
+  static bool can_stream(const Weight& w) {
+    return w.rounding == DType::f32 && w.row_group == 1 && (w.group % kSlot == 0 || w.group >= w.k);
+  }
+
+  // As IntegerMath::dot_span, but the sums have yet to be multiplied by gain_of<Format>().
+  template <class Scale, int Rows>
+  static QMOE_INLINE void dot_span(const Byte* const* w, const Byte* const* scales, const Token& x,
+                                   Index b, Index blocks, Floats (&sums)[Rows]) {
     using namespace simd;
-    for (Index slot = 0; slot < kSpan / kSlot; ++slot) {
-      Floats dots[Rows] = {};
-      QMOE_UNROLL for (Index i = 0; i < kSlot; i += kLanes) {
-        Floats values = load(x.values + b * kBlock + slot * kSlot + i);
-        Index at = slot * bytes_of<Format>(kSlot) + bytes_of<Format>(i);
-        QMOE_UNROLL for (int r = 0; r < Rows; ++r) {
-          dots[r] = simd::fma(Format::decode(w[r] + at), values, dots[r]);
-        }
-      }
+    constexpr int kSlotVectors = kSlot / kLanes;
+    const float* values = x.values + b * kBlock;
+    for (Index block = 0; block < blocks; ++block, values += kBlock) {
       QMOE_UNROLL for (int r = 0; r < Rows; ++r) {
-        float scale = scales[(r * blocks + b) * kScalesPerBlock<Format> + slot];
-        sums[r] = simd::fma(dots[r], splat(scale), sums[r]);
+        BlockOfFloats v;
+        decode_block<Format, false>(w[r] + block * bytes_of<Format>(kBlock), v);
+        QMOE_UNROLL for (int i = 0; i < kBlockVectors; i += kSlotVectors) {
+          Floats dot = mul(v[i], load(values + i * kLanes));
+          QMOE_UNROLL for (int n = i + 1; n < i + kSlotVectors; ++n) {
+            dot = simd::fma(v[n], load(values + n * kLanes), dot);
+          }
+          if constexpr (Scale::kBits == 0) {
+            sums[r] = add(sums[r], dot);
+          } else {
+            Index slot = block * kScalesPerBlock<Format> + i / kSlotVectors;
+            sums[r] = simd::fma(dot, as_floats(splat_word(scales[r] + 4 * slot)), sums[r]);
+          }
+        }
       }
     }
   }
@@ -80,8 +88,8 @@ struct FloatMath {
   }
 
   template <int Tokens>
-  static void tile(const Strip<Format>& strip, const float* panel, const Token* x, float* y,
-                   Index stride) {
+  static QMOE_NOINLINE void tile(const Strip<Format>& strip, const float* panel, const Token* x,
+                                 float* y, Index stride) {
     const float* rows[Tokens];
     QMOE_UNROLL for (int t = 0; t < Tokens; ++t) rows[t] = x[t].values;
     Floats totals[Tokens][kPanelVectors] = {};

@@ -4,54 +4,19 @@
 #include "matmul.h"
 
 #include <type_traits>
+#include <utility>
 
 #include "math_exact.h"
 #include "math_float.h"
+#include "stream.h"
 
 namespace qmoe {
 namespace {
 
 using simd::kCacheLine;
 
-// Both were tuned on Granite's decode step on a Zen 3: a nearer prefetch arrives late, and a longer
-// step issues its prefetches in bursts that stall.
-constexpr Index kPrefetchBytes = 2048, kStepBytes = 256;
-
 template <class Math>
 using StripOf = Strip<typename Math::Format>;
-
-template <class Math>
-void stream(const StripOf<Math>& strip, const typename Math::Token x, float* y) {
-  constexpr Index kSpanBytes = bytes_of<typename Math::Format>(kSpan);
-  constexpr int kRows = std::max<int>(1, kStepBytes / kSpanBytes);
-  Index whole = strip.row_bytes / kSpanBytes * kLanes, rest = strip.row_bytes % kSpanBytes;
-  Floats dots[kPanelVectors][kLanes];
-  for (Index first = 0; first < kPanel; first += kRows) {
-    const Byte* w[kRows];
-    QMOE_UNROLL for (int r = 0; r < kRows; ++r) w[r] = strip.codes(first + r);
-    const Byte* start = w[0];
-    const float* scales = strip.scales(first);
-    Floats sums[kRows] = {};
-    // The rows are read side by side, but the prefetches run straight on through memory.
-    for (Index b = 0, ahead = kPrefetchBytes; b < whole; b += kLanes) {
-      QMOE_UNROLL for (Index line = 0; line < kRows * kSpanBytes; line += kCacheLine) {
-        simd::prefetch(start, ahead + line);
-      }
-      ahead += kRows * kSpanBytes;
-      Math::dot_span(w, scales, strip.blocks, x, b, sums);
-      QMOE_UNROLL for (int r = 0; r < kRows; ++r) w[r] += kSpanBytes;
-    }
-    if (rest) {
-      Byte tails[kRows][kSpanBytes] = {};
-      QMOE_UNROLL for (int r = 0; r < kRows; ++r) w[r] =
-          static_cast<Byte*>(std::memcpy(tails[r], w[r], rest));
-      Math::dot_span(w, scales, strip.blocks, x, whole, sums);
-    }
-    QMOE_UNROLL for (int r = 0; r < kRows; ++r) dots[first / kLanes][first % kLanes + r] = sums[r];
-  }
-  for (int v = 0; v < kPanelVectors; ++v)
-    simd::store(y + v * kLanes, simd::reduce_each<Math::add_sums>(dots[v]));
-}
 
 // Runs the tile of the right height for the `count` tokens at x.
 template <class Math, int Tokens = Math::kTile>
@@ -75,19 +40,35 @@ void tiles(const StripOf<Math>& strip, const float* panel, const typename Math::
   }
 }
 
-// Offsets stay out of the inner loops: each group adds offset * scale * (its activations' sum).
-// A row's last vector may reach into the next row's shifts, where the sums are zero.
-template <class Format>
-void add_offsets(const Strip<Format>& strip, const float* sums, float* y) {
-  Index groups = groups_per_row(strip.weight);
-  for (Index first = 0; first < kPanel; first += kLanes) {
-    Floats dots[kLanes] = {};
-    for (Index b = 0; b < groups; b += kLanes) {
-      QMOE_UNROLL for (int r = 0; r < kLanes; ++r) {
-        dots[r] = simd::fma(simd::load(strip.shifts(first + r) + b), simd::load(sums + b), dots[r]);
+template <class Math>
+void by_panels(const Weight& w, Index row, Index columns, const typename Math::Token* x,
+               Index count, float* y, Index stride) {
+  thread_local Scratch<float> scratch;
+  StripOf<Math> strip(w, kPanel);
+  float* panel = scratch.get(Math::panel_floats(strip.blocks));
+  for (Index j = 0; j < columns; j += kPanel) {
+    strip.move_to(row + j, std::min(kPanel, columns - j));
+    if (Math::kPanelScales) strip.load_scales();
+    Math::pack(strip, panel);
+    tiles<Math>(strip, panel, x, count, y + j, stride);
+    for (Index t = 0; Math::kPanelScales && w.offset.data && t < count; ++t) {
+      for (Index first = 0; first < kPanel; first += kLanes) {
+        float* sums = y + t * stride + j + first;
+        simd::store(sums, simd::add(simd::load(sums), strip.offsets(first, x[t].sums)));
       }
     }
-    simd::store(y + first, simd::add(simd::load(y + first), simd::reduce_each<simd::add>(dots)));
+  }
+}
+
+// y[t * stride + j] *= factors[row + j]
+void scale_columns(Array factors, Index row, Index columns, Index count, float* y, Index stride) {
+  if (!factors.data) return;
+  thread_local Scratch<float> scratch;
+  float* values = scratch.get(round_up(columns, kLanes));
+  read(factors, row, columns, values);
+  for (Index t = 0; t < count; ++t, y += stride) {
+    for (Index j = 0; j < columns; j += kLanes)
+      simd::store(y + j, simd::mul(simd::load(y + j), simd::load(values + j)));
   }
 }
 
@@ -103,33 +84,28 @@ void dot_rows(const Weight& w, Index row, Index columns, Byte* const* tokens, In
 template <class Math>
 void multiply_with(const Weight& w, Array bias, Index row, Index columns, Byte* const* tokens,
                    Index count, float* y, Index stride) {
-  bool streams = count < Math::kPanelFrom && Math::can_stream(w);
-  if (count <= 2 && !streams) return dot_rows(w, row, columns, tokens, count, y, stride);
-
-  StripOf<Math> strip(w);
+  if (count <= 2 && !Math::can_stream(w))
+    return dot_rows(w, row, columns, tokens, count, y, stride);
   typename Math::Token x[kTokenChunk];
-  for (Index t = 0; t < count; ++t) x[t] = {tokens[t], strip.blocks};
+  for (Index t = 0; t < count; ++t) x[t] = {tokens[t], padded_blocks(w)};
+  if (!Math::can_stream(w)) return by_panels<Math>(w, row, columns, x, count, y, stride);
 
-  thread_local Scratch<float> scratch;
-  bool factors_scales = streams ? Math::kStreamScales : Math::kPanelScales;
-  float* panel = streams ? nullptr : scratch.get(Math::panel_floats(strip.blocks));
-
-  for (Index j = 0; j < columns; j += kPanel) {
-    strip.move_to(row + j, std::min(kPanel, columns - j));
-    if (j == 0) simd::prefetch_range(strip.codes(0), 0, kPrefetchBytes);
-    if (factors_scales) strip.load_scales();
-    if (streams) {
-      for (Index t = 0; t < count; ++t) stream<Math>(strip, x[t], y + t * stride + j);
-    } else {
-      Math::pack(strip, panel);
-      tiles<Math>(strip, panel, x, count, y + j, stride);
-    }
-    if (factors_scales && w.offset.data) {
-      for (Index t = 0; t < count; ++t) add_offsets(strip, x[t].sums, y + t * stride + j);
-    }
+  // What scales a whole row waits until its sum is done.
+  Weight inner = w;
+  Array whole_rows = w.group >= w.k && !w.offset.data ? std::exchange(inner.scale, {}) : Array{};
+  inner.row_scale = {};
+  if (whole_rows.data) {
+    Index from = bytes_of(whole_rows.dtype, row);
+    simd::prefetch_range(whole_rows.data, from, from + bytes_of(whole_rows.dtype, columns));
   }
+  auto loop = count < Math::kPanelFrom ? streams_for<Math>(inner) : by_panels<Math>;
+  loop(inner, row, columns, x, count, y, stride);
+
   if constexpr (std::is_same_v<Math, ExactMath>) {
-    Math::scale_sums(w.scale, bias, row, columns, x, count, y, stride);
+    Math::scale_sums(whole_rows, bias, row, columns, x, padded_blocks(w), count, y, stride);
+  } else {
+    scale_columns(whole_rows, row, columns, count, y, stride);
+    scale_columns(w.row_scale, row, columns, count, y, stride);
   }
 }
 
@@ -147,7 +123,7 @@ void TokenCoder::prepare(Array x, Array x_scale, Index first, Index count, Byte*
 
 template <class Math>
 void Matmul::use() {
-  code_for<Math>();
+  code_for<typename Math::Token>();
   multiply_ = multiply_with<Math>;
 }
 
@@ -168,17 +144,13 @@ Matmul::Matmul(const Weight& w, Array bias) : TokenCoder(w), bias_(bias) {
   }
 }
 
-Index columns_per_task(Index columns, Index batches) {
-  // Each task starts its streams cold, so a few long ones beat many short ones.
-  constexpr Index kTasksPerThread = 2, kWidest = 512;
-  Index splits = ceil_div(kTasksPerThread * thread_count(), std::max<Index>(batches, 1));
-  return std::min(round_up(ceil_div(columns, splits), kPanel), kWidest);
-}
-
-Index columns_per_streaming_task(Index columns, Index batches) {
-  constexpr Index kWidest = 1024;
-  Index splits = std::max(ceil_div(thread_count(), batches), ceil_div(columns, kWidest));
-  return round_up(ceil_div(columns, splits), kPanel);
+Index columns_per_task(Index columns, Index batches, Index tokens) {
+  // Streams start cold, so they should be long. Tiles want their outputs to stay in L2.
+  batches = std::max<Index>(batches, 1);
+  bool few = tokens < kFewTokens;
+  Index splits = std::max(ceil_div((few ? 1 : 4) * thread_count(), batches),
+                          ceil_div(columns, few ? 2048 : 256));
+  return round_up(ceil_div(columns, splits), few ? 2 * kPanel : kPanel);
 }
 
 std::vector<Batch> batches_of(const std::vector<Index>& ends, Index first, Index last) {

@@ -13,12 +13,12 @@ constexpr Index kTokenChunk = 128;
 // Tokens that a kernel prepares at once, which bounds its scratch memory.
 constexpr Index kTokenPass = 1024;
 
-// Output columns in one task, when each column is needed by `batches` separate sets of tokens.
-// This follows the thread count, which is safe: no sum is ever split between tasks.
-Index columns_per_task(Index columns, Index batches);
+// With fewer tokens than this for each matrix, memory is what bounds a product.
+constexpr Index kFewTokens = 8;
 
-// The same where a few tokens wait on rows that the tasks cut up: long pieces stream best.
-Index columns_per_streaming_task(Index columns, Index batches);
+// Output columns in one task, when each column is needed by `batches` sets of about `tokens`.
+// This follows the thread count, which is safe: no sum is ever split between tasks.
+Index columns_per_task(Index columns, Index batches, Index tokens);
 
 // Brings tokens into the form that some arithmetic reads.
 class TokenCoder {
@@ -43,10 +43,10 @@ class TokenCoder {
   // The tokens will be as long as the rows of `partner`, and coded as it asks.
   explicit TokenCoder(const Weight& partner) : partner_(partner) {}
 
-  template <class Math>
+  template <class Token>
   void code_for() {
-    token_bytes_ = round_up(Math::Token::bytes(padded_blocks(partner_)), simd::kCacheLine);
-    prepare_ = Math::prepare;
+    token_bytes_ = round_up(Token::bytes(padded_blocks(partner_)), simd::kCacheLine);
+    prepare_ = Token::prepare;
   }
 
   const Weight partner_;
@@ -81,8 +81,6 @@ class Matmul : public TokenCoder {
 // Integer activations need int8 weights with a scale per column.
 class TransposedMatmul : public TokenCoder {
  public:
-  static constexpr Index kFewTokens = 8;  // below this, memory is what bounds it
-
   TransposedMatmul(const Weight& weight, Index depth, Array bias = {});
 
   // y[t * stride + j] = the sum over i of tokens[t][i] * W[row + i][column + j].

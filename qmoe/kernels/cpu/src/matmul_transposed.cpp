@@ -8,8 +8,10 @@
 namespace qmoe {
 namespace {
 
+using PairToken = IntegerToken<PairProducts>;
+
 // Steps in a block. A few tokens keep it in L1; many spread the cost of visiting y over more.
-Index block_depth(Index tokens) { return tokens < TransposedMatmul::kFewTokens ? 4 : 128; }
+Index block_depth(Index tokens) { return tokens < kFewTokens ? 4 : 128; }
 
 constexpr Index kPrefetchRows = 4;
 
@@ -59,7 +61,7 @@ void sum_blocks(Index steps, Index columns, Byte* const* tokens, Index count, fl
 
 TransposedMatmul::TransposedMatmul(const Weight& w, Index depth, Array bias)
     : TokenCoder(with_rows_of(w, depth)), weight_(w), bias_(bias) {
-  w.activations == Activations::floating ? code_for<FloatMath<F32>>() : code_for<ExactMath>();
+  w.activations == Activations::floating ? code_for<FloatToken>() : code_for<PairToken>();
 }
 
 void TransposedMatmul::multiply(Index row, Index column, Index columns, Byte* const* tokens,
@@ -89,9 +91,10 @@ void TransposedMatmul::multiply(Index row, Index column, Index columns, Byte* co
     }
   };
   sum_blocks<add_pair_products>(ceil_div(depth, 2), columns, tokens, count, y, stride, pack);
-  ExactMath::Token x[kTokenChunk];
+  PairToken x[kTokenChunk];
   for (Index t = 0; t < count; ++t) x[t] = {tokens[t], padded_blocks(partner_)};
-  ExactMath::scale_sums(w.scale, bias_, row / w.n * w.k + column, columns, x, count, y, stride);
+  ExactMath::scale_sums(w.scale, bias_, row / w.n * w.k + column, columns, x,
+                        padded_blocks(partner_), count, y, stride);
 }
 
 }  // namespace qmoe

@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <thread>
 
-#include "simd_avx2.h"
+#include "compiler.h"
 
 namespace qmoe {
 namespace {
@@ -36,7 +36,11 @@ template <class Condition>
 void wait_until(const Condition& condition) {
   // Yielding lets the awaited thread run when there are more threads than free cores.
   for (int spins = 0; !condition(); spins = std::min(spins + 1, 1000)) {
-    spins < 1000 ? simd::pause() : std::this_thread::yield();
+    if (spins < 1000) {
+      QMOE_PAUSE();
+    } else {
+      std::this_thread::yield();
+    }
   }
 }
 

@@ -15,7 +15,7 @@ using namespace simd;
 constexpr Index kKeys = 64;  // keys per step of the softmax; with their values they fill L1
 constexpr int kTile = 4;
 constexpr Index kHeadPadding = kTile * kLanes;  // value_width is a multiple of this
-constexpr Index kPanelFrom = 6;                 // queries; fewer would leave most lanes empty
+constexpr Index kPanelFrom = kPanel * 3 / 8;    // queries; fewer would leave most lanes empty
 
 // Starting here rather than at minus infinity keeps (score - peak) a number for masked scores.
 constexpr float kLowest = std::numeric_limits<float>::lowest();
@@ -28,10 +28,23 @@ struct Queries {
   Index expired[kPanel] = {};  // how many of the first have left its window
 };
 
+// The memory of the next keys and values, to fetch while these are worked on.
+struct Upcoming {
+  const Byte *keys, *values;
+  Index bytes, fetched = 0;
+
+  QMOE_INLINE void fetch(Index more) {
+    for (Index due = std::min(fetched + more, bytes); fetched < due; fetched += kCacheLine) {
+      prefetch(keys, fetched), prefetch(values, fetched);
+    }
+  }
+};
+
 // kKeys or fewer keys, as float rows of Queries::width, and their values.
 struct Keys {
   const float *keys, *values;
   Index value_stride, first, count;
+  Upcoming next{};
 };
 
 // Each query's largest score so far, and its sum of e^(score - peak). The two kinds below add
@@ -53,6 +66,8 @@ class OneByOne : public Softmax {
   }
 
   void attend(const Keys& block) {
+    next_ = block.next;
+    share_ = ceil_div(next_.bytes, q_.count * kKeys / kLanes);
     for (Index r = 0; r < q_.count; ++r) {
       Index skip = std::max<Index>(q_.expired[r] - block.first, 0);
       Index count = std::min(block.count, q_.visible[r] - block.first) - skip;
@@ -75,8 +90,9 @@ class OneByOne : public Softmax {
   float sum(Index r, Index d) const { return sums_[r * q_.value_width + d]; }
 
  private:
-  void score(const float* query, const float* keys, Index count, float* scores) const {
+  void score(const float* query, const float* keys, Index count, float* scores) {
     for (Index j = 0; j < count; j += kLanes) {
+      next_.fetch(share_);
       Floats dots[kLanes] = {};
       const float* key[kLanes];
       for (int i = 0; i < kLanes; ++i) key[i] = keys + std::min(j + i, count - 1) * q_.width;
@@ -107,6 +123,8 @@ class OneByOne : public Softmax {
 
   const Queries& q_;
   float* sums_;  // [query, width]
+  Upcoming next_{};
+  Index share_ = 0;  // of it to fetch for each vector of scores
 };
 
 class AcrossLanes : public Softmax {

@@ -136,8 +136,8 @@ QMOE_INLINE void load_tile(const float* from, Index stride, Floats (&sums)[Rows]
   }
 }
 
-template <int Rows, int Vectors>
-QMOE_INLINE void store_tile(const Floats (&sums)[Rows][Vectors], float* to, Index stride) {
+template <class Vector, int Rows, int Vectors>
+QMOE_INLINE void store_tile(const Vector (&sums)[Rows][Vectors], float* to, Index stride) {
   QMOE_UNROLL for (int r = 0; r < Rows; ++r) {
     QMOE_UNROLL for (int v = 0; v < Vectors; ++v) {
       simd::store(to + r * stride + v * kLanes, sums[r][v]);

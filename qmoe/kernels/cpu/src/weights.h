@@ -28,30 +28,32 @@ const Byte* codes_of_row(const Weight& w, Index row) {
   return static_cast<const Byte*>(w.codes.data) + row * bytes_of<Format>(w.k);
 }
 
-// Up to kPanel consecutive rows of a weight: the unit that the matmul loop works on.
+// Some consecutive rows of a weight, with their scales as floats.
 template <class Format>
 class Strip {
  public:
+  static constexpr int kMostStrips = 4;
   static constexpr Index kSlot = kBlock / kScalesPerBlock<Format>;  // channels under one scale
 
   const Weight& weight;
   const Index blocks, row_bytes;
 
-  explicit Strip(const Weight& w)
+  // Up to `rows` of them. Strips that exist together each need a `place` of their own.
+  Strip(const Weight& w, Index rows, int place = 0)
       : weight(w),
         blocks(padded_blocks(w)),
         row_bytes(bytes_of<Format>(w.k)),
         slots_(blocks * kScalesPerBlock<Format>),
         groups_(groups_per_row(w)) {
-    thread_local Scratch<float> scratch;
-    thread_local Scratch<std::int32_t> lane_scratch;
-    scales_ = scratch.get(3 * kPanel * slots_ + kLanes);
-    shifts_ = scales_ + kPanel * slots_;
-    stored_ = shifts_ + kPanel * slots_;
-    std::fill(scales_, stored_, 1.0f);
+    thread_local Scratch<float> scratch[kMostStrips];
+    thread_local Scratch<std::int32_t> lane_scratch[kMostStrips];
+    scales_ = scratch[place].get(3 * rows * slots_ + kLanes);
+    shifts_ = scales_ + rows * slots_;
+    stored_ = shifts_ + rows * slots_;
+    std::fill(scales_, w.offset.data ? stored_ : shifts_, 1.0f);
     if (!w.scale.data || stored_as_slots()) return;
 
-    lanes_ = lane_scratch.get(slots_ + slots_ / kLanes);
+    lanes_ = lane_scratch[place].get(slots_ + slots_ / kLanes);
     firsts_ = lanes_ + slots_;
     for (Index slot = 0, group = 0; slot < slots_; ++slot) {
       group += group + 1 < groups_ && slot * kSlot >= (group + 1) * w.group;
@@ -66,19 +68,25 @@ class Strip {
   Index row(Index r) const { return first_ + std::min(r, count_ - 1); }
   const Byte* codes(Index r) const { return codes_of_row<Format>(weight, row(r)); }
 
-  // Once load_scales() has run: a scale per slot, and a shift, offset * scale, per group.
+  // These two follow load_scales(). The first is a scale per slot.
   const float* scales(Index r) const { return scales_ + r * slots_; }
-  const float* shifts(Index r) const { return shifts_ + r * groups_; }
+
+  // What the offsets add to the kLanes rows from `first` on. They stay out of the inner loops: each
+  // group adds offset * scale * (its activations' sum). A row's last vector may reach into the next
+  // row's shifts, where the sums are zero.
+  Floats offsets(Index first, const float* sums) const {
+    using namespace simd;
+    Floats dots[kLanes] = {};
+    for (Index g = 0; g < groups_; g += kLanes) {
+      QMOE_UNROLL for (int r = 0; r < kLanes; ++r) {
+        dots[r] = simd::fma(load(shifts_ + (first + r) * groups_ + g), load(sums + g), dots[r]);
+      }
+    }
+    return reduce_each<add>(dots);
+  }
 
   void load_scales() {
     if (weight.scale.data) spread_scales();
-    if (weight.row_scale.data) {
-      float factors[kPanel];
-      read(weight.row_scale, first_, count_, factors);
-      for (Index r = 0; r < count_; ++r) {
-        for (Index i = 0; i < slots_; ++i) scales_[r * slots_ + i] *= factors[r];
-      }
-    }
     if (weight.offset.data) {
       fetch(weight.offset, shifts_);
       const float* by_group = stored_as_slots() ? scales_ : stored_;
@@ -91,7 +99,7 @@ class Strip {
 
   void fetch(Array source, float* to) const {
     Index bytes = bytes_of(source.dtype, groups_);
-    simd::prefetch_range(source.data, (first_ + kPanel) * bytes, (first_ + 2 * kPanel) * bytes);
+    simd::prefetch_range(source.data, (first_ + count_) * bytes, (first_ + 2 * count_) * bytes);
     read(source, first_ * groups_, count_ * groups_, to);
   }
 

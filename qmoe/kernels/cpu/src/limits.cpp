@@ -1,0 +1,55 @@
+// The machine's two limits, for benchmarks to hold the kernels against.
+#include "arrays.h"
+#include "vector_math.h"
+
+namespace qmoe {
+namespace {
+
+using namespace simd;
+
+template <int Runs>
+Ints read_runs(const Byte* from, Index bytes, Index ahead) {
+  Ints sums[Runs] = {};
+  Index run = bytes / Runs / kCacheLine * kCacheLine;
+  for (Index i = 0; i < run; i += kCacheLine) {
+    QMOE_UNROLL for (int r = 0; r < Runs; ++r) {
+      if (ahead) prefetch(from, r * run + i + ahead);
+      QMOE_UNROLL for (Index j = 0; j < kCacheLine; j += kVectorBytes) {
+        sums[r] = add(sums[r], load_ints(from + r * run + i + j));
+      }
+    }
+  }
+  for (int r = 1; r < Runs; ++r) sums[0] = add(sums[0], sums[r]);
+  return sums[0];
+}
+
+// Each step is kLanes * 4 products for every sum, from registers alone.
+Ints multiply_nibbles(Ints w, Index products) {
+  constexpr int kSums = 12;
+  Ints sums[kSums] = {}, x = w;
+  for (Index done = 0; done < products; done += kSums * kVectorBytes) {
+    QMOE_UNROLL for (Ints& sum : sums) sum = dot_nibbles(sum, w, x = as_ints(pinned(as_floats(x))));
+  }
+  for (int i = 1; i < kSums; ++i) sums[0] = add(sums[0], sums[i]);
+  return sums[0];
+}
+
+void limit(const LimitArgs& a) {
+  Index threads = thread_count(), share = a.count / threads;
+  parallel(threads, kWorthWaking, [&](Index task) {
+    auto read = a.runs == 8   ? read_runs<8>
+                : a.runs == 4 ? read_runs<4>
+                : a.runs == 2 ? read_runs<2>
+                              : read_runs<1>;
+    Ints result = a.memory.data
+                      ? read(static_cast<const Byte*>(a.memory.data) + task * share, share, a.ahead)
+                      : multiply_nibbles(splat_int(std::int32_t(task)), share);
+    [[maybe_unused]] volatile float used = reduce<max>(as_floats(result));
+  });
+}
+
+}  // namespace
+
+Status qmoe_limit(const void* args) { return guarded(limit, args); }
+
+}  // namespace qmoe
