@@ -96,7 +96,8 @@ class Matrix:
         count = self._experts * self._joined
         if spec.per_tensor:
             copies = min(tensor.numel() // math.prod(spec.shape), count)
-            return tensor.reshape(copies, -1).repeat_interleave(count // copies, dim=0)
+            tensor = tensor.reshape(copies, -1)
+            return tensor if copies == count else tensor.repeat_interleave(count // copies, dim=0)
         tensor = tensor.mT if self._transposed and tensor.ndim == 3 else tensor
         return tensor.reshape(count, *spec.shape)
 

@@ -1,5 +1,6 @@
 """Gathering a layer's experts, however they are stored, into two stacks."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -112,7 +113,12 @@ def _storage(source: Matrix) -> str:
     """What must agree within a stack. Offsets and an order can be made up where they lack."""
     if source.scheme is None:
         return str(source.stored.dtype("weight")).removeprefix("torch.")
-    return replace(source.scheme, offsets=False, ordered=False).name
+    return _plain_name(source.scheme)
+
+
+@functools.cache
+def _plain_name(scheme: Scheme) -> str:
+    return replace(scheme, offsets=False, ordered=False).name
 
 
 def _stacked_floats(pieces: Iterator[Tensor], count: int) -> Tensor:
@@ -130,11 +136,11 @@ def stacked(pieces: Iterable[QuantWeight], count: int) -> QuantWeight:
         for name, tensor in tensors_of(piece).items():
             if name not in stacks:
                 stack = allocate((count, *tensor.shape), tensor.dtype, "cpu", huge_pages=True)
-                if name in ("offset", "order"):  # which other pieces may lack
-                    stack.copy_(
-                        torch.arange(piece.in_features) if name == "order" else torch.zeros(())
-                    )
-                stacks[name] = stack
+                # Other pieces may lack an offset or an order. For the rest, this has all threads
+                # page the stack in together; in a piece's copy they would wait on the same page.
+                stacks[name] = stack.zero_()
+                if name == "order":
+                    stack.copy_(torch.arange(piece.in_features))
             elif tensor.dtype != stacks[name].dtype:  # some offsets are fractions
                 stacks[name] = stacks[name].float()
             stacks[name][i] = tensor
