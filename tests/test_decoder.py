@@ -1,6 +1,7 @@
 """The decoder against transformers, and its replayed decode step against the plain one."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -163,6 +164,42 @@ def test_replay_notices_a_changed_model(change, tiny_folder, replays):
     for ids in token_ids(3, 1, 1):
         expected = plain_step(model, ids, cache)
         assert torch.equal(model(ids, cache), expected)
+
+
+END_CHANGES = {
+    "config": lambda model: setattr(model, "config", replace(model.config, embedding_scale=3.3)),
+    "norm": lambda model: setattr(model, "norm", Doubled(64).requires_grad_(False)),
+    "eps": lambda model: setattr(model.norm, "eps", 9.0),
+    "head": lambda model: setattr(model, "lm_head", nn.Linear(64, model.config.vocab_size)),
+    "hook": lambda model: model.embed_tokens.register_forward_hook(lambda _, __, y: y.neg()),
+}
+
+
+@needs_kernels
+@pytest.mark.parametrize("change", END_CHANGES)
+def test_replay_goes_on_between_changed_ends(change, tiny_folder, replays):
+    model, cache = qmoe.load(tiny_folder, "w8a8"), qmoe.KVCache()
+    for ids in token_ids(3, 1, 1):
+        model(ids, cache)
+    stale = plain_step(model, ids, cache)
+    END_CHANGES[change](model)
+    assert not torch.equal(plain_step(model, ids, cache), stale)
+    for ids in token_ids(3, 1, 1):
+        expected = plain_step(model, ids, cache)
+        assert torch.equal(model(ids, cache), expected)
+    assert len(replays) == 4
+
+
+@needs_kernels
+def test_replay_refuses_a_token_outside_the_vocabulary(tiny_folder, replays):
+    model, cache, ids = qmoe.load(tiny_folder, "w8a8"), qmoe.KVCache(), token_ids(1, 1)
+    model(ids, cache), model(ids, cache)
+    with pytest.raises(ValueError, match="99999"):
+        model(torch.tensor([[99999]]), cache)
+    assert cache.lengths == [2]
+    expected = plain_step(model, ids, cache)
+    assert torch.equal(model(ids, cache), expected)
+    assert len(replays) == 2
 
 
 @needs_kernels

@@ -14,6 +14,16 @@ from qmoe.models._replay import with_replay
 
 AnyCache = KVCache | PagedKVCache
 
+_PLAIN = nn.Embedding, QuantEmbedding, RMSNorm, Linear, layers.LinearWeightQuant
+
+
+def _is_plain(module: nn.Module | None) -> bool:
+    """Whether it does just what qmoe built it to do."""
+    if module is None:
+        return True
+    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return type(module) in _PLAIN and not hooked
+
 
 def _attention(c: DecoderConfig, index: int) -> nn.Module:
     if isinstance(c.latent_attention, layers.IndexerAttentionConfig):
@@ -126,14 +136,22 @@ class Decoder(nn.Module):
             return self._logits(input_ids, cache, last_only)
 
     def _logits(self, input_ids: Tensor, cache: AnyCache | None, last_only: bool) -> Tensor:
-        x = self._embed(input_ids) * self.config.embedding_scale
-        if isinstance(cache, KVCache) and not self.config.latent_attention:
-            x = with_replay(self._run_layers, self.layers, x, cache)
-        else:
-            x = self._run_layers(x, cache)
-        x = self.norm(x[:, -1:] if last_only else x)
-        logits = functional.linear(x, self._table()) if self.lm_head is None else self.lm_head(x)
-        return logits.div_(self.config.logits_divisor)
+        parts = self.embed_tokens, self.norm, self.lm_head
+        if not isinstance(cache, KVCache) or self.config.latent_attention:
+            x = self._run_layers(self._embed(input_ids), cache)
+        elif input_ids.shape[1] == 1 and all(map(_is_plain, parts)):
+            logits = with_replay(self._step, (self.config, self.layers, *parts), input_ids, cache)
+            return logits.div_(self.config.logits_divisor)
+        else:  # a user's head or hook leaves the layers between fit for replay
+            x = with_replay(self._run_layers, [self.layers], self._embed(input_ids), cache)
+        return self._head(x[:, -1:] if last_only else x).div_(self.config.logits_divisor)
+
+    def _step(self, input_ids: Tensor, cache: KVCache) -> Tensor:
+        return self._head(self._run_layers(self._embed(input_ids), cache))
+
+    def _head(self, x: Tensor) -> Tensor:
+        x = self.norm(x)
+        return functional.linear(x, self._table()) if self.lm_head is None else self.lm_head(x)
 
     def _table(self) -> Weight:
         embed = self.embed_tokens
@@ -141,11 +159,11 @@ class Decoder(nn.Module):
 
     def _embed(self, input_ids: Tensor) -> Tensor:
         """The module would round to its own dtype, so it is called only if a user changed it."""
-        embed = self.embed_tokens
-        hooked = embed._forward_hooks or embed._forward_pre_hooks or "forward" in vars(embed)
-        if hooked or type(embed) not in (nn.Embedding, QuantEmbedding):
-            return embed(input_ids).to(self.dtype)
-        return functional.embedding(input_ids, self._table(), dtype=self.dtype)
+        scale = self.config.embedding_scale
+        if not _is_plain(self.embed_tokens):
+            return self.embed_tokens(input_ids).to(self.dtype) * scale
+        x = functional.embedding(input_ids, self._table(), dtype=self.dtype)
+        return x if scale == 1 else add_scaled(x, x, scale - 1)  # a kernel, so it can be replayed
 
     def _run_layers(self, x: Tensor, cache: AnyCache | None) -> Tensor:
         for i, layer in enumerate(self.layers):

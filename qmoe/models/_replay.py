@@ -1,4 +1,4 @@
-"""Running a decode step's layers as one call, as a CUDA graph does on a GPU.
+"""Running a decode step as one call, as a CUDA graph does on a GPU.
 
 Python and dispatch cost as much as the kernels of a small model's decode step. So the first step
 on a cache is recorded, and later ones replay it, for as long as nothing it depends on changes.
@@ -6,7 +6,7 @@ The kernels read the parameters in place, so a change of their values needs no n
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from qmoe.kernels import get_backend
+from qmoe.kernels.cpu._library import BadValueError
 from qmoe.kernels.cpu._tape import Tape
 from qmoe.layers import KVCache
 
@@ -22,8 +23,8 @@ Run = Callable[[Tensor, KVCache], Tensor]
 _BOOKKEEPING = frozenset(vars(nn.Module()))  # attributes that every module has
 
 
-def with_replay(run: Run, layers: nn.Module, x: Tensor, cache: KVCache) -> Tensor:
-    """``run(x, cache)``, which must do nothing but call `layers`."""
+def with_replay(run: Run, parts: Sequence[object], x: Tensor, cache: KVCache) -> Tensor:
+    """``run(x, cache)``, which must depend on nothing but `parts`: modules, and frozen values."""
     if (
         torch.compiler.is_compiling()
         or x.shape[1] != 1
@@ -34,22 +35,22 @@ def with_replay(run: Run, layers: nn.Module, x: Tensor, cache: KVCache) -> Tenso
     ):
         return run(x, cache)
     step: _Step | None = cache._recorded_step
-    if step is None or not step.fits(layers, x, cache):
-        step = cache._recorded_step = _Step(layers, x, cache)
+    if step is None or not step.fits(parts, x, cache):
+        step = cache._recorded_step = _Step(parts, x, cache)
     return step.run(run, x, cache)
 
 
 class _Fingerprint:
     """Everything about some modules that a recording has baked in."""
 
-    def __init__(self, root: nn.Module) -> None:
-        modules = list(root.modules())
-        self.root = root
+    def __init__(self, parts: Sequence[object]) -> None:
+        modules = [m for part in parts if isinstance(part, nn.Module) for m in part.modules()]
+        self.parts = parts
         self.parameters = [p for m in modules for p in m._parameters.values() if p is not None]
         self._hooks = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
         self._hooks += [h for m in modules for h in (m._forward_hooks, m._forward_pre_hooks)]
         self._all_ours = all(
-            (type(m) is nn.ModuleList or type(m).__module__.startswith("qmoe."))
+            (type(m) in (nn.ModuleList, nn.Embedding) or type(m).__module__.startswith("qmoe."))
             and "forward" not in vars(m)
             for m in modules
         )
@@ -77,16 +78,16 @@ class _Fingerprint:
 
 
 class _Step:
-    def __init__(self, layers: nn.Module, x: Tensor, cache: KVCache) -> None:
-        self.model, self.layout = _Fingerprint(layers), cache._layout()
+    def __init__(self, parts: Sequence[object], x: Tensor, cache: KVCache) -> None:
+        self.model, self.layout = _Fingerprint(parts), cache._layout()
         self.backend = get_backend()
         self.tape: Tape | None = None
         with torch.inference_mode(False):  # so that it can be written to in either mode
             self.x = self.y = x.new_empty(x.shape)
 
-    def fits(self, layers: nn.Module, x: Tensor, cache: KVCache) -> bool:
+    def fits(self, parts: Sequence[object], x: Tensor, cache: KVCache) -> bool:
         return (
-            layers is self.model.root
+            list(map(id, parts)) == list(map(id, self.model.parts))
             and get_backend() == self.backend
             and (x.shape, x.dtype) == (self.x.shape, self.x.dtype)
             and cache._layout() == self.layout
@@ -104,7 +105,10 @@ class _Step:
             tape.need([self.y])
             self.tape, self.layout = tape, cache._layout()
         elif self.tape.complete and (starts := cache._starts_with_room(1)):
-            self.tape.play(starts)
+            try:
+                self.tape.play(starts)
+            except BadValueError:
+                return run(x, cache)  # raises, and says which value it was
             cache._advance(1)
         else:
             return run(x, cache)

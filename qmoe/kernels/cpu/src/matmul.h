@@ -63,7 +63,7 @@ class Matmul : public TokenCoder {
   explicit Matmul(const Weight& weight, Array bias = {});
 
   // y[t * stride + j] = tokens[t] . W[row + j], for t < count and j < columns. Rows count on
-  // through the stack of matrices. The columns of y are written in whole panels.
+  // through the stack of matrices. Up to a whole panel, the rest of y is spoilt.
   void multiply(Index row, Index columns, Byte* const* tokens, Index count, float* y,
                 Index stride) const {
     multiply_(partner_, bias_, row, columns, tokens, count, y, stride);

@@ -28,24 +28,26 @@ class Streams {
   // As Matmul::multiply, for fewer than Math::kPanelFrom tokens.
   static QMOE_NOINLINE void multiply(const Weight& w, Index row, Index columns, const Token* x,
                                      Index count, float* y, Index stride) {
-    Streams streams(w);
+    Streams streams(w, std::min<Index>(kLanes, columns));
     Index share = round_up(ceil_div(columns, kStreams), kLanes);
     for (Index j = 0; j < share; j += kLanes) {
+      Index first[kStreams];  // at the end a run steps back, and repeats rows, so none is ragged
       for (int s = 0; s < kStreams; ++s) {
-        Index first = std::min(s * share + j, columns - 1);  // a run that has ended marks time
-        streams.move_to(s, row + first, std::min<Index>(kLanes, columns - first), j == 0);
+        first[s] = std::min(s * share + j, columns - streams.rows_);
+        streams.move_to(s, row + first[s], j == 0);
       }
       Floats dots[Math::kPanelFrom - 1][kStreams][kLanes];
-      for (Index r = 0; r < kLanes; ++r) {
+      if (columns < kLanes) std::memset(dots, 0, sizeof dots);
+      for (Index r = 0; r < streams.rows_; ++r) {
         for (Index t = 0; t < count; ++t) streams.dot_rows(r, x[t], dots[t]);
       }
       for (Index t = 0; t < count; ++t) {
-        for (Index s = 0, at = j; s < kStreams && at < columns; ++s, at += share) {
+        for (int s = 0; s < kStreams; ++s) {
           Floats sums = simd::reduce_each<Math::add_sums>(dots[t][s]);
           if constexpr (kGain != 1) sums = simd::mul(sums, simd::splat(kGain));
           if (kSpread && w.offset.data)
             sums = simd::add(sums, streams.strips_[s]->offsets(0, x[t].sums));
-          simd::store(y + t * stride + at, sums);
+          simd::store(y + t * stride + first[s], sums);
         }
       }
     }
@@ -58,18 +60,19 @@ class Streams {
   static constexpr Index kSpanBytes = bytes_of<Format>(kSpan);
   static constexpr Index kSpanScaleBytes = bytes_of<Scale>(kLanes * kScalesPerBlock<Format>);
 
-  explicit Streams(const Weight& w)
+  Streams(const Weight& w, Index rows)
       : w_(w),
+        rows_(rows),
         row_bytes_(bytes_of<Format>(w.k)),
         scale_bytes_(bytes_of<Scale>(kSpread ? padded_blocks(w) * kScalesPerBlock<Format>
                                              : groups_per_row(w))) {
     for (int s = 0; kSpread && s < kStreams; ++s) strips_[s].emplace(w, kLanes, s);
   }
 
-  QMOE_INLINE void move_to(int s, Index row, Index count, bool cold) {
-    codes_[s] = codes_of_row<Format>(w_, row), last_[s] = count - 1;
+  QMOE_INLINE void move_to(int s, Index row, bool cold) {
+    codes_[s] = codes_of_row<Format>(w_, row);
     if constexpr (kSpread) {
-      strips_[s]->move_to(row, count);
+      strips_[s]->move_to(row, rows_);
       strips_[s]->load_scales();
       scales_[s] = reinterpret_cast<const Byte*>(strips_[s]->scales(0));
     } else {
@@ -82,8 +85,8 @@ class Streams {
   QMOE_INLINE void dot_rows(Index r, const Token x, Floats (&dots)[kStreams][kLanes]) const {
     const Byte *w[kStreams], *scales[kStreams];
     QMOE_UNROLL for (int s = 0; s < kStreams; ++s) {
-      w[s] = codes_[s] + std::min(r, last_[s]) * row_bytes_;
-      scales[s] = scales_[s] + std::min(r, last_[s]) * scale_bytes_;
+      w[s] = codes_[s] + r * row_bytes_;
+      scales[s] = scales_[s] + r * scale_bytes_;
     }
     Floats sums[kStreams] = {};
     Index whole = w_.k / kSpan, rest = row_bytes_ - whole * kSpanBytes;
@@ -108,9 +111,8 @@ class Streams {
   }
 
   const Weight& w_;
-  const Index row_bytes_, scale_bytes_;
-  const Byte *codes_[kStreams], *scales_[kStreams];  // of the kLanes rows in hand
-  Index last_[kStreams];
+  const Index rows_, row_bytes_, scale_bytes_;
+  const Byte *codes_[kStreams], *scales_[kStreams];  // of the rows in hand
   std::optional<Strip<Format>> strips_[kStreams];
 };
 
