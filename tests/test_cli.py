@@ -82,6 +82,10 @@ def test_quantize_inspect_and_bench(run, tiny_folder, tmp_path, monkeypatch):
     sizes = "--prompt-tokens", 8, "--new-tokens", 2, "--repeats", 2
     assert "tokens/s" in run("bench", tmp_path / "q", *sizes)[1]
     assert len(json.loads(run("bench", tmp_path / "q", *sizes, "--json")[1])["decode"]) == 2
+    assert (
+        "decode      6 tokens"
+        in run("bench", tmp_path / "q", *sizes, "--context", 9, "--batch", 3)[1]
+    )
     assert run("generate", tmp_path / "q", "--prompt", "Hi", "--max-new-tokens", 2)[0] == 0
 
     monkeypatch.delattr(qmoe, "load")

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from helpers import needs_kernels
 
 import qmoe
 
@@ -45,6 +46,29 @@ def test_run_quantized(tiny_folder, tmp_path):
 def test_the_loading_benchmark(tmp_path):
     out = run("benchmarks/loading.py", tmp_path / "model", "--small", "--rounds", 1)
     assert '| `w4a16-g128-fp16`, `activations="int8"` |' in out
+
+
+PEER = """
+import json, sys
+flash = "-fa" in sys.argv and sys.argv[sys.argv.index("-fa") + 1] == "1"
+print(json.dumps([{"avg_ts": 7.0 if flash else 5.0}]))
+"""
+
+
+@needs_kernels
+def test_the_speed_benchmark(tiny_folder, tmp_path):
+    (peer := tmp_path / "llama-bench").write_text(f"#!{sys.executable}{PEER}")
+    peer.chmod(0o755)
+    sizes = "--rounds", 1, "--prompt-tokens", 8, "--new-tokens", 3, "--context", 9
+    peers = "--llama-bench", f"best={peer}", "--llama-bench", f"told={peer} -fa 0"
+    model = "--model", tiny_folder, "--schemes", "w4a8", "--gguf", f"w4a8={peer}"
+    parts = "--parts", "limits", "models"
+    run("benchmarks/speed.py", "--out", tmp_path, *parts, *sizes, *peers, *model)
+    tables = (tmp_path / "speed.md").read_text()
+    assert "| Reading memory, GB/s |" in tables
+    assert re.search(r"\| decode \| [\d.]+ \| best \| 7.0 \|.*\| told \| 5.0 \|", tables, re.DOTALL)
+    assert re.search(r"\| decode, 8 sequences \| [\d.]+ \|  \|", tables)
+    assert ">best<" in (tmp_path / "speed.svg").read_text()
 
 
 def test_long_context():

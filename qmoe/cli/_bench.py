@@ -15,11 +15,13 @@ from qmoe.models import Decoder
 def bench(args: Namespace) -> None:
     """Measure prefill and decode in tokens per second."""
     model = load(args)
-    _measure(model, min(args.prompt_tokens, 64), 4)  # warm-up
+    prefill_rate(model, min(args.prompt_tokens, 64))  # warm-up
+    cache = warm_cache(model, args.context, args.batch)
     runs = []
     with progress_bar("Measuring") as progress:
         for done in range(1, args.repeats + 1):
-            runs.append(_measure(model, args.prompt_tokens, args.new_tokens))
+            prompt = prefill_rate(model, args.prompt_tokens)
+            runs.append((prompt, decode_rate(model, args.new_tokens, cache)))
             if progress:
                 progress(done, args.repeats)
 
@@ -31,7 +33,7 @@ def bench(args: Namespace) -> None:
     print("{backend} backend, {threads} threads".format(**setting))
     for phase, count, rates in (
         ("prefill", args.prompt_tokens, prefill),
-        ("decode", args.new_tokens, decode),
+        ("decode", args.new_tokens * args.batch, decode),
     ):
         print(
             f"{phase:7} {count:5} tokens  {statistics.median(rates):7.1f} tokens/s"
@@ -39,21 +41,33 @@ def bench(args: Namespace) -> None:
         )
 
 
-def _measure(model: Decoder, prompt_tokens: int, new_tokens: int) -> tuple[float, float]:
-    """As llama-bench does it: random tokens, and each phase from an empty cache.
+def _random_ids(model: Decoder, batch: int, length: int) -> torch.Tensor:
+    """Fed its own choices, a model would loop, and find the same experts in the CPU's cache."""
+    random = torch.Generator().manual_seed(length)
+    return torch.randint(model.config.vocab_size, (batch, length), generator=random)
 
-    Feeding the model its own choices would let it loop, and reuse the same experts from the cache.
-    """
-    random = torch.Generator().manual_seed(0)
-    tokens = torch.randint(
-        model.config.vocab_size, (1, prompt_tokens + new_tokens), generator=random
-    )
 
-    start = time.perf_counter()
-    next(qmoe.generate(model, tokens[:, :prompt_tokens], 1))
-    middle = time.perf_counter()
-    cache = qmoe.KVCache()
+def prefill_rate(model: Decoder, tokens: int) -> float:
+    ids, start = _random_ids(model, 1, tokens), time.perf_counter()
+    next(qmoe.generate(model, ids, 1))
+    return tokens / (time.perf_counter() - start)
+
+
+def warm_cache(model: Decoder, context: int | None, batch: int) -> qmoe.KVCache:
+    cache = qmoe.KVCache(batch)
+    if context:
+        next(qmoe.generate(model, _random_ids(model, batch, context), 1, cache=cache))
+    decode_rate(model, 2, cache)
+    return cache
+
+
+def decode_rate(model: Decoder, steps: int, cache: qmoe.KVCache) -> float:
+    """As llama-bench does it: without sampling, on a cache that is cut back for the next run."""
+    before = cache.lengths
+    ids, start = _random_ids(model, len(before), steps), time.perf_counter()
     with torch.inference_mode():
-        for token in tokens[:, prompt_tokens:].split(1, dim=1):
-            model(token, cache).argmax()
-    return prompt_tokens / (middle - start), new_tokens / (time.perf_counter() - middle)
+        for tokens in ids.split(1, dim=1):
+            model(tokens, cache)
+    taken = time.perf_counter() - start
+    cache.truncate(before)
+    return ids.numel() / taken

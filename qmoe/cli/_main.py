@@ -84,6 +84,12 @@ def _parser() -> argparse.ArgumentParser:
         bench.add_argument(
             flag, type=_positive, default=count, metavar="N", help=f"default: {count}"
         )
+    bench.add_argument(
+        "--context", type=_positive, metavar="N", help="decode after N tokens (default: none)"
+    )
+    bench.add_argument(
+        "--batch", type=_positive, default=1, metavar="N", help="decode N sequences at once"
+    )
     bench.add_argument("--json", action="store_true", help="print every run's figures as JSON")
     return parser
 

@@ -1,0 +1,31 @@
+"""The bar chart of the README."""
+
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+
+COLORS = ("#1f6feb", "#57606a", "#8c959f", "#c4ccd4")  # qmoe's, then the peers'
+
+
+def draw(rates: dict[str, dict[str, dict[str, float]]], caption: str, path: Path) -> None:
+    """`rates` are tokens per second: by panel, then by scheme, then by engine."""
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    panels = figure.subplots(1, len(rates), squeeze=False)[0]
+    legend = {}
+    for panel, (title, schemes) in zip(panels, rates.items(), strict=True):
+        for row, engines in enumerate(schemes.values()):
+            height = 0.8 / len(engines)
+            for i, (engine, rate) in enumerate(engines.items()):
+                place, color = row - 0.4 + (i + 0.5) * height, COLORS[i % len(COLORS)]
+                legend[engine] = panel.barh(place, rate, height * 0.9, color=color)
+                panel.bar_label(legend[engine], fmt="%.0f", padding=3)
+        panel.set_yticks(range(len(schemes)), list(schemes))
+        panel.set(title=f"{title.capitalize()} (tokens/s)", xticks=[])
+        panel.margins(x=0.1)
+        panel.invert_yaxis()
+        panel.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False)
+    figure.suptitle(caption, fontsize=10)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "qmoe"}):
+        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

@@ -1,0 +1,146 @@
+"""The expert pass alone, against the machine's limits and transformers' float experts."""
+
+import math
+from statistics import median
+from typing import NamedTuple
+
+import torch
+from machine import Limits, seconds
+from transformers import Qwen3MoeConfig
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+
+from qmoe.formats._memory import allocate
+from qmoe.kernels.cpu._tape import Tape
+from qmoe.layers import QuantGroupedExperts
+
+
+class Shape(NamedTuple):
+    experts: int
+    hidden: int
+    inner: int
+    top_k: int
+
+    @property
+    def expert_weights(self) -> int:
+        return 3 * self.hidden * self.inner
+
+
+SHAPES = {
+    "Granite": Shape(32, 1024, 512, 8),
+    "Qwen3-30B-A3B": Shape(128, 2048, 768, 8),
+    "gpt-oss-20b": Shape(32, 2880, 2880, 4),
+    "DeepSeek-V3": Shape(16, 7168, 2048, 8),  # of its 256 experts
+}
+SCHEMES = ("w8a8", "w4a8", "w8a16", "w4a16", "fp8", "mxfp4", "nvfp4")
+TOKENS = (1, 8, 64, 512)
+FEWEST_WEIGHTS = 600_000_000  # in all of a form's layers, which take turns; no cache holds them
+FLOAT_FORMS = [
+    (dtype, how)
+    for dtype in (torch.float32, torch.bfloat16, torch.float16)
+    for how in ("eager", "grouped_mm")
+]
+
+Routed = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+
+
+def repeated(expert: torch.Tensor, count: int) -> torch.nn.Parameter:
+    stack = allocate((count, *expert.shape[1:]), expert.dtype, "cpu", huge_pages=True)
+    return torch.nn.Parameter(stack.copy_(expert), requires_grad=False)
+
+
+def quantized_layers(shape: Shape, scheme: str, floats: list, count: int) -> list:
+    one = QuantGroupedExperts.from_float(*floats, scheme).state_dict()
+    layers = [QuantGroupedExperts(*shape[:3], scheme, device="meta") for _ in range(count)]
+    for layer in layers:
+        layer.load_state_dict({k: repeated(t, shape.experts) for k, t in one.items()}, assign=True)
+    return layers
+
+
+def float_layers(shape: Shape, dtype: torch.dtype, floats: list, count: int) -> list:
+    config = Qwen3MoeConfig(
+        num_experts=shape.experts, hidden_size=shape.hidden, moe_intermediate_size=shape.inner
+    )
+    with torch.device("meta"):
+        layers = [Qwen3MoeExperts(config) for _ in range(count)]
+    for layer in layers:
+        layer.gate_up_proj, layer.down_proj = (repeated(t.to(dtype), shape.experts) for t in floats)
+    return layers
+
+
+def one_expert(shape: Shape) -> list[torch.Tensor]:
+    sizes = (2 * shape.inner, shape.hidden), (shape.hidden, shape.inner)
+    return [torch.randn(1, n, k) * k**-0.5 for n, k in sizes]
+
+
+def routed(shape: Shape, tokens: int) -> Routed:
+    ids = torch.rand(tokens, shape.experts).topk(shape.top_k).indices
+    return torch.randn(tokens, shape.hidden), ids, torch.rand(ids.shape)
+
+
+def time_layers(layers: list, inputs: list[Routed], form: tuple | None = None) -> float:
+    """Seconds for a pass, as the mean over the inputs, with the layers taking turns."""
+    if form:
+        inputs = [(x.to(form[0]), ids, mixing.to(form[0])) for x, ids, mixing in inputs]
+        layers[0].config._experts_implementation = form[1]
+    calls = [(layers[i % len(layers)], given) for i, given in enumerate(inputs)]
+    return seconds(lambda: [layer(*given) for layer, given in calls]) / len(inputs)
+
+
+def time_replayed(layers: list, inputs: list[Routed]) -> float:
+    """The same without Python, as in a decode step of `qmoe.load`'s decoder."""
+    with (tape := Tape([])).record([]):
+        time_layers(layers, inputs)
+    return seconds(lambda: tape.play([])) / len(inputs)
+
+
+class Cell(NamedTuple):
+    ms: float
+    speedup: float  # over the fastest float form
+    share: float  # of the read bandwidth up to 8 tokens, and of the multiply peak beyond
+    replayed_share: float  # for one token
+
+
+def time_scheme(
+    shape: Shape, layers: list, inputs: list[Routed], limits: Limits, theirs: float
+) -> Cell:
+    tokens = len(inputs[0][0])
+    if tokens <= 8:
+        used = sum(len(ids.unique()) for _, ids, _ in inputs) / len(inputs)
+        work, limit = used * sum(p[0].nbytes for p in layers[0].parameters()), limits.bandwidth
+    else:
+        work, limit = tokens * shape.top_k * shape.expert_weights, limits.multiply_peak
+    before, taken, after = limit(), time_layers(layers, inputs), limit()
+    best = work / ((before + after) / 2)
+    replayed = best / time_replayed(layers, inputs) if tokens == 1 else math.nan
+    return Cell(1e3 * taken, theirs / taken, best / taken, replayed)
+
+
+def measure(shape: Shape, limits: Limits, rounds: int) -> dict[tuple[str, int], Cell]:
+    """Medians, by scheme and token count."""
+    count = math.ceil(FEWEST_WEIGHTS / (shape.experts * shape.expert_weights))
+    floats, forms, cells = one_expert(shape), FLOAT_FORMS, {}
+    ours = {scheme: quantized_layers(shape, scheme, floats, count) for scheme in SCHEMES}
+    theirs = {dtype: float_layers(shape, dtype, floats, count) for dtype in dict(FLOAT_FORMS)}
+
+    def draw(tokens: int) -> list[Routed]:
+        """Enough passes to outlast the timer's noise, and to visit every layer."""
+        passes = max(count, FEWEST_WEIGHTS // (tokens * shape.top_k * shape.expert_weights))
+        return [routed(shape, tokens) for _ in range(passes)]
+
+    def time_float(form: tuple, tokens: int) -> float:
+        return time_layers(theirs[form[0]], draw(tokens), form)
+
+    for tokens in TOKENS:
+        tries, turns = (3, 3 * rounds) if tokens == 1 else (1, rounds)
+        trials = {form: min(time_float(form, tokens) for _ in range(tries)) for form in forms}
+        best = min(forms, key=trials.get)
+        if tokens > 1:  # 16-bit arithmetic that is far behind by now only falls further
+            forms = [f for f in forms if f[0] == torch.float32 or trials[f] < 2 * trials[best]]
+        runs = {scheme: [] for scheme in SCHEMES}
+        for _ in range(turns):
+            taken = time_float(best, tokens)
+            for scheme, layers in ours.items():
+                runs[scheme].append(time_scheme(shape, layers, draw(tokens), limits, taken))
+        for scheme, each in runs.items():
+            cells[scheme, tokens] = Cell(*map(median, zip(*each, strict=True)))
+    return cells
