@@ -6,7 +6,7 @@ CXX_FILES := $(KERNELS) $(wildcard tests/emulators/*.h tests/emulators/*.cpp)
 LIBRARIES := qmoe/kernels/cpu/*.so
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-backends test-real test-slow lint format sanitize install clean
+.PHONY: demo test test-backends test-clang test-real test-slow lint format sanitize install clean
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/generate.py
@@ -16,10 +16,18 @@ test: $(INSTALLED)
 
 # The kernel tests on every instruction set, emulated where this processor lacks it.
 BACKEND_TESTS := $(addprefix test-on-,neon avx512 avxvnni avx2)
-test-backends: $(BACKEND_TESTS)
+test-backends: $(BACKEND_TESTS) test-clang
 
 test-on-%: $(INSTALLED)
 	$(BIN)/pytest --backend $* -k test_kernel_
+
+# Clang refuses some of what GCC allows, and is macOS's compiler.
+CLANG := clang++ -std=c++17 -Wall -Werror -fsyntax-only -DQMOE_API_CHECKSUM=0 $(filter %.cpp,$(KERNELS))
+test-clang:
+	$(CLANG) -march=haswell
+	$(CLANG) -march=alderlake -DQMOE_AVXVNNI
+	$(CLANG) -march=cascadelake -DQMOE_AVX512
+	$(CLANG) --target=aarch64-linux-gnu -march=armv8.2-a+dotprod -DQMOE_NEON
 
 test-real: $(INSTALLED)
 	$(BIN)/pytest -m real_model

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import platform
 import sys
 import sysconfig
 import zlib
@@ -20,12 +21,16 @@ X86 = {
     "avx512": ("-mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vnni", "/arch:AVX512"),
 }
 ARM = {"neon": ("-march=armv8.2-a+dotprod", "/arch:armv8.2")}
+MACHINES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "arm64", "arm64": "arm64"}
 
 
 def machine() -> str:
-    """The processor that is built for. A universal2 Python gets kernels for this one alone."""
-    name = sysconfig.get_platform().rpartition("-")[2]
-    return os.uname().machine if name == "universal2" else name
+    """The processor that is built for. A macOS Python for several gets kernels for this one."""
+    for target in (os.environ.get("ARCHFLAGS", ""), sysconfig.get_platform(), platform.machine()):
+        found = {MACHINES[word] for word in MACHINES if word in target.lower()}
+        if len(found) == 1:
+            return found.pop()
+    return ""
 
 
 class BuildKernels(build_ext):
@@ -62,7 +67,7 @@ def kernels(name: str) -> Extension:
     )
 
 
-names = list({"x86_64": X86, "amd64": X86, "aarch64": ARM, "arm64": ARM}.get(machine(), {}))
+names = list({"x86_64": X86, "arm64": ARM}.get(machine(), {}))
 if wanted := os.environ.get("QMOE_BUILD", "").replace(",", " ").split():
     if unknown := set(wanted) - set(names):
         sys.exit(f"QMOE_BUILD: expected some of {names}, got {sorted(unknown)}")

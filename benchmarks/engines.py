@@ -1,6 +1,7 @@
 """Whole models: qmoe's, and those of llama.cpp and its forks, in tokens per second."""
 
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -82,7 +83,7 @@ class Peer:
     """A llama-bench with its options. Unless they say, flash attention is on where it is faster."""
 
     def __init__(self, described: str, gguf: str, threads: int) -> None:
-        name, _, command = described.rpartition("=")
+        name, command = re.fullmatch(r"(?:([^=\s]+)=)?(.*)", described).groups()
         self.name, (program, *options) = name or "llama.cpp", shlex.split(command)
         self._bench, self._options = Path(program), ["-m", gguf, "-t", threads, *options]
         self._batched = self._bench.with_stem("llama-batched-bench")
@@ -96,7 +97,7 @@ class Peer:
         return self._recent or not case.context
 
     def rate(self, case: Case) -> float:
-        if "-fa" in self._options:
+        if {"-fa", "--flash-attn"} & set(self._options):
             return self._run(case)
         if case not in self._flash:
             trials = [

@@ -29,7 +29,7 @@ SHAPES = {
     "Granite": Shape(32, 1024, 512, 8),
     "Qwen3-30B-A3B": Shape(128, 2048, 768, 8),
     "gpt-oss-20b": Shape(32, 2880, 2880, 4),
-    "DeepSeek-V3": Shape(16, 7168, 2048, 8),  # of its 256 experts
+    "DeepSeek-V3-16": Shape(16, 7168, 2048, 8),  # 16 of its 256 experts
 }
 SCHEMES = ("w8a8", "w4a8", "w8a16", "w4a16", "fp8", "mxfp4", "nvfp4")
 TOKENS = (1, 8, 64, 512)
@@ -96,7 +96,7 @@ def time_replayed(layers: list, inputs: list[Routed]) -> float:
 class Cell(NamedTuple):
     ms: float
     speedup: float  # over the fastest float form
-    share: float  # of the read bandwidth up to 8 tokens, and of the multiply peak beyond
+    share: float  # of the read bandwidth or of the multiply peak, whichever is nearer
     replayed_share: float  # for one token
 
 
@@ -104,13 +104,15 @@ def time_scheme(
     shape: Shape, layers: list, inputs: list[Routed], limits: Limits, theirs: float
 ) -> Cell:
     tokens = len(inputs[0][0])
-    if tokens <= 8:
-        used = sum(len(ids.unique()) for _, ids, _ in inputs) / len(inputs)
-        work, limit = used * sum(p[0].nbytes for p in layers[0].parameters()), limits.bandwidth
-    else:
-        work, limit = tokens * shape.top_k * shape.expert_weights, limits.multiply_peak
-    before, taken, after = limit(), time_layers(layers, inputs), limit()
-    best = work / ((before + after) / 2)
+    used = sum(len(ids.unique()) for _, ids, _ in inputs) / len(inputs)
+    size = used * sum(p[0].nbytes for p in layers[0].parameters())
+    products = tokens * shape.top_k * shape.expert_weights
+
+    def least() -> float:
+        return max(size / limits.bandwidth(), products / limits.multiply_peak())
+
+    before, taken, after = least(), time_layers(layers, inputs), least()
+    best = (before + after) / 2
     replayed = best / time_replayed(layers, inputs) if tokens == 1 else math.nan
     return Cell(1e3 * taken, theirs / taken, best / taken, replayed)
 

@@ -171,6 +171,8 @@ END_CHANGES = {
     "norm": lambda model: setattr(model, "norm", Doubled(64).requires_grad_(False)),
     "eps": lambda model: setattr(model.norm, "eps", 9.0),
     "head": lambda model: setattr(model, "lm_head", nn.Linear(64, model.config.vocab_size)),
+    "trained": lambda model: model.norm.weight.mul_(2).requires_grad_(),
+    "strided": lambda model: setattr(model.norm.weight, "data", torch.randn(128)[::2]),
     "hook": lambda model: model.embed_tokens.register_forward_hook(lambda _, __, y: y.neg()),
 }
 
@@ -188,6 +190,13 @@ def test_replay_goes_on_between_changed_ends(change, tiny_folder, replays):
         expected = plain_step(model, ids, cache)
         assert torch.equal(model(ids, cache), expected)
     assert len(replays) == 4
+
+
+@pytest.mark.parametrize("scale", [1e-8, 0.1, 12.0])
+def test_the_embedding_scale_is_a_plain_product(scale, tiny_folder, backend):
+    model, ids = qmoe.load(tiny_folder), token_ids(1, 3)
+    model.config = replace(model.config, embedding_scale=scale)
+    assert torch.equal(model._embed(ids), model.embed_tokens(ids).float() * scale)
 
 
 @needs_kernels

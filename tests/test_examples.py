@@ -1,5 +1,6 @@
 """The examples, the benchmarks and the manual's code all run."""
 
+import itertools
 import re
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import needs_kernels
 
 import qmoe
@@ -71,6 +73,20 @@ def test_the_speed_benchmark(tiny_folder, tmp_path):
     assert ">best<" in (tmp_path / "speed.svg").read_text()
 
 
+@needs_kernels
+def test_the_expert_benchmark(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    import experts
+    import machine
+
+    monkeypatch.setattr(experts, "FEWEST_WEIGHTS", 100_000)
+    monkeypatch.setattr(machine, "PRODUCTS", 100_000)
+    with torch.inference_mode():
+        cells = experts.measure(experts.Shape(4, 64, 32, 2), machine.Limits(1), rounds=1)
+    assert set(cells) == set(itertools.product(experts.SCHEMES, experts.TOKENS))
+    assert all(value > 0 for value in cells["w4a8", 1])
+
+
 def test_long_context():
     out = run("examples/long_context.py", "--tokens", 2100, "--steps", 2)
     assert "Refused: cache: " in out
@@ -93,7 +109,6 @@ def test_benchmarks(tiny_folder):
     assert "| unquantized | 1 MB | 0.0000 |" in run(
         "benchmarks/quality.py", ROOT / "README.md", "--length", 32, *model
     )
-    assert "| `w8a8` | decode |" in run("benchmarks/speed.py", "--rounds", 1, *model)
     assert "| `nvfp4` |" in run("benchmarks/formats.py", "--rounds", 1, *model[:2])
     if sys.platform == "linux":
         assert "| `w8a8` | 0 MB |" in run("benchmarks/memory.py", *model)

@@ -37,6 +37,7 @@ def test_add_scaled(seed, m, width, dtype, other):
     torch.manual_seed(seed)
     x, y = torch.randn(m, width).to(dtype), torch.randn(m, width).to(other)
     assert_near(*kernel_and_definition(add_scaled, x, y, 0.22))
+    assert_near(*kernel_and_definition(add_scaled, None, y, 0.22))
 
 
 @given(seeds, token_counts, widths, weight_kinds, dtypes)

@@ -8,19 +8,20 @@ from qmoe.functional._op import define_op
 from qmoe.kernels.cpu import _ops as ops
 
 
-def _outputs(x: Tensor, y: Tensor, alpha: float) -> Tensor:
-    check_dtype("x", x.dtype, FLOATS)
-    check("y", y, x.shape, FLOATS, x.device)
-    return new_result(x, x.shape)
+def _outputs(x: Tensor | None, y: Tensor, alpha: float) -> Tensor:
+    like = y if x is None else x
+    check_dtype("x", like.dtype, FLOATS)
+    check("y", y, like.shape, FLOATS, like.device)
+    return new_result(like, like.shape)
 
 
-def _definition(x: Tensor, y: Tensor, alpha: float) -> Tensor:
-    return x.float() + alpha * y.float()
+def _definition(x: Tensor | None, y: Tensor, alpha: float) -> Tensor:
+    return alpha * y.float() if x is None else x.float() + alpha * y.float()
 
 
 add_scaled = define_op(
     "add_scaled",
-    "Tensor x, Tensor y, float alpha",
+    "Tensor? x, Tensor y, float alpha",
     outputs=_outputs,
     definition=_definition,
     kernel=ops.add_scaled,

@@ -17,12 +17,20 @@ AnyCache = KVCache | PagedKVCache
 _PLAIN = nn.Embedding, QuantEmbedding, RMSNorm, Linear, layers.LinearWeightQuant
 
 
-def _is_plain(module: nn.Module | None) -> bool:
+def _is_plain(module: nn.Module) -> bool:
     """Whether it does just what qmoe built it to do."""
-    if module is None:
-        return True
     hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
     return type(module) in _PLAIN and not hooked
+
+
+def _can_replay(module: nn.Module | None) -> bool:
+    """Whether its kernel reads its parameters as they are, and no gradient is wanted."""
+    if module is None:
+        return True
+    own = [p for p in module._parameters.values() if p is not None]
+    trained = torch.is_grad_enabled() and any(p.requires_grad for p in own)
+    in_place = "weight" in module._parameters and all(p.is_contiguous() for p in own)
+    return _is_plain(module) and in_place and not trained
 
 
 def _attention(c: DecoderConfig, index: int) -> nn.Module:
@@ -139,7 +147,12 @@ class Decoder(nn.Module):
         parts = self.embed_tokens, self.norm, self.lm_head
         if not isinstance(cache, KVCache) or self.config.latent_attention:
             x = self._run_layers(self._embed(input_ids), cache)
-        elif input_ids.shape[1] == 1 and all(map(_is_plain, parts)):
+        elif (
+            input_ids.shape[1] == 1
+            and not torch.compiler.is_compiling()
+            and type(self) is Decoder
+            and all(map(_can_replay, parts))
+        ):
             logits = with_replay(self._step, (self.config, self.layers, *parts), input_ids, cache)
             return logits.div_(self.config.logits_divisor)
         else:  # a user's head or hook leaves the layers between fit for replay
@@ -163,7 +176,7 @@ class Decoder(nn.Module):
         if not _is_plain(self.embed_tokens):
             return self.embed_tokens(input_ids).to(self.dtype) * scale
         x = functional.embedding(input_ids, self._table(), dtype=self.dtype)
-        return x if scale == 1 else add_scaled(x, x, scale - 1)  # a kernel, so it can be replayed
+        return x if scale == 1 else add_scaled(None, x, scale)  # a kernel, so it can be replayed
 
     def _run_layers(self, x: Tensor, cache: AnyCache | None) -> Tensor:
         for i, layer in enumerate(self.layers):

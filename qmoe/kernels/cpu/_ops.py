@@ -51,8 +51,8 @@ def rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
     Call(out, x, weight).run("qmoe_rms_norm", x.numel() // width, width, reals=[eps])
 
 
-def add_scaled(out: Tensor, x: Tensor, y: Tensor, alpha: float) -> None:
-    Call(out, x, y).run("qmoe_add_scaled", x.numel(), reals=[alpha])
+def add_scaled(out: Tensor, x: Tensor | None, y: Tensor, alpha: float) -> None:
+    Call(out, x, y).run("qmoe_add_scaled", y.numel(), reals=[alpha])
 
 
 def gate(out: Tensor, x: Tensor, by: Tensor, per_row: bool) -> None:

@@ -156,7 +156,7 @@ struct NormArgs {
 };
 
 struct AddArgs {
-  Array out, x, y;  // [count]: out = x + alpha * y
+  Array out, x, y;  // [count]: out = x + alpha * y, where x may be absent
   Index count;
   double alpha;
 };

@@ -9,22 +9,39 @@ void write_int4(Byte* to, Index count, const float* from) {
   if (count % 2) to[count / 2] = Byte(int(from[count - 1]) + 8);
 }
 
+template <class Format>
+void decode_run(const Byte* from, Index count, float* to) {
+  for (; count >= kBlock; count -= kBlock, from += bytes_of<Format>(kBlock), to += kBlock) {
+    BlockOfFloats v;
+    decode_block<Format>(from, v);
+    QMOE_UNROLL for (int i = 0; i < kBlockVectors; ++i) simd::store(to + i * kLanes, v[i]);
+  }
+  for (; count >= kLanes; count -= kLanes, from += bytes_of<Format>(kLanes), to += kLanes) {
+    simd::store(to, Format::decode(from));
+  }
+  if (count) simd::store(to, decode_tail<Format>(from, count));
+}
+
+template <class Format>
+void encode_run(const float* from, Index count, Byte* to) {
+  constexpr Index kStep = bytes_of<Format>(kLanes);
+  for (; count >= kLanes; count -= kLanes, from += kLanes, to += kStep) {
+    Format::encode(to, simd::load(from));
+  }
+  if (count) {
+    Byte tail[kStep];
+    Format::encode(tail, simd::load(from));
+    std::memcpy(to, tail, bytes_of<Format>(count));
+  }
+}
+
 }  // namespace
 
 void read(Array array, Index first, Index count, float* to, Index padded) {
   std::fill(to + round_up(count, kLanes), to + padded, 0.0f);
-  with_readable_format(array.dtype, [=](auto format) mutable QMOE_INLINE_LAMBDA {
+  with_readable_format(array.dtype, [&](auto format) {
     using Format = decltype(format);
-    const Byte* from = static_cast<const Byte*>(array.data) + bytes_of<Format>(first);
-    for (; count >= kBlock; count -= kBlock, from += bytes_of<Format>(kBlock), to += kBlock) {
-      BlockOfFloats v;
-      decode_block<Format>(from, v);
-      QMOE_UNROLL for (int i = 0; i < kBlockVectors; ++i) simd::store(to + i * kLanes, v[i]);
-    }
-    for (; count >= kLanes; count -= kLanes, from += bytes_of<Format>(kLanes), to += kLanes) {
-      simd::store(to, Format::decode(from));
-    }
-    if (count) simd::store(to, decode_tail<Format>(from, count));
+    decode_run<Format>(static_cast<const Byte*>(array.data) + bytes_of<Format>(first), count, to);
   });
 }
 
@@ -45,18 +62,9 @@ void write(Array array, Index first, Index count, const float* from) {
   if (array.dtype == DType::int4) {
     return write_int4(static_cast<Byte*>(array.data) + first / 2, count, from);
   }
-  with_writable_format(array.dtype, [=](auto format) mutable QMOE_INLINE_LAMBDA {
+  with_writable_format(array.dtype, [&](auto format) {
     using Format = decltype(format);
-    constexpr Index kStep = bytes_of<Format>(kLanes);
-    Byte* to = static_cast<Byte*>(array.data) + bytes_of<Format>(first);
-    for (; count >= kLanes; count -= kLanes, from += kLanes, to += kStep) {
-      Format::encode(to, simd::load(from));
-    }
-    if (count) {
-      Byte tail[kStep];
-      Format::encode(tail, simd::load(from));
-      std::memcpy(to, tail, bytes_of<Format>(count));
-    }
+    encode_run<Format>(from, count, static_cast<Byte*>(array.data) + bytes_of<Format>(first));
   });
 }
 

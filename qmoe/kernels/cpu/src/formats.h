@@ -146,7 +146,7 @@ using SignedInt4 = Nibbles<true>;
 
 // Calls visit(Format{}) for a dtype that can be written as well as read.
 template <class Visit>
-QMOE_INLINE auto with_writable_format(DType dtype, Visit&& visit) {
+QMOE_INLINE auto with_writable_format(DType dtype, const Visit& visit) {
   if (dtype == DType::f32) return visit(F32{});
   if (dtype == DType::bf16) return visit(BF16{});
   if (dtype == DType::f16) return visit(F16{});
@@ -156,7 +156,7 @@ QMOE_INLINE auto with_writable_format(DType dtype, Visit&& visit) {
 
 // The same for any dtype that a weight may have.
 template <class Visit>
-QMOE_INLINE auto with_format(DType dtype, Visit&& visit) {
+QMOE_INLINE auto with_format(DType dtype, const Visit& visit) {
   if (dtype == DType::int4) return visit(Int4{});
   if (dtype == DType::int4_signed) return visit(SignedInt4{});
   if (dtype == DType::fp4) return visit(Fp4{});
@@ -166,7 +166,7 @@ QMOE_INLINE auto with_format(DType dtype, Visit&& visit) {
 }
 
 template <class Visit>
-QMOE_INLINE auto with_readable_format(DType dtype, Visit&& visit) {
+QMOE_INLINE auto with_readable_format(DType dtype, const Visit& visit) {
   if (dtype == DType::int32) return visit(Int32{});
   if (dtype == DType::e8m0) return visit(E8M0{});
   return with_format(dtype, visit);

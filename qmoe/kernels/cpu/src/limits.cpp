@@ -23,12 +23,15 @@ Ints read_runs(const Byte* from, Index bytes, Index ahead) {
   return sums[0];
 }
 
-// Each step is kLanes * 4 products for every sum, from registers alone.
+// From registers alone. A long step hides the copies that GCC makes around a loop of VNNI.
 Ints multiply_nibbles(Ints w, Index products) {
-  constexpr int kSums = 12;
+  constexpr int kSums = 12, kRepeats = 8;
   Ints sums[kSums] = {}, x = w;
-  for (Index done = 0; done < products; done += kSums * kVectorBytes) {
-    QMOE_UNROLL for (Ints& sum : sums) sum = dot_nibbles(sum, w, x = as_ints(pinned(as_floats(x))));
+  for (Index done = 0; done < products; done += kRepeats * kSums * kVectorBytes) {
+    QMOE_UNROLL for (int i = 0; i < kRepeats; ++i) {
+      QMOE_UNROLL for (Ints& sum : sums) sum =
+          dot_nibbles(sum, w, x = as_ints(pinned(as_floats(x))));
+    }
   }
   for (int i = 1; i < kSums; ++i) sums[0] = add(sums[0], sums[i]);
   return sums[0];
