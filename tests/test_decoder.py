@@ -151,19 +151,23 @@ CHANGES = {
 }
 
 
-@needs_kernels
-@pytest.mark.parametrize("change", CHANGES)
-def test_replay_notices_a_changed_model(change, tiny_folder, replays):
-    model, cache = qmoe.load(tiny_folder, "w8a8"), qmoe.KVCache()
+def assert_replay_notices(change, folder, replays):
+    model, cache = qmoe.load(folder, "w8a8"), qmoe.KVCache()
     for ids in token_ids(3, 1, 1):
         model(ids, cache)
     assert len(replays) == 2
     stale = plain_step(model, ids, cache)
-    CHANGES[change](model.layers[1])
+    change(model)
     assert not torch.equal(plain_step(model, ids, cache), stale)
     for ids in token_ids(3, 1, 1):
         expected = plain_step(model, ids, cache)
         assert torch.equal(model(ids, cache), expected)
+
+
+@needs_kernels
+@pytest.mark.parametrize("change", CHANGES)
+def test_replay_notices_a_changed_model(change, tiny_folder, replays):
+    assert_replay_notices(lambda model: CHANGES[change](model.layers[1]), tiny_folder, replays)
 
 
 END_CHANGES = {
@@ -180,15 +184,7 @@ END_CHANGES = {
 @needs_kernels
 @pytest.mark.parametrize("change", END_CHANGES)
 def test_replay_goes_on_between_changed_ends(change, tiny_folder, replays):
-    model, cache = qmoe.load(tiny_folder, "w8a8"), qmoe.KVCache()
-    for ids in token_ids(3, 1, 1):
-        model(ids, cache)
-    stale = plain_step(model, ids, cache)
-    END_CHANGES[change](model)
-    assert not torch.equal(plain_step(model, ids, cache), stale)
-    for ids in token_ids(3, 1, 1):
-        expected = plain_step(model, ids, cache)
-        assert torch.equal(model(ids, cache), expected)
+    assert_replay_notices(END_CHANGES[change], tiny_folder, replays)
     assert len(replays) == 4
 
 
