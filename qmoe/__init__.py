@@ -2,6 +2,7 @@
 
 from qmoe import formats, functional, layers, models, npu
 from qmoe.checkpoint import load, load_lora, load_weights, save, save_lora, save_weights
+from qmoe.evaluation import Evaluation, LayerError, evaluate
 from qmoe.formats import Scheme
 from qmoe.kernels import (
     SlowPathWarning,
@@ -12,19 +13,31 @@ from qmoe.kernels import (
 )
 from qmoe.layers import CacheFullError, KVCache, PagedKVCache
 from qmoe.models import generate
-from qmoe.quantization import QuantizeReport, add_lora, quantize, remove_lora
+from qmoe.quantization import (
+    Calibration,
+    CalibrationReport,
+    QuantizeReport,
+    add_lora,
+    quantize,
+    remove_lora,
+)
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CacheFullError",
+    "Calibration",
+    "CalibrationReport",
+    "Evaluation",
     "KVCache",
+    "LayerError",
     "PagedKVCache",
     "QuantizeReport",
     "Scheme",
     "SlowPathWarning",
     "add_lora",
     "available_backends",
+    "evaluate",
     "formats",
     "functional",
     "generate",

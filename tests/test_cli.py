@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 import qmoe
 from qmoe.cli import main
-from qmoe.cli._tokenizer import Tokenizer
+from qmoe.text._tokenizer import Tokenizer
 
 
 @pytest.fixture

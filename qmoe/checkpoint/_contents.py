@@ -1,5 +1,7 @@
 """What a decoder's checkpoint holds, under the names and in the forms of its family."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -79,9 +81,14 @@ def _structure(model: Decoder, held: Contents) -> dict[str, object]:
     return found
 
 
+def expert_names(family: Family, path: str, layer: Experts, parts: Sequence[str]) -> list[str]:
+    """The modules of these projections, where experts are stored one by one."""
+    module = family.disk_names(path)[0]
+    return [f"{module}.{e}.{part}" for e in range(layer.num_experts) for part in parts]
+
+
 def _experts(family: Family, path: str, layer: Experts) -> Contents:
     contents: Contents = {}
-    module, count = family.disk_names(path)[0], layer.num_experts
     spellings = family.projections[:2], family.projections[2:]
     for matrix, stack, bias, parts in zip(
         PROJECTIONS, layer._weights(), layer._biases(), spellings, strict=True
@@ -93,7 +100,7 @@ def _experts(family: Family, path: str, layer: Experts) -> Contents:
             contents[name] = stack.mT if family.transposed else stack
             contents |= {} if bias is None else {f"{name}_bias": bias}
             continue
-        names = [f"{module}.{e}.{part}" for e in range(count) for part in parts]
+        names = expert_names(family, path, layer, parts)
         if isinstance(stack, QuantWeight):
             matrices = restacked(stack, len(names))
             contents |= {name: matrices.select(i) for i, name in enumerate(names)}

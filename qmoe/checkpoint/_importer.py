@@ -20,7 +20,8 @@ from qmoe.functional._weights import Weight
 from qmoe.layers import GroupedExperts, LinearWeightQuant, QuantEmbedding, QuantGroupedExperts
 from qmoe.layers._base import ExactModule, QuantModule, as_parameters
 from qmoe.layers._experts import PROJECTIONS
-from qmoe.quantization._convert import quantized_layer, rounded, swap_modules
+from qmoe.quantization._convert import quantized_layer, swap_modules
+from qmoe.quantization._matrices import rounded
 from qmoe.quantization._plan import HEAD_WEIGHTS, ROUTER, convertible, reasons_to_leave
 
 
@@ -37,6 +38,7 @@ class Importer:
 
     Args:
         wanted: by name, the schemes that float matrices should get. Quantized ones must have them.
+        keep_floats: leave it to the caller to give them those schemes.
     """
 
     def __init__(
@@ -46,12 +48,13 @@ class Importer:
         names: Names,
         wanted: Mapping[str, Scheme],
         activations: str | None,
+        keep_floats: bool = False,
     ) -> None:
         check_choice("activations", activations, (None, "int8", "float"))
         self._root, self._files, self._names = root, files, names
-        self._wanted, self._activations = wanted, activations
+        self._wanted, self._activations, self._keep_floats = wanted, activations, keep_floats
         self._schemes: set[Scheme] = set()
-        self._steps: list[Callable[[], None]] = []
+        self._steps: dict[str, Callable[[], None]] = {}  # by the name of what each one fills
         self._values: dict[Tensor, Tensor] = {}  # for the tensors that stay float
         self._weights: dict[str, list[QuantWeight]] = {}  # for the layers that are quantized
         self._claimed: set[Tensor | None] = set()
@@ -112,7 +115,7 @@ class Importer:
         elif found and (why := self._reasons.get(name)) not in (ROUTER, HEAD_WEIGHTS):
             why = why or f"no quantized form of {type(layer).__name__}"
             warnings.warn(f"some quantized weights are expanded to float ({why})", stacklevel=1)
-        return None if found else scheme
+        return None if found or self._keep_floats else scheme
 
     def _plan_matrix(self, layers: dict[str, Any]) -> None:
         """Of layers that share a weight, the checkpoint need have only one."""
@@ -155,7 +158,7 @@ class Importer:
                 else:  # a router, say, even if it arrives quantized
                     self._values[layer.weight] = _floats(weight)
 
-        self._steps.append(step)
+        self._steps[f"{first_name}.weight"] = step
 
     def _packed(self, weight: Weight, scheme: Any, module: str) -> QuantWeight:
         if isinstance(weight, QuantWeight):
@@ -195,7 +198,7 @@ class Importer:
                     self._values[getattr(layer, matrix)] = _floats(weight)
             self._weights |= dict.fromkeys(layers, packed) if packed else {}
 
-        self._steps.append(step)
+        self._steps[f"{name}.{PROJECTIONS[0]}"] = step
 
     def _plan_tensor(self, tensor: Tensor, names: list[str]) -> None:
         candidates = [on_disk for name in names for on_disk in self._names(name)]
@@ -213,14 +216,15 @@ class Importer:
                 if not read(name).equal(value):
                     raise ValueError(f"{name}: differs from {present[0]}, but the model ties them")
 
-        self._steps.append(step)
+        self._steps[names[0]] = step
 
     @torch.no_grad()
-    def run(self) -> None:
+    def run(self, wanted: Callable[[str], bool] = lambda name: True) -> None:
+        """Fill the tensors that have a `wanted` name. Another call may fill more."""
         self._files.skip_unneeded()
         self._files.check_all_used()
-        for step in self._steps:
-            step()
+        for name in list(filter(wanted, self._steps)):
+            self._steps.pop(name)()
         self._assign_values()
         made: dict[nn.Module, nn.Module] = {}  # a shared layer stays shared
         layers = {name: self._root.get_submodule(name) for name in self._weights}
@@ -229,6 +233,7 @@ class Importer:
         swap_modules(
             self._root, {n: made[old] for n, old in layers.items() if made[old] is not old}
         )
+        self._values, self._weights = {}, {}
 
     def _assign_values(self) -> None:
         """A tensor keeps its dtype and device, or on the meta device takes the file's."""

@@ -1,19 +1,36 @@
 """Loading a checkpoint into the decoder."""
 
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
 import torch
 from torch import nn
 
 from qmoe.checkpoint._checkpoint import Checkpoint, find_model, read_config
-from qmoe.checkpoint._importer import Importer
+from qmoe.checkpoint._importer import Importer, with_activations
 from qmoe.checkpoint._source import CONFIG, GENERATION_CONFIG, SIDE_FILES, PathLike, parse_json
 from qmoe.formats._scheme import Scheme
 from qmoe.functional._checks import FLOATS, check_dtype
 from qmoe.layers import Linear, RMSNorm
 from qmoe.models import Decoder, DecoderConfig
+from qmoe.models._decoder import part_of
 from qmoe.models._families import family_of
 from qmoe.models._family import Json
 from qmoe.models._generation import Progress
-from qmoe.quantization._plan import make_plan
+from qmoe.quantization._calibration.data import Calibration, as_calibration
+from qmoe.quantization._calibration.passes import fit_decoder
+from qmoe.quantization._convert import carry_out_fit
+from qmoe.quantization._plan import (
+    Overrides,
+    Plan,
+    check_roundable,
+    convertible,
+    make_plan,
+    parse_overrides,
+)
+from qmoe.text._windows import Text
 
 LARGEST_HEAD = 1024  # rotary tables and the indexer's rotation are built before any check of sizes
 
@@ -22,6 +39,8 @@ def load(
     name_or_folder: PathLike,
     scheme: str | Scheme | None = None,
     *,
+    overrides: Overrides | None = None,
+    calibration: Calibration | Text | None = None,
     activations: str | None = None,
     dtype: torch.dtype | None = None,
     progress: Progress | None = None,
@@ -31,17 +50,56 @@ def load(
     Every tensor in the files is used and every parameter is filled, or this raises and names one.
 
     Args:
-        scheme: quantize a float checkpoint on the way in, as `quantize` would.
+        scheme, overrides, calibration: quantize a float checkpoint on the way in, as `quantize`
+            would. Only a tensor is in float at a time, or with calibration a layer.
         activations: "int8" runs a weight-only or static file on the faster kernels, which round
             activations as they arrive. "float" rounds none. By default it runs as it was written.
         dtype: of the activations: fp32 by default, or what the model had when `save` wrote it.
             Float matrices keep the dtype they are stored in.
-        progress: called with the bytes read so far, and their total.
+        progress: called with the bytes read so far and their total, or with steps of calibration.
     """
-    scheme = None if scheme is None else Scheme.parse(scheme)
+    scheme, overrides = None if scheme is None else Scheme.parse(scheme), parse_overrides(overrides)
     if dtype is not None:
         check_dtype("dtype", dtype, FLOATS)
-    folder = find_model(name_or_folder)
+    calibrating = calibration is not None
+    if calibrating and not (scheme or overrides):
+        raise ValueError("calibration: expected together with a scheme to quantize to")
+
+    def plan(model: Decoder) -> dict[str, Scheme]:
+        return make_plan(model, scheme, (), overrides).schemes if scheme or overrides else {}
+
+    reading = None if calibrating else progress
+    with open_decoder(name_or_folder, plan, activations, dtype, reading, calibrating) as opened:
+        if calibration is None:
+            opened.fill(None)
+        else:
+            _fill_calibrated(opened, as_calibration(calibration), progress)
+    return opened.model.requires_grad_(False).eval()
+
+
+class OpenDecoder(NamedTuple):
+    """A decoder on the meta device, and a checkpoint whose headers fit it.
+
+    Attributes:
+        schemes: those that its float layers should get.
+        fill: reads one part, by the prefix that `part_of` gives, or all of them for None.
+    """
+
+    model: Decoder
+    schemes: dict[str, Scheme]
+    fill: Callable[[str | None], None]
+
+
+@contextlib.contextmanager
+def open_decoder(
+    source: PathLike,
+    plan: Callable[[Decoder], dict[str, Scheme]] = lambda model: {},
+    activations: str | None = None,
+    dtype: torch.dtype | None = None,
+    progress: Progress | None = None,
+    keep_floats: bool = False,
+) -> Iterator[OpenDecoder]:
+    folder = find_model(source)
     json = read_config(folder)
     family, dtype = family_of(json.get("model_type")), dtype or _saved_dtype(json)
     config = family.read_config(json)
@@ -50,18 +108,38 @@ def load(
 
     with Checkpoint(folder, progress=progress) as files:
         model = _empty_decoder(config, files)
+        model._side_files, model.stop_tokens = side_files, stop_tokens
+        wanted = dict(schemes := plan(model))
         if config.tie_embeddings:  # a head that is stored all the same must equal the embedding
             model.lm_head = Linear(config.hidden_size, config.vocab_size, False, "meta")
             model.lm_head.weight = model.embed_tokens.weight
-        wanted = make_plan(model, scheme, ()).schemes if scheme else {}
-        Importer(model, files, family.disk_names, wanted, activations).run()
-    if config.tie_embeddings:
-        model.lm_head = None
-    for layer in model.modules():
-        if isinstance(layer, RMSNorm | nn.LayerNorm):
-            layer.to(dtype)  # the norms' dtype is the model's
-    model._side_files, model.stop_tokens = side_files, stop_tokens
-    return model.requires_grad_(False).eval()
+            wanted |= {"lm_head": wanted["embed_tokens"]} if "embed_tokens" in wanted else {}
+        importer = Importer(model, files, family.disk_names, wanted, activations, keep_floats)
+
+        def fill(prefix: str | None) -> None:
+            importer.run(lambda name: prefix in (None, part_of(name)))
+            if config.tie_embeddings and not prefix:
+                model.lm_head = None
+            for layer in model.modules():
+                if isinstance(layer, RMSNorm | nn.LayerNorm) and not layer.weight.is_meta:
+                    layer.to(dtype)  # the norms' dtype is the model's
+
+        schemes = {name: with_activations(s, activations) for name, s in schemes.items()}
+        yield OpenDecoder(model, schemes, fill)
+
+
+def _fill_calibrated(opened: OpenDecoder, options: Calibration, progress: Progress | None) -> None:
+    model, schemes, fill = opened
+    check_roundable(schemes)
+    for prefix, fit in fit_decoder(model, schemes, options, progress, fill):
+        own = (name for name in schemes if part_of(name) == prefix)
+        floats = {name: schemes[name] for name in own if convertible(model.get_submodule(name))}
+        carry_out_fit(model, Plan(floats, {}), fit)
+        fit.ready.clear()  # its keys are the float weights
+    fit.report._check_some_calibrated()
+    if fit.report.starved:
+        warnings.warn(fit.report._shortfall(), stacklevel=3)
+    model.calibration = fit.report
 
 
 def _empty_decoder(config: DecoderConfig, files: Checkpoint) -> Decoder:

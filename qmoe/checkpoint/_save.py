@@ -11,7 +11,7 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from qmoe.checkpoint._checkpoint import FORMAT_VERSION
-from qmoe.checkpoint._contents import Contents, contents_of
+from qmoe.checkpoint._contents import Contents, contents_of, expert_names
 from qmoe.checkpoint._source import (
     CONFIG,
     GENERATION_CONFIG,
@@ -24,7 +24,7 @@ from qmoe.checkpoint._staging import staged_folder, write_tensors
 from qmoe.checkpoint._tensors import INDEX, SINGLE, TensorFiles, name_some
 from qmoe.checkpoint._writer import Writer
 from qmoe.formats._weight import QuantWeight
-from qmoe.layers import TopKRouter
+from qmoe.layers import GroupedExperts, TopKRouter
 from qmoe.models import Decoder
 from qmoe.models._families import family_of
 from qmoe.models._family import Json
@@ -121,6 +121,9 @@ def _configs(model: Decoder, writer: Writer | None) -> dict[str, bytes]:
     if writer:
         linears = (n for n, m in model.named_modules() if isinstance(m, nn.Linear | TopKRouter))
         floats = [family.disk_names(name)[0] for name in linears]
+        for name, layer in model.named_modules():
+            if isinstance(layer, GroupedExperts):
+                floats += expert_names(family, name, layer, family.projections)
         # A tied head has no tensors of its own.
         config["quantization_config"] = writer.config([*floats, "lm_head"])
 

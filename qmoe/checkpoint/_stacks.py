@@ -16,7 +16,7 @@ from qmoe.formats._scheme import Scheme
 from qmoe.formats._weight import QuantWeight, restacked, tensors_of
 from qmoe.functional._weights import Weight
 from qmoe.layers._experts import Experts
-from qmoe.quantization._convert import rounded
+from qmoe.quantization._matrices import rounded
 
 Names = Callable[[str], list[str]]  # a name in the model -> those it may have in the checkpoint
 

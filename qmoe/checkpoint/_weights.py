@@ -20,7 +20,8 @@ from qmoe.layers._base import ExactModule, QuantModule, uncompiled
 from qmoe.layers._lora import LoRA
 from qmoe.layers._stepwise_experts import QuantStepwiseExperts
 from qmoe.models._family import Json
-from qmoe.quantization._convert import blank, converted, swap_modules
+from qmoe.quantization._convert import converted, swap_modules
+from qmoe.quantization._matrices import blank
 from qmoe.quantization._plan import convertible
 
 FORMAT_VERSION = 1

@@ -9,6 +9,7 @@ from qmoe.checkpoint._save import check_target
 from qmoe.checkpoint._summary import Part, summarize
 from qmoe.cli._console import load, progress_bar, suggest_activations
 from qmoe.quantization._report import format_bytes
+from qmoe.text._table import format_table
 
 
 def quantize(args: Namespace) -> None:
@@ -49,8 +50,5 @@ def _describe(name: str, folder: Path) -> dict[str, Part]:
     print(
         f"{name}: {config.get('model_type')}, {config.get('num_hidden_layers')} layers, {layout}\n"
     )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = zip(row, "<<>>>", widths, strict=True)
-        print("  ".join(f"{cell:{side}{width}}" for cell, side, width in cells))
+    print(format_table(rows, "<<>>>"))
     return parts

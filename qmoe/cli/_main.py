@@ -5,12 +5,13 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NoReturn
 
 import torch
 
 import qmoe
-from qmoe.cli import _bench, _files, _text
+from qmoe.cli import _bench, _eval, _files, _text
 from qmoe.kernels._backend import BACKENDS
 
 
@@ -32,10 +33,43 @@ def _scheme(text: str) -> qmoe.Scheme:
         raise argparse.ArgumentTypeError(str(error)) from error
 
 
+def _override(text: str) -> tuple[str, qmoe.Scheme | None]:
+    pattern, _, scheme = (part.strip() for part in text.rpartition("="))
+    if not pattern:
+        raise argparse.ArgumentTypeError(f"expected PATTERN=SCHEME, got {text!r}")
+    return pattern, None if scheme == "float" else _scheme(scheme)
+
+
+def _file(text: str) -> Path:
+    if not (path := Path(text).expanduser()).exists() or path.is_dir():
+        raise argparse.ArgumentTypeError(f"{text}: no such file")
+    return path
+
+
+def _add_evaluation(sub: argparse.ArgumentParser) -> None:
+    add = sub.add_argument
+    add("--text", required=True, type=_file, metavar="FILE", help="plain text or JSON Lines")
+    add("--reference", metavar="MODEL", help="to compare with (default with --scheme: MODEL)")
+    add("--window", type=_positive, default=512, metavar="N", help="in tokens (default: 512)")
+    add("--max-windows", type=_positive, metavar="N", help="default: the whole text")
+    add("--layers", action="store_true", help="show each layer's error and changes of routing")
+    add("--plot", metavar="IMAGE", help="draw those too, into a .png, .svg or .pdf")
+    add("--json", action="store_true", help="print the figures as JSON")
+
+
+def _add_calibration(sub: argparse.ArgumentParser) -> None:
+    add, tokens = sub.add_argument, qmoe.Calibration.tokens
+    add("--calibrate", type=_file, metavar="FILE", help="fit the rounding to this text")
+    add("--calibration-tokens", type=_positive, metavar="N", help=f"at most (default: {tokens})")
+    add("--no-smoothing", action="store_true", help="calibrate without rescaling any channel")
+    add("--field", metavar="NAME", help="of JSON Lines (default: text, content or messages)")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="qmoe", description="Run and quantize Mixture-of-Experts models.")
     parser.add_argument("--version", action="version", version=f"qmoe {qmoe.__version__}")
     parser.set_defaults(threads=None, backend=None, activations=None)
+    parser.set_defaults(calibrate=None, calibration_tokens=None, no_smoothing=False)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
@@ -50,12 +84,14 @@ def _parser() -> argparse.ArgumentParser:
     chat = command("chat", _text.chat)
     quantize = command("quantize", _files.quantize)
     command("inspect", _files.inspect)
+    evaluate = command("eval", _eval.evaluate)
     bench = command("bench", _bench.bench)
 
     generate.add_argument("--prompt", required=True, metavar="TEXT", help="or - for standard input")
     generate.add_argument("--raw", action="store_true", help="continue the text: no chat template")
     quantize.add_argument("folder", metavar="FOLDER", help="where to write the quantized model")
-    for sub in (generate, chat, quantize, bench):
+    _add_evaluation(evaluate)
+    for sub in (generate, chat, quantize, evaluate, bench):
         default = "w8a8" if sub is quantize else None
         sub.add_argument(
             "--scheme",
@@ -63,8 +99,17 @@ def _parser() -> argparse.ArgumentParser:
             default=default,
             help=f"such as w8a8 or w4a8 (default: {default or 'the model as it is stored'})",
         )
+        sub.add_argument(
+            "--override",
+            type=_override,
+            action="append",
+            metavar="PATTERN=SCHEME",
+            help="another scheme, or float, for some modules, as in '*.self_attn=w8a16'",
+        )
         sub.add_argument("--threads", type=_positive, metavar="N", help="default: torch's")
-    for sub in (generate, chat, bench):
+    for sub in (quantize, evaluate):
+        _add_calibration(sub)
+    for sub in (generate, chat, evaluate, bench):
         sub.add_argument("--backend", choices=BACKENDS, help="default: the fastest")
         sub.add_argument(
             "--activations",

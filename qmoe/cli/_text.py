@@ -12,9 +12,9 @@ import torch
 import qmoe
 from qmoe.checkpoint._checkpoint import find_model, read_config
 from qmoe.cli._console import load, note, progress_bar
-from qmoe.cli._tokenizer import Messages, Tokenizer
 from qmoe.models._families import family_of
 from qmoe.models._sampling import Sampler
+from qmoe.text._tokenizer import Messages, Tokenizer
 
 
 def generate(args: Namespace) -> None:

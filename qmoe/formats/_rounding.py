@@ -1,5 +1,8 @@
 """Data-free rounding of float weights to codes."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 from einops import rearrange
 from torch import Tensor
@@ -9,7 +12,9 @@ from qmoe.formats._minifloats import (
     FP4_MAX,
     FP8_MAX,
     HIFLOAT8_FINEST,
+    decode_e2m1,
     decode_e8m0,
+    decode_hifloat8,
     encode_e2m1,
     encode_hifloat8,
 )
@@ -46,72 +51,116 @@ def _round_rows(rows: Tensor, scheme: Scheme) -> QuantWeight:
     k = rows.shape[1]
     size = min(scheme.group_size or k, k)
     groups = rearrange(pad(rows, (0, -k % size)), "n (g size) -> n g size", size=size)
+    grid = fit_grid(groups, scheme)
+    q = grid.encode(groups).flatten(1)[:, :k]
+    offset = None if grid.offset is None else grid.offset[..., 0]
+    return QuantWeight(packed(q, scheme), grid.scale[..., 0], offset, scheme, k)
+
+
+def packed(codes: Tensor, scheme: Scheme) -> Tensor:
+    """What `Grid.encode` gave, as a weight holds it."""
+    if scheme.weights in ("mxfp4", "nvfp4"):
+        return pack_int4(codes.to(torch.int8) - 8)  # which adds the 8 again
+    if scheme.weights in ("int8", "int4"):
+        codes = codes.to(torch.int8)
+    return pack_int4(codes) if scheme.bits == 4 else codes
+
+
+class Grid(NamedTuple):
+    """The values that some groups of weights can take. The tensors broadcast against them.
+
+    Attributes:
+        scale: as it is stored, so that its own rounding costs nothing. `step` is its value.
+    """
+
+    scheme: Scheme
+    scale: Tensor
+    step: Tensor
+    offset: Tensor | None = None
+
+    def encode(self, values: Tensor) -> Tensor:
+        """The nearest codes, saturating. Integers are still floats."""
+        kind, units = self.scheme.weights, values / self.step
+        if kind in ("mxfp4", "nvfp4"):
+            return encode_e2m1(units)
+        if kind == "hif8":
+            return encode_hifloat8(units, saturate=True)
+        if kind == "fp8":
+            return units.clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
+        q, half = units.round_(), 2 ** (self.scheme.bits - 1)
+        return (q if self.offset is None else q.sub_(self.offset)).clamp_(-half, half - 1)
+
+    def decode(self, codes: Tensor) -> Tensor:
+        kind = self.scheme.weights
+        if kind in ("mxfp4", "nvfp4", "hif8"):
+            codes = decode_hifloat8(codes) if kind == "hif8" else decode_e2m1(codes)
+        return (codes.float() if self.offset is None else codes + self.offset) * self.step
+
+
+def fit_grid(groups: Tensor, scheme: Scheme, reach: float = 1.0) -> Grid:
+    """For groups along the last dimension. The grid spans `reach` times their range."""
+    low, high = value_range(groups)
+    low, high, kind = low * reach, high * reach, scheme.weights
+    peak, offset = torch.maximum(high, -low), None
+    if kind == "mxfp4":
+        # The peak lands in [4, 8), as the MX specification has it; what passes 6 saturates.
+        scale = (peak.frexp().exponent + 124).masked_fill(peak == 0, 127).clamp(min=0).byte()
+        return Grid(scheme, scale, decode_e8m0(scale))
+    if kind == "nvfp4":
+        scale = (peak / FP4_MAX).clamp(max=FP8_MAX)
+    elif kind == "hif8":
+        scale = peak / HIFLOAT8_FINEST
+    elif kind == "fp8":
+        scale = (peak.amax(0).expand_as(peak) if scheme.group_size else peak) / FP8_MAX
+    elif scheme.offsets:
+        scale = (high - low) / (2**scheme.bits - 1)
+    elif kind == "int4":
+        return search_int4_grid(groups, scheme, _INT4_PEAK_CODES)
+    else:
+        scale = peak / 127
+    scale = _storable(scale, scheme.scale_dtype)
+    if scheme.offsets:
+        half = 2 ** (scheme.bits - 1)
+        offset = (low / scale + half).round().clamp(1 - half, half)
+    return Grid(scheme, scale, scale, offset)
+
+
+def value_range(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Of each group, zero included."""
     low = groups.amin(-1, keepdim=True).clamp(max=0)
     high = groups.amax(-1, keepdim=True).clamp(min=0)
     if not (low.isfinite().all() and high.isfinite().all()):
         raise ValueError("weight: holds NaN or infinity, so it cannot be quantized")
-
-    offset = None
-    if scheme.weights in ("int8", "int4"):
-        q, scale, offset = _round_to_integers(groups, low, high, scheme)
-    else:
-        q, scale = _round_to_floats(groups, torch.maximum(high, -low), scheme)
-    q = q.flatten(1)[:, :k]
-    return QuantWeight(pack_int4(q) if scheme.bits == 4 else q, scale[..., 0], offset, scheme, k)
+    return low, high
 
 
-def _round_to_floats(groups: Tensor, peak: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
-    if scheme.weights == "mxfp4":
-        # The peak lands in [4, 8), as the MX specification has it; what passes 6 saturates.
-        scale = (peak.frexp().exponent + 124).masked_fill(peak == 0, 127).clamp(min=0).byte()
-        return encode_e2m1(groups / decode_e8m0(scale)) - 8, scale  # pack_int4 adds the 8 again
-    if scheme.weights == "nvfp4":
-        scale = _storable((peak / FP4_MAX).clamp(max=FP8_MAX), scheme.scale_dtype)
-        return encode_e2m1(groups / scale) - 8, scale
-    if scheme.weights == "hif8":
-        scale = _storable(peak / HIFLOAT8_FINEST, scheme.scale_dtype)
-        return encode_hifloat8(groups / scale, saturate=True), scale
-    if scheme.group_size:
-        peak = peak.amax(0).expand_as(peak)
-    scale = _storable(peak / FP8_MAX, scheme.scale_dtype)
-    return (groups / scale).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn), scale
-
-
-def _round_to_integers(
-    groups: Tensor, low: Tensor, high: Tensor, scheme: Scheme
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    lowest, highest = -(2 ** (scheme.bits - 1)), 2 ** (scheme.bits - 1) - 1
-    if scheme.offsets:
-        scale = (high - low) / (highest - lowest)
-    elif scheme.bits == 4:
-        scale = _search_int4_scale(groups, peak=torch.where(high >= -low, high, low))
-    else:
-        scale = torch.maximum(high, -low) / highest
-    scale = _storable(scale, scheme.scale_dtype)
-
-    # Codes are rounded against the scale as it is stored, so its own rounding costs nothing.
-    q, offset = (groups / scale).round_(), None
-    if scheme.offsets:
-        offset = (low / scale - lowest).round().clamp(-highest, -lowest)
-        q, offset = q - offset, offset.squeeze(-1)
-    return q.clamp_(lowest, highest).to(torch.int8), scale, offset
-
-
-def _search_int4_scale(groups: Tensor, peak: Tensor) -> Tensor:
-    """Map each group's signed peak to about -8, refit by least squares, and keep the best try.
+def search_int4_grid(
+    groups: Tensor, scheme: Scheme, peak_codes: Sequence[float], importance: Tensor | None = None
+) -> Grid:
+    """Map each group's signed peak to these codes, refit by least squares, and keep the best try.
 
     The sign lets the peak use -8, the code that has no positive twin, so scales may be negative.
+
+    Args:
+        importance: ``[..., size, 1]``, the weight of each column in the squared error.
     """
+
+    def total(terms: Tensor) -> Tensor:
+        return terms.sum(-1, keepdim=True) if importance is None else (importance.mT @ terms.mT).mT
+
+    low, high = value_range(groups)
+    peak = torch.where(high >= -low, high, low)
     unit = groups / peak.masked_fill(peak == 0, 1)
     best_scale, best_fit = torch.zeros_like(peak), torch.zeros_like(peak)
-    for code in _INT4_PEAK_CODES:
+    for code in peak_codes:
         q = (unit * code).round_().clamp_(-8, 7)
-        overlap = (q * unit).sum(-1, keepdim=True)
-        scale = overlap / q.square_().sum(-1, keepdim=True).clamp(min=1)
+        overlap = total(q * unit)
+        scale = overlap / total(q.square_()).clamp(min=1e-30)
         fit = scale * overlap  # the squared error is |unit|^2 - fit
         best_scale = torch.where(fit > best_fit, scale, best_scale)
         best_fit = torch.maximum(fit, best_fit)
-    return best_scale * peak
+    scale = _storable(best_scale * peak, scheme.scale_dtype)
+    return Grid(scheme, scale, scale)
 
 
 def _storable(scale: Tensor, dtype: torch.dtype) -> Tensor:

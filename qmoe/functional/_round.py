@@ -23,10 +23,7 @@ def quantize_weight(weight: Tensor, scheme: str | Scheme) -> QuantWeight:
         raise ValueError(
             f"weight: expected floats of shape [..., N, K], got {weight.dtype} {list(weight.shape)}"
         )
-    if scheme.static or scheme.ordered:
-        raise ValueError(
-            f"scheme: {scheme} needs calibration data, so only a checkpoint can bring it"
-        )
+    check_data_free(scheme)
     result = QuantWeight.zeros(weight.shape, scheme, weight.device)
     plain = type(weight.data) is Tensor and weight.is_cpu and not weight.is_neg()
     symmetric = scheme.weights in ("int8", "int4") and not scheme.offsets
@@ -37,6 +34,13 @@ def quantize_weight(weight: Tensor, scheme: str | Scheme) -> QuantWeight:
     if not weight.is_meta:
         round_into(result, weight)
     return result
+
+
+def check_data_free(scheme: Scheme) -> None:
+    if scheme.static or scheme.ordered:
+        raise ValueError(
+            f"scheme: qmoe runs {scheme} but does not make it, so only a checkpoint can bring it"
+        )
 
 
 def quantize_gate_up(weight: Tensor, scheme: str | Scheme) -> QuantWeight:

@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 
-from qmoe.formats._scheme import Scheme
 from qmoe.formats._weight import QuantWeight
 from qmoe.hf._config import ALREADY_QUANTIZED, METHOD, QmoeConfig
-from qmoe.quantization._convert import carry_out, laid_out, matrices, rounded
+from qmoe.quantization._convert import carry_out
 from qmoe.quantization._hf_models import refuse_to_save
+from qmoe.quantization._matrices import laid_out, matrices, rounded
 from qmoe.quantization._plan import Plan, make_plan
 from qmoe.quantization._report import QuantizeReport
 
@@ -83,7 +83,7 @@ class QmoeQuantizer(HfQuantizer):  # type: ignore[misc]
         for file in (checkpoint_files or [])[:1]:
             _check_is_float(Path(file).parent)
         config = self.quantization_config
-        plan = make_plan(model, Scheme.parse(config.scheme), config.skip)
+        plan = make_plan(model, config.scheme, config.skip, dict(config.overrides))
         self._rounding = RoundOnArrival(model, plan)
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:

@@ -1,6 +1,7 @@
 """What the quantized layers share: parameters that no cast may damage."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -113,3 +114,16 @@ class QuantModule(ExactModule):
 def uncompiled(module: nn.Module) -> nn.Module:
     """See through torch.compile's wrapper, which would put its own name before all others."""
     return getattr(module, "_orig_mod", module)
+
+
+@contextlib.contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Without dropout or gradients. Each part gets its own mode back."""
+    modes = {part: part.training for part in module.modules()}
+    try:
+        module.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode

@@ -1,5 +1,7 @@
 """An MoE transformer decoder, assembled from `qmoe.layers`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +17,11 @@ from qmoe.models._replay import with_replay
 AnyCache = KVCache | PagedKVCache
 
 _PLAIN = nn.Embedding, QuantEmbedding, RMSNorm, Linear, layers.LinearWeightQuant
+
+
+def part_of(name: str) -> str:
+    """The prefix of the layer that has this module or tensor, as in "layers.3.", or else ""."""
+    return ".".join([*name.split(".")[:2], ""]) if name.startswith("layers.") else ""
 
 
 def _is_plain(module: nn.Module) -> bool:
@@ -99,6 +106,7 @@ class Decoder(nn.Module):
     Attributes:
         stop_tokens: where `qmoe.generate` ends a sequence, unless it is told otherwise.
         lm_head: None if the embedding serves as the head.
+        calibration: the `CalibrationReport`, if this very object was calibrated, or else None.
     """
 
     embed_tokens: nn.Embedding | QuantEmbedding
@@ -112,6 +120,7 @@ class Decoder(nn.Module):
             )
         self.config = config
         self.stop_tokens: tuple[int, ...] = ()
+        self.calibration: Any = None
         self._side_files: dict[str, bytes] = {}  # config and tokenizer, for `qmoe.save` to pass on
 
         hidden, vocab = config.hidden_size, config.vocab_size

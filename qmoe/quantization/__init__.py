@@ -1,7 +1,15 @@
 """Converting whole models."""
 
 from qmoe.quantization._adapt import add_lora, remove_lora
+from qmoe.quantization._calibration.data import Calibration
 from qmoe.quantization._convert import quantize
-from qmoe.quantization._report import QuantizeReport
+from qmoe.quantization._report import CalibrationReport, QuantizeReport
 
-__all__ = ["QuantizeReport", "add_lora", "quantize", "remove_lora"]
+__all__ = [
+    "Calibration",
+    "CalibrationReport",
+    "QuantizeReport",
+    "add_lora",
+    "quantize",
+    "remove_lora",
+]

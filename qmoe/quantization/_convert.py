@@ -2,29 +2,37 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 
 from torch import Tensor, nn
 
 from qmoe.formats._scheme import Scheme
 from qmoe.formats._weight import QuantWeight
-from qmoe.functional._round import quantize_gate_up, quantize_weight
 from qmoe.layers import LinearWeightQuant, QuantEmbedding, QuantGroupedExperts, SwiGLUQuant
-from qmoe.layers._base import QuantModule, as_parameters
-from qmoe.layers._experts import PROJECTIONS, Experts
+from qmoe.layers._base import QuantModule, as_parameters, uncompiled
+from qmoe.layers._experts import Experts
 from qmoe.layers._lora import LoRA
-from qmoe.quantization._hf_experts import (
-    in_qmoe_layout,
-    is_hf_experts,
-    projections,
-    quantized_experts,
-)
+from qmoe.models import Decoder
+from qmoe.models._generation import Progress
+from qmoe.quantization._calibration.data import Calibration, as_calibration
+from qmoe.quantization._calibration.fit import Fit
+from qmoe.quantization._calibration.passes import fit_decoder, fit_module
+from qmoe.quantization._hf_experts import quantized_experts
 from qmoe.quantization._hf_models import hf_models_adjusted
-from qmoe.quantization._plan import Plan, make_plan
+from qmoe.quantization._matrices import laid_out, matrices, rounded
+from qmoe.quantization._plan import Overrides, Plan, check_roundable, make_plan
 from qmoe.quantization._report import QuantizeReport, parameter_bytes
+from qmoe.text._windows import Text
 
 
 def quantize(
-    module: nn.Module, scheme: str | Scheme, *, skip: str | Iterable[str] = ()
+    module: nn.Module,
+    scheme: str | Scheme | None,
+    *,
+    skip: str | Iterable[str] = (),
+    overrides: Overrides | None = None,
+    calibration: Calibration | Text | None = None,
+    progress: Progress | None = None,
 ) -> QuantizeReport:
     """Quantize the linear layers, embeddings and experts inside `module`, in place.
 
@@ -33,10 +41,47 @@ def quantize(
     norms stay in float, and tied weights stay tied. If anything fails, nothing is changed.
 
     Args:
+        scheme: may be None if there are `overrides`, and then the rest stays in float.
         skip: shell-style patterns, such as ``"*.o_proj"``, for modules to leave in float along
             with everything inside them.
+        overrides: such patterns, each with a scheme of its own or None. The last match wins.
+        calibration: data to fit the rounding to; see `Calibration`.
+        progress: called with the steps of calibration done so far, and their total.
     """
-    return carry_out(module, make_plan(module, Scheme.parse(scheme), skip))
+    plan = make_plan(module, scheme, skip, overrides)
+    if calibration is None:
+        return carry_out(module, plan)
+
+    check_roundable(plan.schemes)
+    if empty := [name for name, p in module.named_parameters() if p.is_meta]:
+        raise ValueError(f"{empty[0]}: on the meta device, so there is nothing to calibrate")
+    if uncompiled(module) is not module:
+        raise ValueError("module: is compiled; calibrate it first, and compile it afterwards")
+    options = as_calibration(calibration)
+    if not isinstance(module, Decoder):
+        fit = fit_module(module, plan.schemes, options, progress)
+    else:
+        *others, fit = (part for _, part in fit_decoder(module, plan.schemes, options, progress))
+        for other in others:
+            fit.ready |= other.ready
+            fit.values |= other.values
+    fit.report._check_some_calibrated()
+    report = carry_out_fit(module, plan, fit)
+    if isinstance(module, Decoder):
+        module.calibration = fit.report
+    return report
+
+
+def carry_out_fit(root: nn.Module, plan: Plan, fit: Fit) -> QuantizeReport:
+    before = {parameter: parameter.data for parameter in fit.values}
+    try:
+        for parameter, value in fit.values.items():
+            parameter.data = value
+        return replace(carry_out(root, plan, fit.ready), calibration=fit.report)
+    except BaseException:
+        for parameter, value in before.items():
+            parameter.data = value
+        raise
 
 
 def carry_out(
@@ -70,29 +115,6 @@ def quantized_layer(layer: nn.Module, *weights: QuantWeight) -> nn.Module:
     else:
         result = quantized_experts(layer, *weights)
     return result.train(layer.training)
-
-
-def matrices(layer: nn.Module) -> tuple[str, ...]:
-    """The names of the weights that a convertible layer would have quantized."""
-    if is_hf_experts(layer):
-        return projections(layer)
-    return PROJECTIONS if isinstance(layer, Experts) else ("weight",)
-
-
-def laid_out(layer: nn.Module, matrix: str, weight: Tensor) -> Tensor:
-    """A value for that matrix of `layer`, arranged as the quantized layer will hold it."""
-    return in_qmoe_layout(layer, matrix, weight) if is_hf_experts(layer) else weight
-
-
-def rounded(matrix: str, weight: Tensor, scheme: Scheme) -> QuantWeight:
-    """Quantize the weight that has this name in its layer."""
-    return (quantize_gate_up if matrix == PROJECTIONS[0] else quantize_weight)(weight, scheme)
-
-
-def blank(matrix: str, weight: Tensor, scheme: Scheme) -> QuantWeight:
-    """As `rounded`, for a weight whose values will come from elsewhere."""
-    parts = 2 if matrix == PROJECTIONS[0] else 1
-    return QuantWeight.zeros(weight.shape, scheme, weight.device, parts=parts)
 
 
 def converted(

@@ -38,26 +38,29 @@ def projections(layer: Any) -> tuple[str, str]:
 def in_qmoe_layout(layer: Any, name: str, weight: Tensor) -> Tensor:
     """The matrix `name` as ``[E, N, K]``, with the gate's rows first if the fused pass runs it."""
     weight = weight.detach().mT if layer.is_transposed else weight.detach()
-    if name == "gate_up_proj" and not layer.is_concatenated and _fused_form(layer):
+    if name == "gate_up_proj" and not layer.is_concatenated and fused_form(layer):
         return gate_first(weight)
     return weight.contiguous()
 
 
+def biases_in_qmoe_layout(layer: Any) -> tuple[Tensor | None, Tensor | None]:
+    if not layer.has_bias:
+        return None, None
+    first, down = (getattr(layer, f"{name}_bias") for name in projections(layer))
+    return gate_first(first) if not layer.is_concatenated and fused_form(layer) else first, down
+
+
 def quantized_experts(layer: Any, first: QuantWeight, down: QuantWeight) -> nn.Module:
     """The counterpart of `layer`, around weights that were rounded from `in_qmoe_layout`."""
-    names = projections(layer)
-    first_bias, down_bias = (getattr(layer, f"{n}_bias") if layer.has_bias else None for n in names)
-    if clamp := _fused_form(layer):
-        if first_bias is not None and not layer.is_concatenated:
-            first_bias = gate_first(first_bias)
-        biases = first_bias, down_bias
+    names, biases = projections(layer), biases_in_qmoe_layout(layer)
+    if clamp := fused_form(layer):
         return QuantGroupedExperts._around(
             first, down, biases, None if clamp == NO_CLAMP else clamp
         )
 
     steps = copy.copy(layer)  # the gate and the norm, without the float matrices
     steps._parameters, steps._modules = {}, dict(layer._modules)
-    parts = map(QuantGroupedLinear._around, (first, down), (first_bias, down_bias))
+    parts = map(QuantGroupedLinear._around, (first, down), biases)
     return QuantStepwiseExperts(steps, **dict(zip(names, parts, strict=True)))
 
 
@@ -66,7 +69,7 @@ def _tensor_names(layer: Any) -> list[str]:
     return [name + suffix for name in projections(layer) for suffix in suffixes]
 
 
-def _fused_form(layer: Any) -> SwiGLUClamp | None:
+def fused_form(layer: Any) -> SwiGLUClamp | None:
     """As `swiglu_form`. A gate with tensors of its own could change once it was evaluated."""
     has_state = len([*layer.parameters(), *layer.buffers()]) > len(_tensor_names(layer))
     if has_state or not layer.has_gate or getattr(layer, "has_post_expert_norm", False):

@@ -1,7 +1,7 @@
 """Deciding which layers of a model are converted, and to what scheme."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import nn
 
 from qmoe.formats._scheme import Scheme
+from qmoe.functional._round import check_data_free
 from qmoe.layers import GroupedExperts, Linear, MoEBlock, QuantIndexerAttention, TopKRouter
 from qmoe.layers._experts import Experts
 from qmoe.layers._stepwise_experts import QuantStepwiseExperts
@@ -19,6 +20,9 @@ from qmoe.quantization._reads import direct_reads
 CONVERTIBLE = (nn.Linear, Linear, nn.Embedding, GroupedExperts)
 ROUTER, HEAD_WEIGHTS = "a router", "it weighs the indexer's heads"
 _LISTS = (nn.ModuleList, nn.ModuleDict)
+_REQUESTED = "skipped on request"
+
+Overrides = Mapping[str, str | Scheme | None]  # a pattern of names -> a scheme, or None for float
 
 
 class Plan(NamedTuple):
@@ -51,7 +55,22 @@ def reasons_to_leave(root: nn.Module, skip: str | Iterable[str] = ()) -> dict[st
     return {"": "only the modules inside the model are replaced"} | reasons
 
 
-def make_plan(root: nn.Module, scheme: Scheme, skip: str | Iterable[str]) -> Plan:
+def parse_overrides(overrides: Overrides | None) -> dict[str, Scheme | None]:
+    if overrides is None:
+        return {}
+    if not isinstance(overrides, Mapping) or not all(isinstance(key, str) for key in overrides):
+        raise TypeError(
+            f"overrides: expected a dict such as {{'*.self_attn': 'w8a8'}}, got {overrides!r}"
+        )
+    return {p: None if s is None or s == "float" else Scheme.parse(s) for p, s in overrides.items()}
+
+
+def make_plan(
+    root: nn.Module,
+    scheme: str | Scheme | None,
+    skip: str | Iterable[str] = (),
+    overrides: Overrides | None = None,
+) -> Plan:
     """Needs no values, so `root` may be on the meta device. Raises if nothing can be converted."""
     modules, reasons = (
         dict(root.named_modules(remove_duplicate=False)),
@@ -59,17 +78,50 @@ def make_plan(root: nn.Module, scheme: Scheme, skip: str | Iterable[str]) -> Pla
     )
     experts = [layer for name, layer in modules.items() if _holds_experts(name, layer)]
     listed = {layer for each in experts if isinstance(each, _LISTS) for layer in each.modules()}
-    schemes = {
-        name: scheme_for(layer, scheme) if experts and layer not in listed else scheme
-        for name, layer in modules.items()
-        if convertible(layer) and name not in reasons
-    }
+    layers = {name: m for name, m in modules.items() if convertible(m) and name not in reasons}
+    given = _overridden(modules, layers, parse_overrides(overrides))
+    if scheme is None and not given:
+        raise TypeError("scheme: expected a name such as 'w4a8' or a Scheme, got None")
+    default = None if scheme is None else Scheme.parse(scheme)
+    schemes = {}
+    for name, layer in layers.items():
+        mixed = experts and layer not in listed
+        if found := given.get(layer, scheme_for(layer, default) if default and mixed else default):
+            schemes[name] = found
+        else:
+            reasons[name] = _REQUESTED
+    if layers and not schemes:
+        raise ValueError("overrides: they leave every layer in float")
     if not schemes:
         raise ValueError(
             "module: found no float nn.Linear, nn.Embedding or experts to quantize inside "
             f"this {type(root).__name__}; a single layer is converted with from_float"
         )
     return Plan(schemes, reasons)
+
+
+def check_roundable(schemes: Mapping[str, Scheme]) -> None:
+    """Before work that takes long."""
+    for scheme in schemes.values():
+        check_data_free(scheme)
+
+
+def _overridden(
+    modules: dict[str, nn.Module], layers: dict[str, nn.Module], wanted: dict[str, Scheme | None]
+) -> dict[nn.Module, Scheme | None]:
+    """A pattern covers all that is inside the modules it names. The last to match wins."""
+    given: dict[nn.Module, Scheme | None] = {}
+    for pattern, scheme in wanted.items():
+        trees = [tree for name, tree in modules.items() if fnmatchcase(name, pattern)]
+        inside = {layer for tree in trees for layer in tree.modules()}
+        if not inside or (scheme and inside.isdisjoint(layers.values())):
+            kinds = dict.fromkeys(re.sub(r"(?<![^.])\d+(?![^.])", "*", name) for name in layers)
+            raise ValueError(
+                f"overrides: {pattern!r} matches no layer that can be quantized; "
+                f"there are {', '.join(kinds) or 'none'}"
+            )
+        given |= dict.fromkeys(inside, scheme)
+    return given
 
 
 def _holds_experts(name: str, layer: nn.Module) -> bool:
@@ -136,4 +188,4 @@ def _requested(
     for pattern in [skip] if isinstance(skip, str) else skip:
         if not (matches := [m for name, m in modules.items() if fnmatchcase(name, pattern)]):
             raise ValueError(f"skip: no module's name matches {pattern!r}")
-        yield from ((layer, "skipped on request") for layer in matches)
+        yield from ((layer, _REQUESTED) for layer in matches)

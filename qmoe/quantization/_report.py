@@ -1,11 +1,44 @@
 """What `quantize` did."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from torch import nn
+from torch import Tensor, nn
 
 from qmoe.formats._scheme import Scheme
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class CalibrationReport:
+    """Attributes:
+    tokens: of the text, if a `Decoder` read one.
+    calibrated: by name, the tokens that each linear layer and each expert was fitted to.
+    starved: those that got too few, and were rounded as they would be without data.
+    smooth_scales: by the name of a layer of experts, the ``[E, I]`` that `SwiGLUQuant` would take.
+        They are folded into the layer's weights.
+    """
+
+    tokens: int | None = None
+    calibrated: dict[str, int] = field(default_factory=dict, repr=False)
+    starved: dict[str, int] = field(default_factory=dict)
+    smooth_scales: dict[str, Tensor] = field(default_factory=dict, repr=False)
+
+    def _shortfall(self) -> str:
+        counts = [f"{name} ({count})" for name, count in self.starved.items()]
+        return (
+            f"{len(counts):,} of {len(counts) + len(self.calibrated):,} layers and experts got too "
+            f"few tokens to be calibrated: {_some(counts)}"
+        )
+
+    def _check_some_calibrated(self) -> None:
+        if not self.calibrated:
+            nothing = "found no float linear layer or experts to calibrate"
+            raise ValueError(f"calibration: {self._shortfall() if self.starved else nothing}")
+
+    def __str__(self) -> str:
+        text = "" if self.tokens is None else f" on {self.tokens:,} tokens"
+        done = f"Calibrated {len(self.calibrated):,} layers and experts{text}"
+        return f"{done}\n{self._shortfall()}" if self.starved else done
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,12 +47,14 @@ class QuantizeReport:
     converted: the scheme of each module that was replaced, by name.
     skipped: why each other module with a float matrix was left, by name.
     bytes_before, bytes_after: of all parameters, counting tied ones once.
+    calibration: None if there was none.
     """
 
     converted: dict[str, Scheme]
     skipped: dict[str, str]
     bytes_before: int
     bytes_after: int
+    calibration: CalibrationReport | None = None
 
     def __str__(self) -> str:
         schemes = Counter(map(str, self.converted.values()))
@@ -31,9 +66,12 @@ class QuantizeReport:
             names = [
                 name or "(the model itself)" for name, why in self.skipped.items() if why == reason
             ]
-            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-            lines.append(f"Left in float ({reason}): {', '.join(names[:3])}{more}")
-        return "\n".join(lines)
+            lines.append(f"Left in float ({reason}): {_some(names)}")
+        return "\n".join([*lines, str(self.calibration)] if self.calibration else lines)
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
 def parameter_bytes(module: nn.Module) -> int:

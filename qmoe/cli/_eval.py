@@ -1,0 +1,55 @@
+"""`qmoe eval`."""
+
+import dataclasses
+import json
+import math
+from argparse import Namespace
+
+import qmoe
+from qmoe.checkpoint._checkpoint import find_model
+from qmoe.checkpoint._load import open_decoder
+from qmoe.cli._console import load, progress_bar
+from qmoe.evaluation._evaluate import check_options, open_text
+from qmoe.evaluation._plot import new_figure
+from qmoe.text._windows import check_same_tokens
+
+
+def evaluate(args: Namespace) -> None:
+    """Measure perplexity, and the loss against a reference."""
+    changed = args.scheme or args.override or args.activations
+    name, per_layer = args.reference or (args.model if changed else None), args.layers or args.plot
+    if per_layer and not name:
+        raise ValueError(f"{'--plot' if args.plot else '--layers'}: needs --reference or --scheme")
+    # Loading may calibrate for minutes, so whatever can be refused is refused first.
+    check_options(args.window, args.max_windows)
+    if args.plot:
+        new_figure(args.plot)
+    folder, reference = find_model(args.model), find_model(name) if name else None
+    with open_decoder(folder) as ours, open_decoder(reference or folder) as theirs:
+        check_same_tokens(ours.model, theirs.model)
+    if args.calibrate and args.text.is_file():  # a pipe can be read only once
+        open_text(ours.model, args.text, args.window, args.max_windows, args.field).close()
+
+    model = load(args, folder)
+    with progress_bar("Scoring", in_logs=True) as progress:
+        result = qmoe.evaluate(
+            model,
+            args.text,
+            reference,
+            window=args.window,
+            max_windows=args.max_windows,
+            field=args.field,
+            per_layer=bool(per_layer),
+            progress=progress,
+        )
+    print(_as_json(result) if args.json else result)
+    if args.plot:
+        result.plot(args.plot)
+
+
+def _as_json(result: qmoe.Evaluation) -> str:
+    """JSON has no infinity, so that is null."""
+    fields = dataclasses.asdict(result) | {"layers": [layer._asdict() for layer in result.layers]}
+    return json.dumps(
+        {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields.items()}
+    )

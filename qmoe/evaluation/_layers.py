@@ -1,0 +1,92 @@
+"""Comparing two decoders layer by layer."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qmoe.evaluation._results import LayerError
+from qmoe.functional._residual import add_scaled
+from qmoe.layers import MoEBlock
+from qmoe.models import Decoder
+
+_SIZES = "num_layers", "hidden_size", "num_experts", "top_k", "dense_layers"
+
+
+class Trace(NamedTuple):
+    """A layer's input, its two blocks' results, the stream after each, and the experts picked."""
+
+    x: Tensor
+    attention: Tensor
+    middle: Tensor
+    feed_forward: Tensor
+    out: Tensor
+    experts: Tensor | None
+
+
+def trace(layer: Any, x: Tensor) -> Trace:
+    attention = layer.self_attn(layer.input_layernorm(x), None)
+    middle = add_scaled(x, attention, layer.residual_scale)
+    normed = layer.post_attention_layernorm(middle)
+    experts = layer.mlp.router(normed)[0].sort().values if isinstance(layer.mlp, MoEBlock) else None
+    out = add_scaled(middle, feed_forward := layer.mlp(normed), layer.residual_scale)
+    return Trace(x, attention, middle, feed_forward, out, experts)
+
+
+class LayerComparison:
+    """Runs `model` in step with a reference, some windows at a time.
+
+    Blocks are compared together with their norms, since smoothing changes what lies between.
+    """
+
+    def __init__(self, model: Decoder, scored: slice) -> None:
+        self._model, self._scored = model, scored
+        self._sums = torch.zeros(len(model.layers), 4, dtype=torch.float64, device="cpu")
+        self._tokens = 0
+
+    def start(self, reference: Decoder, windows: Sequence[Tensor]) -> None:
+        for size in _SIZES:
+            ours, theirs = (getattr(m.config, size) for m in (self._model, reference))
+            if ours != theirs:
+                raise ValueError(
+                    f"reference: has {size} = {theirs} and the model {ours}, so their layers "
+                    "cannot be compared"
+                )
+        self._states = [
+            self._model._embed(ids.to(self._model.norm.weight.device)) for ids in windows
+        ]
+        self._tokens += sum(ids[:, self._scored].numel() for ids in windows)
+
+    def step(self, index: int, window: int, reference_layer: Any, x: Tensor) -> Tensor:
+        """Returns what `reference_layer` makes of `x`."""
+        layer: Any = self._model.layers[index]
+        exact, own = trace(reference_layer, x), trace(layer, self._states[window])
+        self._states[window] = own.out
+        attention = layer.self_attn(layer.input_layernorm(exact.x.to(own.x)), None)
+        feed_forward = layer.mlp(layer.post_attention_layernorm(exact.middle.to(own.x)))
+
+        def scored(tensor: Tensor) -> Tensor:
+            return tensor[0, self._scored].cpu().double()
+
+        def error(found: Tensor, expected: Tensor) -> Tensor:
+            """Token by token, or the few that are huge would be all that counts."""
+            size = scored(exact.out).norm(dim=1).clamp(min=1e-30)
+            return ((scored(found) - scored(expected)).norm(dim=1) / size).sum()
+
+        sums, share = self._sums[index], abs(layer.residual_scale)
+        sums[0] += share * error(attention, exact.attention)
+        sums[1] += share * error(feed_forward, exact.feed_forward)
+        sums[2] += error(own.out, exact.out)
+        if own.experts is None or exact.experts is None:
+            sums[3] = torch.nan
+        else:
+            sums[3] += (scored(own.experts) != scored(exact.experts)).any(1).sum()
+        return exact.out
+
+    def errors(self) -> tuple[LayerError, ...]:
+        return tuple(
+            LayerError(attention, feed_forward, total, None if math.isnan(routing) else routing)
+            for attention, feed_forward, total, routing in (self._sums / self._tokens).tolist()
+        )

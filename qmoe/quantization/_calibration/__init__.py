@@ -1,0 +1,1 @@
+"""Rounding weights to suit the inputs that they will meet."""

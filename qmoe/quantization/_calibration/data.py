@@ -1,0 +1,93 @@
+"""What a model is calibrated on."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qmoe.functional._checks import check_flag, check_positive
+from qmoe.models import Decoder
+from qmoe.text._windows import Text, Windows
+
+FEWEST_TOKENS = 32  # with fewer, a matrix is rounded as if there were no data
+
+_LOOK_AHEAD = 64  # windows are spread over this many times the text that is needed
+# Calibrated on prose alone, experts gain little on code. Random tokens wake the directions that a
+# text leaves idle, and cost that text almost nothing.
+_TEXT_PER_RANDOM_WINDOW = 4
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Data for ``calibration=``, with options. The data alone stands for the defaults.
+
+    Attributes:
+        data: for a `Decoder`, a file of plain text or JSON Lines, a list of strings, or token ids.
+            For any other module, batches to call it with: tensors, tuples of arguments, or dicts of
+            keyword arguments.
+        tokens: how many a `Decoder` reads at most, in windows spread evenly over the text.
+        window: the tokens in each of those.
+        field: where JSON Lines have their text; by default "text", "content" or "messages".
+        smooth: move the size of outlying input channels into the weights, where that loses less.
+    """
+
+    data: Text
+    _: KW_ONLY
+    tokens: int = 16384
+    window: int = 512
+    field: str | None = None
+    smooth: bool = True
+
+    def __post_init__(self) -> None:
+        check_positive(tokens=self.tokens, window=self.window)
+        check_flag("smooth", self.smooth)
+
+
+def as_calibration(calibration: Calibration | Text) -> Calibration:
+    return calibration if isinstance(calibration, Calibration) else Calibration(calibration)
+
+
+def token_windows(model: Decoder, options: Calibration) -> tuple[list[Tensor], int]:
+    """Windows ``[1, S]`` of the text and then of random tokens, and how many tokens are text."""
+    length = min(options.window, options.tokens)
+    wanted, vocab = options.tokens // length, model.config.vocab_size
+    most = wanted * _LOOK_AHEAD
+    with Windows("calibration", options.data, model, length, options.field, most) as text:
+        count = min(wanted, len(text)) or 1
+        windows = [text.read(i * len(text) // count) for i in range(count)]
+        if (tokens := sum(window.numel() for window in windows)) < FEWEST_TOKENS:
+            raise ValueError(
+                f"{text.origin}: gives {tokens} tokens, and calibration needs at least "
+                f"{FEWEST_TOKENS}; thousands are better"
+            )
+    random = torch.Generator().manual_seed(0)
+    shape = count // _TEXT_PER_RANDOM_WINDOW, 1, length
+    return [*windows, *torch.randint(vocab, shape, generator=random, device="cpu")], tokens
+
+
+def batches(data: Any) -> list[Any]:
+    """For a module that is not a `Decoder`."""
+    found = [data] if isinstance(data, Tensor | Mapping | str | os.PathLike) else data
+    if not isinstance(found, Iterable):
+        raise TypeError(f"calibration: expected batches of inputs, got {type(data).__name__}")
+    if not (found := list(found)):
+        raise ValueError("calibration: expected at least one batch")
+    for batch in found:
+        if not isinstance(batch, Tensor | Mapping | tuple | list):
+            raise TypeError(
+                "calibration: expected batches to call the module with, each a tensor, a tuple or "
+                f"a dict, got {type(batch).__name__}; only qmoe's Decoder reads text itself"
+            )
+    return found
+
+
+def call(module: nn.Module, batch: Any) -> None:
+    if isinstance(batch, Mapping):
+        module(**batch)
+    elif not isinstance(batch, Tensor):
+        module(*batch)
+    else:
+        module(batch[None] if batch.ndim == 1 and not batch.is_floating_point() else batch)

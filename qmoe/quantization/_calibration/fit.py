@@ -1,0 +1,106 @@
+"""Turning what was recorded into quantized weights. The model itself is not changed."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qmoe.formats._compensation import compensate
+from qmoe.formats._scheme import Scheme
+from qmoe.formats._weight import QuantWeight
+from qmoe.quantization._calibration.data import FEWEST_TOKENS
+from qmoe.quantization._calibration.experts import fit_experts
+from qmoe.quantization._calibration.inputs import Inputs, Record, RoutedInputs, naming
+from qmoe.quantization._calibration.links import Link
+from qmoe.quantization._calibration.smoothing import smoothing_scales
+from qmoe.quantization._matrices import matrices, rounded
+from qmoe.quantization._report import CalibrationReport
+
+
+@dataclass
+class Fit:
+    """Attributes:
+    ready: quantized weights, by the parameter that each replaces.
+    values: what the float parameters that smoothing passes through must become.
+    """
+
+    report: CalibrationReport
+    ready: dict[Tensor, QuantWeight] = field(default_factory=dict)
+    values: dict[Tensor, Tensor] = field(default_factory=dict)
+
+
+@torch.no_grad()
+def fit_layers(
+    layers: Mapping[str, nn.Module],
+    schemes: Mapping[str, Scheme],
+    records: dict[nn.Module, Record],
+    links: list[Link] | None,
+    report: CalibrationReport,
+    done: Callable[[], None] = lambda: None,
+) -> Fit:
+    """`links` is None for no smoothing at all. `records` is emptied, and `report` is added to."""
+    fit, planned = Fit(report), {layer: schemes[name] for name, layer in layers.items()}
+    columns: dict[nn.Module, Tensor] = {}
+    rows: dict[nn.Module, Tensor] = {}
+    for link in links or ():
+        if (scales := _scales_for(link, planned, records)) is not None:
+            columns |= dict.fromkeys(link.readers, scales)
+            rows[link.source] = link.outputs(scales)
+
+    def smoothed(layer: Any) -> Tensor:
+        weight = _first_matrix(layer).float() * columns.get(layer, 1)
+        return (weight.movedim(0, -1) / rows.get(layer, 1)).movedim(-1, 0).contiguous()
+
+    part: Any
+    for part in [*columns, *rows]:
+        if part not in planned:
+            fit.values[_first_matrix(part)] = smoothed(part).to(_first_matrix(part).dtype)
+        if part in rows and getattr(part, "bias", None) is not None:
+            fit.values[part.bias] = (part.bias / rows[part]).to(part.bias.dtype)
+
+    for name, layer in layers.items():
+        with naming(name):
+            record = records.pop(layer, None)
+            if isinstance(record, RoutedInputs):
+                found = fit_experts(
+                    layer, planned[layer], record, columns.get(layer), links is not None
+                )
+                fit.ready |= zip(
+                    (getattr(layer, m) for m in matrices(layer)), found.weights, strict=True
+                )
+                counts = {f"{name}.{e}": n for e, n in enumerate(found.tokens)}
+                if found.smooth_scales is not None:
+                    report.smooth_scales[name] = found.smooth_scales
+            elif record is not None:
+                weight, counts = smoothed(layer)[None], {name: record.tokens}
+                result = rounded("weight", weight, planned[layer])
+                if record.tokens >= FEWEST_TOKENS:
+                    compensate(result, weight, record.hessian(columns.get(layer))[None])
+                fit.ready[_first_matrix(layer)] = result.select(0)
+            else:  # a second name of one layer
+                counts = {}
+        for label, count in counts.items():
+            (report.calibrated if count >= FEWEST_TOKENS else report.starved)[label] = count
+        done()
+    return fit
+
+
+def _first_matrix(layer: nn.Module) -> Tensor:
+    return getattr(layer, matrices(layer)[0])
+
+
+def _scales_for(
+    link: Link, planned: Mapping[nn.Module, Scheme], records: Mapping[nn.Module, Record]
+) -> Tensor | None:
+    readers = [(_first_matrix(layer), planned[layer]) for layer in link.readers if layer in planned]
+    found = [records[layer] for layer in link.readers if layer in planned]
+    if not found:
+        return None
+    inputs = next((record for record in found if isinstance(record, Inputs)), found[0])
+    if isinstance(inputs, RoutedInputs):
+        inputs = inputs.of_all(readers[0][0].shape[-1], readers[0][0].device)
+    if inputs.tokens < FEWEST_TOKENS:
+        return None
+    return smoothing_scales(inputs, readers, exact=True, tie=link.tie)

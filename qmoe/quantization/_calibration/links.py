@@ -1,0 +1,82 @@
+"""Where smoothing scales can be folded away, so that they cost nothing when the model runs."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from qmoe import layers
+from qmoe.models import Decoder
+from qmoe.models._decoder import DecoderLayer
+
+_KNOWN = nn.Linear, layers.Linear, layers.RMSNorm, layers.TopKRouter, layers.GroupedExperts
+
+
+class Link(NamedTuple):
+    """Dividing the outputs of `source` and multiplying the inputs of all `readers` changes nothing.
+
+    Attributes:
+        tie: averages over the readers' channels that come from one output.
+        outputs: picks a reader's channel for each output.
+    """
+
+    source: nn.Module
+    readers: list[nn.Module]
+    tie: Callable[[Tensor], Tensor] = lambda channels: channels
+    outputs: Callable[[Tensor], Tensor] = lambda channels: channels
+
+
+def find_links(root: nn.Module) -> list[Link]:
+    """Only in qmoe's own modules, where it is known who reads what, and only if they are float."""
+    uses = Counter(p for _, p in root.named_parameters(remove_duplicate=False))
+
+    def is_free(part: nn.Module) -> bool:
+        untied = all(uses[p] == 1 for p in part.parameters())
+        return type(part) in _KNOWN and _is_untouched(part) and untied
+
+    links = (link for module in root.modules() for link in _links_in(module))
+    return [link for link in links if all(map(is_free, [link.source, *link.readers]))]
+
+
+def _is_untouched(module: nn.Module) -> bool:
+    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
+def _is(module: Any, *kinds: type) -> bool:
+    return type(module) in kinds and _is_untouched(module)
+
+
+def _links_in(m: Any) -> Iterator[Link]:
+    if _is(m, Decoder) and m.lm_head is not None:
+        yield Link(m.norm, [m.lm_head])
+    elif _is(m, DecoderLayer):
+        yield Link(m.input_layernorm, _readers(m.self_attn))
+        yield Link(m.post_attention_layernorm, _readers(m.mlp))
+    elif _is(m, layers.SwiGLUMLP):
+        yield Link(m.up_proj, [m.down_proj])
+    elif _is(m, layers.RotaryAttention) and m.clip_qkv is None:
+        heads = m.num_kv_heads, -1, m.head_dim
+        yield Link(
+            m.v_proj,
+            [m.o_proj],
+            lambda c: c.view(heads).mean(1, keepdim=True).expand_as(c.view(heads)).flatten(),
+            lambda c: c.view(heads)[:, 0].flatten(),
+        )
+    elif _is(m, layers.LatentAttention, layers.QuantIndexerAttention) and m.config.q_lora_rank:
+        indexer = [m.indexer.wq_b] if hasattr(m, "indexer") else []
+        yield Link(m.q_a_layernorm, [m.q_b_proj, *indexer])
+
+
+def _readers(m: Any) -> list[nn.Module]:
+    """The innermost modules that read the input of `m`."""
+    if _is(m, layers.RotaryAttention):
+        return [m.q_proj, m.k_proj, m.v_proj]
+    if _is(m, layers.LatentAttention, layers.QuantIndexerAttention):
+        indexer = [m.indexer.wk, m.indexer.weights_proj] if hasattr(m, "indexer") else []
+        return [m.q_a_proj if m.config.q_lora_rank else m.q_proj, m.kv_a_proj_with_mqa, *indexer]
+    if _is(m, layers.SwiGLUMLP):
+        return [m.gate_proj, m.up_proj]
+    if _is(m, layers.MoEBlock):
+        return [reader for part in m.children() for reader in _readers(part)]
+    return [m]

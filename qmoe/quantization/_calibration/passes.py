@@ -1,0 +1,108 @@
+"""Running data through a model to calibrate it.
+
+Every layer is fitted to the inputs that it meets in the float model, so each runs only once.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+
+from torch import nn
+
+from qmoe.formats._scheme import Scheme
+from qmoe.layers import LatentAttention
+from qmoe.layers._base import evaluating
+from qmoe.models import Decoder
+from qmoe.models._decoder import part_of
+from qmoe.models._generation import Progress
+from qmoe.quantization._calibration.data import (
+    Calibration,
+    batches,
+    call,
+    token_windows,
+)
+from qmoe.quantization._calibration.fit import Fit, fit_layers
+from qmoe.quantization._calibration.inputs import recording
+from qmoe.quantization._calibration.links import Link, find_links
+from qmoe.quantization._matrices import matrices
+from qmoe.quantization._plan import convertible
+from qmoe.quantization._report import CalibrationReport
+
+Schemes = Mapping[str, Scheme]
+
+
+def fit_module(
+    root: nn.Module, schemes: Schemes, options: Calibration, progress: Progress | None
+) -> Fit:
+    """Any module, as a whole."""
+    if any(getattr(options, o) != getattr(Calibration, o) for o in ("tokens", "window", "field")):
+        raise ValueError("calibration: tokens, window and field apply only to qmoe's Decoder")
+    data, layers = batches(options.data), _fittable(root, schemes)
+    step, links = _counter(progress, len(data) + len(layers)), _links(root, options)
+    with evaluating(root), recording(layers.items()) as records:
+        for batch in data:
+            call(root, batch)
+            step()
+    return fit_layers(layers, schemes, records, links, CalibrationReport(), step)
+
+
+def fit_decoder(
+    model: Decoder,
+    schemes: Schemes,
+    options: Calibration,
+    progress: Progress | None,
+    fill: Callable[[str], None] = lambda prefix: None,
+) -> Iterator[tuple[str, Fit]]:
+    """One part after another, by the prefix of its names: each layer, and last "" for the rest.
+
+    Args:
+        fill: called with that prefix before a part's values are needed.
+    """
+    (windows, tokens), count = token_windows(model, options), len(model.layers)
+    report, step = CalibrationReport(tokens=tokens), _counter(progress, 2 * count + 2)
+    fill("")
+    with evaluating(model):
+        states = [model._embed(ids.to(model.norm.weight.device)) for ids in windows]
+
+    for i in range(count + 1):
+        if prefix := f"layers.{i}." if i < count else "":
+            fill(prefix)
+        layers = {n: m for n, m in _fittable(model, schemes).items() if part_of(n) == prefix}
+        part = model.layers[i] if prefix else model.norm
+        links = _links(model, options, part)
+        with evaluating(part), recording(layers.items()) as records:
+            for w, x in enumerate(states):
+                states[w] = part(x)
+                for record in () if prefix else records.values():
+                    record.add(states[w])  # the head's: its logits are of no use
+        step()
+        fit = fit_layers(layers, schemes, records, links, report)
+        step()
+        yield prefix, fit
+
+
+def _links(
+    root: nn.Module, options: Calibration, within: nn.Module | None = None
+) -> list[Link] | None:
+    inside = set((root if within is None else within).modules())
+    return [link for link in find_links(root) if link.source in inside] if options.smooth else None
+
+
+def _fittable(root: nn.Module, schemes: Schemes) -> dict[str, nn.Module]:
+    """The planned layers whose weights meet only the inputs that they are called with."""
+    modules = dict(root.named_modules(remove_duplicate=False))
+    owners = Counter(p for module in root.modules() for p in module.parameters(recurse=False))
+    indirect = {m.kv_b_proj for m in modules.values() if isinstance(m, LatentAttention)}
+    return {
+        name: layer
+        for name in schemes
+        if convertible(layer := modules[name])
+        and not isinstance(layer, nn.Embedding)
+        and layer not in indirect
+        and all(owners[getattr(layer, matrix)] == 1 for matrix in matrices(layer))
+    }
+
+
+def _counter(progress: Progress | None, total: int) -> Callable[[], None]:
+    counts = itertools.count(1)
+    return lambda: progress(next(counts), total) if progress else None

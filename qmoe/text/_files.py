@@ -1,0 +1,105 @@
+"""Reading a file of plain text or JSON Lines, a piece at a time."""
+
+import codecs
+import io
+import itertools
+import json
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from qmoe.text._tokenizer import Messages
+
+BETWEEN_DOCUMENTS = "\n\n"
+
+_FIELDS = ("text", "content", "messages")
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_PIECE = 1 << 20  # characters. A first line that is longer is taken for plain text.
+
+RenderChat = Callable[[Messages], str]
+
+
+def read_text(path: Path, field: str | None, render_chat: RenderChat) -> Iterator[str]:
+    """Pieces that join up to the text, with Unix line ends. A pipe serves too."""
+    with path.open("rb") as raw:
+        wide = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        with io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig") as file:
+            try:
+                yield from _pieces(path, file, field, render_chat)
+            except UnicodeDecodeError as error:
+                raise _not_text(path, error.reason) from None
+
+
+def _not_text(path: Path, reason: str) -> ValueError:
+    return ValueError(f"{path}: is not text in UTF-8, or in UTF-16 with a BOM ({reason})")
+
+
+def _pieces(
+    path: Path, file: io.TextIOWrapper, field: str | None, render_chat: RenderChat
+) -> Iterator[str]:
+    opening = [file.readline(_PIECE)]
+    while opening[-1].isspace():
+        opening.append(file.readline(_PIECE))
+    if "\0" in opening[-1]:
+        raise _not_text(path, "it holds NUL characters")
+    if field is None and path.suffix.lower() not in _JSON_SUFFIXES and not _is_record(opening[-1]):
+        yield from itertools.chain(opening, iter(lambda: file.read(_PIECE), ""))
+        return
+    if not opening[-1].endswith("\n"):
+        opening[-1] += file.readline()
+    yield from joined(_documents(path, itertools.chain(opening, file), field, render_chat))
+
+
+def joined(documents: Iterable[str]) -> Iterator[str]:
+    for i, document in enumerate(filter(str.strip, documents)):
+        yield BETWEEN_DOCUMENTS + document if i else document
+
+
+def _is_record(line: str) -> bool:
+    try:
+        return isinstance(json.loads(line), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _documents(
+    path: Path, lines: Iterable[str], field: str | None, render_chat: RenderChat
+) -> Iterator[str]:
+    for number, line in enumerate(lines, 1):
+        if not (line := line.lstrip("\ufeff").strip()):  # joined files have a BOM each
+            continue
+        try:
+            text = _text_of(json.loads(line), field, render_chat)
+            text.encode()  # JSON can spell half of a surrogate pair, which is no character
+        except json.JSONDecodeError as error:
+            raise ValueError(
+                f"{path}, line {number}: is not JSON ({error.msg}); JSON Lines has one whole "
+                "record on each line"
+            ) from None
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path}, line {number}: {error}") from None
+        yield text
+
+
+def _text_of(record: Any, field: str | None, render_chat: RenderChat) -> str:
+    if isinstance(record, str) and field is None:
+        return record
+    if not isinstance(record, dict):
+        raise ValueError(f"expected one JSON object, got {type(record).__name__}")
+    names = _FIELDS if field is None else (field,)
+    if (name := next((name for name in names if name in record), None)) is None:
+        raise ValueError(
+            f"has no {' or '.join(map(repr, names))}; name the field that holds the text, "
+            f"one of {list(record)}"
+        )
+    if isinstance(value := record[name], str | None):
+        return value or ""
+    if isinstance(value, list) and all(_is_message(message) for message in value):
+        return render_chat(value) if value else ""
+    raise ValueError(f"expected {name!r} to be text, or messages with a role and text as content")
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and all(
+        isinstance(value.get(key), str) for key in ("role", "content")
+    )

@@ -1,0 +1,143 @@
+"""Cutting a text into windows of tokens."""
+
+import itertools
+import os
+import tempfile
+from array import array
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qmoe.functional._checks import INDICES, check_dtype
+from qmoe.models import Decoder
+from qmoe.text._files import joined, read_text
+from qmoe.text._tokenizer import TOKENIZER_FILES, Tokenizer
+
+# A file, documents, or token ids: one run of them, or several.
+Text = str | os.PathLike[str] | Iterable[Any]
+
+_ID = "q"  # int64, to `array`
+
+
+class Windows(ExitStack):
+    """Consecutive windows of a text. Use it in a ``with`` block.
+
+    The tokens wait in a temporary file, so all of the text is checked and counted before any long
+    work begins, and memory does not grow with it.
+
+    Args:
+        name: of the argument that `text` came in, for errors.
+        model: has the tokenizer, unless `text` is token ids.
+        most: stop reading once there are this many windows.
+
+    Attributes:
+        origin: the file, or else `name`.
+        tokens: how many were read.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        text: Text,
+        model: nn.Module,
+        length: int,
+        field: str | None = None,
+        most: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.origin = str(text) if isinstance(text, str | os.PathLike) else name
+        self._opening, runs = _tokens(name, text, model, field)
+        self._step, self._most, self.tokens = max(length - len(self._opening), 1), most, 0
+        with ExitStack() as opened:
+            self._file = opened.enter_context(tempfile.TemporaryFile())
+            for run in runs:
+                self._file.write(array(_ID, run))
+                self.tokens += len(run)
+                if len(self) == most:
+                    break
+            self.push(opened.pop_all())
+
+    def __len__(self) -> int:
+        """Whole windows only."""
+        return min(self.tokens // self._step, self._most or self.tokens)
+
+    def read(self, index: int) -> Tensor:
+        """``[1, length]``, or less at the end of the text. Each opens as a whole text would."""
+        ids = array(_ID)
+        self._file.seek(index * self._step * ids.itemsize)
+        ids.frombytes(self._file.read(self._step * ids.itemsize))
+        return torch.tensor([[*self._opening, *ids]], dtype=torch.long)
+
+
+def _tokens(
+    name: str, text: Text, model: nn.Module, field: str | None
+) -> tuple[list[int], Iterable[list[int]]]:
+    if isinstance(text, str | os.PathLike):
+        path, tokenizer = _existing(name, text), tokenizer_of(model, name)
+        pieces = read_text(path, field, tokenizer.render_chat)
+        return tokenizer.opening, tokenizer.encode_pieces(pieces)
+    if field is not None:
+        raise ValueError(f"field: applies only when {name} is a file")
+    if not isinstance(text, Iterable):
+        raise TypeError(
+            f"{name}: expected a file, a list of strings or token ids, got {type(text).__name__}"
+        )
+    items = iter([text] if isinstance(text, Tensor) or hasattr(text, "keys") else text)
+    first = list(itertools.islice(items, 1))
+    items = itertools.chain(first, items)
+    if first and isinstance(first[0], str):
+        tokenizer = tokenizer_of(model, name)
+        return tokenizer.opening, tokenizer.encode_pieces(joined(items))
+    return [], _runs_of_ids(name, items)
+
+
+def tokenizer_of(model: nn.Module, name: str) -> Tokenizer:
+    if not (isinstance(model, Decoder) and _tokenizer_files(model)):
+        raise ValueError(f"{name}: the model has no tokenizer files, so it takes only token ids")
+    return Tokenizer.from_files(model._side_files, model.config.model_type)
+
+
+def _tokenizer_files(model: nn.Module) -> dict[str, bytes]:
+    files = model._side_files if isinstance(model, Decoder) else {}
+    return {name: files[name] for name in TOKENIZER_FILES if name in files}
+
+
+def check_same_tokens(model: nn.Module, reference: nn.Module) -> None:
+    """As far as that can be told, which is when both have a tokenizer."""
+    ours, theirs = map(_tokenizer_files, (model, reference))
+    if ours and theirs and ours != theirs:
+        ids, others = (tokenizer_of(m, "reference").vocabulary for m in (model, reference))
+        if ids != others:
+            raise ValueError("reference: has another tokenizer, so its logits mean other tokens")
+
+
+def _existing(name: str, file: str | os.PathLike[str]) -> Path:
+    path = Path(os.path.expanduser(file))
+    if os.path.isdir(path):
+        raise IsADirectoryError(f"{file}: expected a file of text, not a folder")
+    if not os.path.exists(path):  # unlike Path.exists, it takes a name that is too long
+        shown = str(file) if len(str(file)) < 200 else f"{str(file)[:40]!r}..."
+        raise FileNotFoundError(f"{name}: expected a file of text, and {shown} does not exist")
+    return path
+
+
+def _runs_of_ids(name: str, items: Iterable[Any]) -> Iterator[list[int]]:
+    for item in items:
+        real = None
+        if hasattr(item, "keys") and "input_ids" in item:  # as a tokenizer returns them
+            item, real = item["input_ids"], item.get("attention_mask")
+        try:
+            ids = torch.as_tensor(item)
+        except (TypeError, ValueError, RuntimeError):
+            raise TypeError(
+                f"{name}: expected strings or token ids, got {type(item).__name__}"
+            ) from None
+        if ids.numel():
+            check_dtype(name, ids.dtype, INDICES)
+        ids = ids if real is None else ids[torch.as_tensor(real).bool()]
+        for part in ids.flatten().split(1 << 16):
+            yield part.tolist()
