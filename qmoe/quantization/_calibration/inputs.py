@@ -11,11 +11,15 @@ from torch import Tensor, nn
 from qmoe import functional
 
 _SAMPLE = 512  # rows that are kept whole
+_GOLDEN = 0.5 * (5**0.5 - 1)  # its multiples stand in for random fractions
 _STRIP = 256  # of the Hessian, so that little more than a triangle is computed
 _LARGEST_ROW = 3  # times the median. A few tokens are a thousand times larger, and would be all.
 # Added to the diagonal, as a share of a typical entry. GPTQ's usual 0.01 fits the text so closely
 # that Granite's experts, calibrated on prose, do worse on code than without calibration.
 _DAMPING = 0.5
+# Every token attends to the first of its sequence, so an error there reaches them all. It counts
+# for this share of the sequence, which takes a third off the loss with per-token activations.
+_FIRST_TOKEN = 0.3
 
 
 class Inputs:
@@ -23,34 +27,52 @@ class Inputs:
 
     Attributes:
         tokens: how many rows were added.
-        sample: some of them, evenly spread.
     """
 
     def __init__(self, width: int, device: torch.device) -> None:
-        self.tokens, self._stride = 0, 1
-        self.sample = torch.empty(0, width, dtype=torch.float32, device=device)
-        self._lower = self.sample.new_zeros(width, width)
+        self.tokens = 0
+        self._lower = torch.zeros(width, width, dtype=torch.float32, device=device)
+        # Rows, the squares of their weights, and their priorities, highest first.
+        self._kept = (
+            self._lower.new_empty(0, width),
+            self._lower.new_empty(0),
+            self._lower.new_empty(0),
+        )
 
     def add(self, x: Tensor, weights: Tensor | None = None) -> None:
-        """`weights`, ``[T]``, scale each row's share of the output."""
+        """`x` is ``[..., K]``. `weights`, one for each row, say how much its errors matter."""
         if not len(x := x.reshape(-1, x.shape[-1]).float()):
             return
         sizes = torch.linalg.vector_norm(x, dim=1)
         if not sizes.isfinite().all():
             raise ValueError("its calibration inputs hold NaN or infinity")
         limit = _LARGEST_ROW * sizes[sizes > 0].median()
-        factors = torch.where(sizes > limit, limit / sizes, 1)
-        x = x * (factors if weights is None else factors * weights)[:, None]
-        for first in range(0, x.shape[1], _STRIP):
-            end = first + _STRIP
-            self._lower[first:end, :end] += functional.grouped_outer(
-                x[:, first:end], x[:, :end], None
-            )[0]
-
-        self.sample = torch.cat([self.sample, x[-self.tokens % self._stride :: self._stride]])
+        x = x * torch.where(sizes > limit, limit / sizes, 1)[:, None]
+        weights = torch.ones_like(sizes) if weights is None else weights.flatten()
+        self._keep_some(x, weights.square())
         self.tokens += len(x)
-        while len(self.sample) > _SAMPLE:
-            self.sample, self._stride = self.sample[::2].contiguous(), 2 * self._stride
+
+        x *= weights[:, None]
+        for first in range(0, x.shape[1], _STRIP):
+            strip, left = x[:, first : first + _STRIP], x[:, : first + _STRIP]
+            part = self._lower[first : first + _STRIP, : left.shape[1]]
+            part += functional.grouped_outer(strip, left, None)[0]
+
+    def _keep_some(self, x: Tensor, masses: Tensor) -> None:
+        """Priority sampling (Duffield, Lund and Thorup, 2007): heavy rows are likelier to stay."""
+        places = self.tokens + torch.arange(1, len(x) + 1, dtype=torch.float64, device="cpu")
+        new = x, masses, masses / (1 - (places * _GOLDEN).frac()).to(masses)
+        rows, masses, priorities = (torch.cat(pair) for pair in zip(self._kept, new, strict=True))
+        best = priorities.argsort(descending=True, stable=True)[: _SAMPLE + 1]
+        self._kept = rows[best], masses[best], priorities[best]
+
+    @property
+    def sample(self) -> Tensor:
+        """Some rows, scaled so that the mean of a square over them estimates that over all."""
+        rows, masses, priorities = self._kept
+        if len(rows) > _SAMPLE:
+            rows, masses = rows[:-1], masses[:-1].clamp(min=priorities[-1])
+        return rows * (masses * len(rows) / self.tokens).sqrt()[:, None]
 
     @property
     def energy(self) -> Tensor:
@@ -98,8 +120,8 @@ class RoutedInputs:
 
     def of_all(self, width: int, device: torch.device) -> Inputs:
         inputs = Inputs(width, device)
-        for x, *_ in self._calls:
-            inputs.add(x[::4])  # enough for the channels' sizes
+        for x, _, weights in self._calls:
+            inputs.add(x, weights.sum(1))
         return inputs
 
 
@@ -113,23 +135,34 @@ def recording(layers: Iterable[tuple[str, nn.Module]]) -> Iterator[dict[nn.Modul
     with contextlib.ExitStack() as hooks:
         for name, layer in layers:
             if layer not in records:
-                dense = isinstance(layer, nn.Linear)
-                records[layer] = inputs_of(layer) if dense else RoutedInputs()
-                hook = _hook(name, records[layer], 1 if dense else 3)
+                records[layer] = (
+                    Inputs(layer.in_features, layer.weight.device)
+                    if isinstance(layer, nn.Linear)
+                    else RoutedInputs()
+                )
+                hook = _hook(name, records[layer])
                 hooks.enter_context(layer.register_forward_hook(hook, with_kwargs=True))
         yield records
 
 
-def inputs_of(linear: Any) -> Inputs:
-    return Inputs(linear.in_features, linear.weight.device)
+def _emphasis(x: Tensor) -> Tensor:
+    """A weight for each row. An `x` of three dimensions is taken for ``[B, S, K]``."""
+    weights = x.new_ones(x.shape[:-1], dtype=torch.float32)
+    if x.ndim == 3:
+        weights[:, :1] = (1 + _FIRST_TOKEN * x.shape[1]) ** 0.5
+    return weights
 
 
-def _hook(name: str, record: Record, count: int) -> Any:
+def _hook(name: str, record: Record) -> Any:
     def hook(layer: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
         if kwargs:
             args = inspect.signature(layer.forward).bind(*args, **kwargs).args
         with naming(name):
-            record.add(*args[:count])
+            emphasis = _emphasis(args[0])
+            if isinstance(record, Inputs):
+                record.add(args[0], emphasis)
+            else:
+                record.add(*args[:2], args[2] * emphasis[..., None])
 
     return hook
 

@@ -46,8 +46,10 @@ def smoothing_scales(
     doublings = (of_inputs - of_weights) / 2
     doublings -= doublings.median()
 
+    sample = inputs.sample
+
     def noise(scales: Tensor) -> float:
-        x, energy = inputs.sample / scales, inputs.energy / scales.square()
+        x, energy = sample / scales, inputs.energy / scales.square()
         return sum(n * _noise(x, energy, w * scales, scheme) for w, n, scheme in samples)
 
     best, least = None, _LEAST_GAIN * noise(torch.ones_like(doublings))
