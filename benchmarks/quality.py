@@ -1,33 +1,46 @@
-"""What each scheme costs: KL divergence from the model as transformers runs it in fp32.
+"""Size, quality and speed of each scheme. KL is from the model as transformers runs it in fp32.
 
-As in llama-perplexity, the text is cut into windows and the second half of each is scored.
-
-    python benchmarks/quality.py wikitext2-valid.txt
+python benchmarks/quality.py wikitext2-valid.txt novel.txt --saved calibrated-w4a8
 """
 
 import argparse
 from pathlib import Path
+from statistics import median
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qmoe
+from qmoe.cli._bench import decode_rate, prefill_rate, warm_cache
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+PRESETS = ["w8a8", "w4a8", "w8a16", "w4a16", "w8a8-token", "fp8", "hif8", "mxfp4", "nvfp4"]
 
 
-def report(name: str, nbytes: int, logits: Tensor, reference: Tensor, targets: Tensor) -> None:
-    p, q = reference.double().log_softmax(-1), logits.double().log_softmax(-1)
-    divergence = (p.exp() * (p - q)).sum(-1).mean()
-    perplexity = (-q.gather(-1, targets[..., None])).mean().exp()
-    agreement = (p.argmax(-1) == q.argmax(-1)).double().mean()
-    error = (logits - reference).abs().max() / reference.abs().max()
-    print(
-        f"| {name} | {nbytes / 1e6:,.0f} MB | {divergence:.4f} | {perplexity:.3f} "
-        f"| {agreement:.1%} | {error:.1e} |",
-        flush=True,
-    )
+class Reference(nn.Module):
+    """transformers' logits for some windows, computed once."""
+
+    def __init__(self, name: str, windows: Tensor) -> None:
+        super().__init__()
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        self.known = {tuple(ids.tolist()): model(ids[None]).logits for ids in windows}
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.known[tuple(ids[0].tolist())]
+
+
+def speeds(models: list[qmoe.models.Decoder], length: int, rounds: int) -> list[list[float]]:
+    """Median prefill and decode rates. The models take turns, since a machine's speed drifts."""
+    caches = [warm_cache(model, None, 1) for model in models]
+    runs = [
+        [
+            (prefill_rate(m, length), decode_rate(m, 32, c))
+            for m, c in zip(models, caches, strict=True)
+        ]
+        for _ in range(rounds)
+    ]
+    return [list(map(median, zip(*own, strict=True))) for own in zip(*runs, strict=True)]
 
 
 @torch.inference_mode()
@@ -35,32 +48,49 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("text", type=Path)
+    parser.add_argument("texts", type=Path, nargs="+", help="the first gets all the figures")
     parser.add_argument("--model", default=MODEL, help="a float checkpoint")
-    parser.add_argument(
-        "--schemes", nargs="+", default=["w8a16", "w8a8", "w8a8-token", "w4a16", "w4a8"]
-    )
+    parser.add_argument("--schemes", nargs="*", default=PRESETS)
+    parser.add_argument("--saved", nargs="+", default=[], help="folders made from that model")
     parser.add_argument("--windows", type=int, default=4)
     parser.add_argument("--length", type=int, default=512)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
-    tokens = AutoTokenizer.from_pretrained(args.model).encode(args.text.read_text("utf-8-sig"))
-    if len(tokens) < (needed := args.windows * args.length):
-        parser.error(f"{args.text} has {len(tokens)} tokens, and {needed} are needed")
-    windows = torch.tensor(tokens[:needed]).view(args.windows, args.length)
-    scored = slice(args.length // 2, -1)
-    targets = windows[:, 1:][:, args.length // 2 :]
+    tokenizer, needed, texts = (
+        AutoTokenizer.from_pretrained(args.model),
+        args.windows * args.length,
+        [],
+    )
+    for path in args.texts:
+        if len(tokens := tokenizer.encode(path.read_text("utf-8-sig"))) < needed:
+            parser.error(f"{path} has {len(tokens)} tokens, and {needed} are needed")
+        texts.append(torch.tensor(tokens[:needed]).view(args.windows, args.length))
+    reference = Reference(args.model, torch.cat(texts))
 
-    print("| Scheme | Weights | Mean KL | Perplexity | Same top token | Largest logit error |")
-    print("|---|---|---|---|---|---|")
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    reference = torch.cat([model(window[None]).logits[:, scored] for window in windows])
-    report("transformers, fp32", model.num_parameters() * 4, reference, reference, targets)
-    for scheme in [None, *args.schemes]:
-        model = qmoe.load(args.model, scheme)
-        logits = torch.cat([model(window[None])[:, scored] for window in windows])
-        nbytes = sum(p.nbytes for p in model.parameters())
-        report(f"`{scheme}`" if scheme else "unquantized", nbytes, logits, reference, targets)
+    models = {"unquantized": qmoe.load(args.model)}
+    models |= {f"`{scheme}`": qmoe.load(args.model, scheme) for scheme in args.schemes}
+    models |= {folder: qmoe.load(folder) for folder in args.saved}
+    rates = speeds(list(models.values()), args.length, args.rounds)
+
+    heads = ["Scheme", "Weights", "Bits", "Mean KL", "99% KL", "Perplexity", "Same top token"]
+    heads += [*(f"KL, {path.stem}" for path in args.texts[1:]), "Prefill", "Decode"]
+    print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
+    for (name, model), rate in zip(models.items(), rates, strict=True):
+        first, *others = (qmoe.evaluate(model, ids, reference, window=args.length) for ids in texts)
+        cells = [
+            name,
+            f"{sum(p.nbytes for p in model.parameters()) / 1e6:,.0f} MB",
+            f"{first.bits_per_weight:.2f}",
+            f"{first.mean_kl:.4f}",
+            f"{first.p99_kl:.3f}",
+            f"{first.perplexity:.3f}",
+            f"{first.top1_agreement:.1%}",
+            *(f"{other.mean_kl:.4f}" for other in others),
+            *(f"{tokens:.0f}" for tokens in rate),
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
+    print(f"\nPerplexity through transformers: {first.reference_perplexity:.3f}")
 
 
 if __name__ == "__main__":

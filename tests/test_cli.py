@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import huggingface_hub
@@ -96,6 +97,30 @@ def test_quantize_inspect_and_bench(run, tiny_folder, tmp_path, monkeypatch):
     assert re.search(rf"total +{total} +32\.00", run("inspect", tiny_folder)[1])
 
 
+def test_calibrate_then_eval(run, tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("qmoe.cli._console._SECONDS_BETWEEN_LINES", 0)
+    (text := tmp_path / "text.jsonl").write_text(
+        json.dumps({"body": Path(__file__).read_text("utf-8")[:3000]})
+    )
+    overrides = "--override", "layers.0.self_attn=float", "--override", "*.o_proj=fp8"
+    making = "--scheme", "w4a8", *overrides, "--calibrate", text, "--calibration-tokens", 1024
+    status, out, err = run("quantize", tiny_folder, tmp_path / "q", *making, "--field", "body")
+    assert (status, "Calibrating: 100%" in err, "on 1,024 tokens" in err) == (0, True, True)
+    assert re.search(r"attention +float32, fp8, w8a8 ", out)
+
+    scoring = "--text", text, "--field", "body", "--window", 64, "--max-windows", 3
+    saved = "eval", tmp_path / "q", *scoring, "--reference", tiny_folder
+    figures = json.loads(run(*saved, "--json", "--layers")[1])
+    assert (
+        json.loads(run("eval", tiny_folder, *scoring, *making, "--json", "--layers")[1]) == figures
+    )
+    assert (figures["tokens"], len(figures["layers"])) == (93, 2)
+    out = run(*saved, "--plot", tmp_path / "layers.svg")[1]
+    assert f"mean KL divergence    {figures['mean_kl']:.3g}" in out
+    assert f"{figures['layers'][1]['routing_changed']:.2%}\n" in out
+    assert "<svg" in (tmp_path / "layers.svg").read_text("utf-8")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -111,6 +136,14 @@ def test_quantize_inspect_and_bench(run, tiny_folder, tmp_path, monkeypatch):
         ("bench {llama}", "model_type 'llama' is not supported"),
         ("generate {llama} --prompt Hi", "model_type 'llama' is not supported"),
         ("quantize {tiny} {bare}", "is not empty"),
+        ("quantize {tiny} {empty} --calibrate /no/such", "/no/such: no such file"),
+        ("quantize {tiny} {empty} --no-smoothing", "need --calibrate"),
+        ("quantize {tiny} {empty} --override w8a8", "expected PATTERN=SCHEME"),
+        ("bench {tiny} --override mlp=w8a8", "'mlp' matches no layer"),
+        ("eval {tiny} --text {tiny}/chat_template.jinja", "is too short"),
+        ("eval {tiny} --text {tiny}/config.json", "line 1: is not JSON"),
+        ("eval {tiny} --text {tiny}/config.json --layers", "needs --reference or --scheme"),
+        ("eval {tiny} --text {tiny}/config.json --scheme fp8 --plot a.doc", "name of an image"),
     ],
 )
 def test_a_failure_is_one_line(arguments, message, run, tiny_folder, tmp_path, monkeypatch):

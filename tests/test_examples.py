@@ -106,7 +106,7 @@ def test_the_operator_benchmark():
 
 def test_benchmarks(tiny_folder):
     model = "--model", tiny_folder, "--schemes", "w8a8"
-    assert "| unquantized | 1 MB | 0.0000 |" in run(
+    assert "| unquantized | 1 MB | 32.00 | 0.0000 |" in run(
         "benchmarks/quality.py", ROOT / "README.md", "--length", 32, *model
     )
     assert "| `nvfp4` |" in run("benchmarks/formats.py", "--rounds", 1, *model[:2])
@@ -124,6 +124,8 @@ PAGES = [
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_manual(page, tiny_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    for name in ("sample.txt", "held-out.txt"):
+        (tmp_path / name).write_bytes((ROOT / "README.md").read_bytes()[:1100])
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
     names = {}
     exec(code.replace(GRANITE, tiny_folder.as_posix()), names)

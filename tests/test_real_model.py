@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from test_examples import run
+from test_examples import ROOT, run
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qmoe
@@ -33,3 +33,13 @@ def test_a_saved_folder_reloads_and_answers(scheme, tmp_path, capsys):
 def test_lora_learns_a_paragraph(tmp_path):
     out = run("examples/finetune_lora.py", "--output", tmp_path / "lora.safetensors")
     assert "stands on a basalt stack" in out.splitlines()[-1]
+
+
+def test_perplexity_matches_transformers():
+    tokens = AutoTokenizer.from_pretrained(GRANITE).encode((ROOT / "README.md").read_text("utf-8"))
+    ids = torch.tensor(tokens[:1024]).view(2, 512)
+    with torch.inference_mode():
+        theirs = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
+        loss = theirs(ids, labels=ids.index_fill(1, torch.arange(257), -100)).loss
+    found = qmoe.evaluate(qmoe.load(GRANITE), ROOT / "README.md", max_windows=2)
+    assert found.perplexity == pytest.approx(loss.exp().item(), rel=1e-3)

@@ -58,6 +58,14 @@ def test_saved_samples_open_whole(version, backend):
     torch.testing.assert_close(outputs, load_file(folder / "outputs.safetensors"))
 
 
+@pytest.mark.filterwarnings("error")
+def test_adapters_with_profiles_open_whole(backend):
+    """Only this format has a second version, so the model is that of the first."""
+    qmoe.load_lora(model := qmoe.load(SAMPLES / "v1/folder"), SAMPLES / "v2/lora.safetensors")
+    expected = load_file(SAMPLES / "v1/outputs.safetensors")["lora"]
+    torch.testing.assert_close(model(INPUT_IDS), expected)
+
+
 @pytest.mark.parametrize("kind", ["compressed", "native"])
 @pytest.mark.parametrize("version", ["v1"])
 def test_saved_folders_of_each_kind_open_whole(version, kind, backend):

@@ -1,11 +1,13 @@
 """One safetensors file for a model's LoRA adapters."""
 
 import json
+import warnings
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from qmoe.checkpoint._profile import differs, profile
 from qmoe.checkpoint._source import PathLike, check_format_version, parse_json
 from qmoe.checkpoint._staging import file_target, staged_file, write_tensors
 from qmoe.checkpoint._tensors import TensorFiles, name_some
@@ -14,7 +16,7 @@ from qmoe.layers._base import uncompiled
 from qmoe.layers._lora import LoRA
 from qmoe.quantization._adapt import adaptable, adapter_for, adapters_of, install
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 has no profiles
 _KEY = "qmoe_lora"
 
 
@@ -25,10 +27,14 @@ def save_lora(module: nn.Module, path: PathLike) -> None:
         raise ValueError("module: has no adapters; qmoe.add_lora adds them")
     if target.is_file() and not _holds_adapters(target):
         raise FileExistsError(f"{path}: exists and holds something other than adapters")
-    layers = {name: {"rank": layer.rank, "alpha": layer.alpha} for name, layer in adapters.items()}
+    tensors = _parameters(adapters)
+    layers = {
+        name: {"rank": layer.rank, "alpha": layer.alpha, "profile": profile(layer.base)}
+        for name, layer in adapters.items()
+    }
     record = json.dumps({"format_version": FORMAT_VERSION, "layers": layers})
     with staged_file(target) as staging:
-        write_tensors(staging, _parameters(adapters), **{_KEY: record})
+        write_tensors(staging, tensors, **{_KEY: record})
 
 
 def load_lora(module: nn.Module, path: PathLike) -> None:
@@ -67,6 +73,13 @@ def load_lora(module: nn.Module, path: PathLike) -> None:
         values = {name: files.read(name, target.shape, FLOATS) for name, target in targets.items()}
         files.check_all_used()
 
+    profiles = {name: layer["profile"] for name, layer in layers.items() if "profile" in layer}
+    if others := [name for name in profiles if differs(adapters[name].base, profiles[name])]:
+        warnings.warn(
+            f"{file}: was trained on other weights in {name_some(others)}, so results will be "
+            "wrong. Calibration rescales channels unless it has smooth=False",
+            stacklevel=2,
+        )
     with torch.no_grad():
         for name, target in targets.items():
             target.copy_(values[name])

@@ -39,7 +39,8 @@ def quantize_weight(weight: Tensor, scheme: str | Scheme) -> QuantWeight:
 def check_data_free(scheme: Scheme) -> None:
     if scheme.static or scheme.ordered:
         raise ValueError(
-            f"scheme: qmoe runs {scheme} but does not make it, so only a checkpoint can bring it"
+            f"scheme: {scheme} needs calibration data of a kind that qmoe does not gather, so only "
+            "a checkpoint can bring it"
         )
 
 

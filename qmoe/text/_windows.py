@@ -130,6 +130,8 @@ def _runs_of_ids(name: str, items: Iterable[Any]) -> Iterator[list[int]]:
         real = None
         if hasattr(item, "keys") and "input_ids" in item:  # as a tokenizer returns them
             item, real = item["input_ids"], item.get("attention_mask")
+        if isinstance(item, list) and item and isinstance(item[0], list):  # perhaps of any lengths
+            item, real = (rows and list(itertools.chain(*rows)) for rows in (item, real))
         try:
             ids = torch.as_tensor(item)
         except (TypeError, ValueError, RuntimeError):

@@ -1,4 +1,4 @@
-"""Writes the samples of a new format version: python tests/samples/make.py tests/samples/v2
+"""Writes the samples of a new format version: python tests/samples/make.py tests/samples/v3
 
 Samples of earlier versions are what users have on disk. They are never written again.
 """

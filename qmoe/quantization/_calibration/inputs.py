@@ -44,11 +44,11 @@ class Inputs:
         if not len(x := x.reshape(-1, x.shape[-1]).float()):
             return
         sizes = torch.linalg.vector_norm(x, dim=1)
-        if not sizes.isfinite().all():
+        weights = torch.ones_like(sizes) if weights is None else weights.flatten()
+        if not (sizes * weights).isfinite().all():
             raise ValueError("its calibration inputs hold NaN or infinity")
         limit = _LARGEST_ROW * sizes[sizes > 0].median()
         x = x * torch.where(sizes > limit, limit / sizes, 1)[:, None]
-        weights = torch.ones_like(sizes) if weights is None else weights.flatten()
         self._keep_some(x, weights.square())
         self.tokens += len(x)
 
