@@ -176,6 +176,26 @@ def test_a_model_of_ones_own(dtype, tmp_path):
     assert torch.equal(again(ids), model(ids))
 
 
+def test_padding_is_left_out():
+    ids, mask = token_ids(2, 90), torch.arange(90) < torch.tensor([[70], [30]])
+    plain = copy.deepcopy(padded := test_hf.build("mixtral"))
+    qmoe.quantize(padded, "w4a8", calibration={"input_ids": ids, "attention_mask": mask})
+    rows = [ids[0, :70].tolist(), ids[1, :30].tolist()]
+    report = qmoe.quantize(plain, "w4a8", calibration=rows)
+    assert report.calibration.calibrated["lm_head"] == 100
+    test_hf.assert_same_tensors(padded, plain)
+
+
+def test_adapters_come_after_calibration(tiny_folder):
+    qmoe.add_lora(model := qmoe.load(tiny_folder))
+    with pytest.raises(ValueError, match="has adapters; calibrate it first"):
+        qmoe.quantize(model, "w4a8", calibration=token_ids(99))
+
+
+def test_the_end_of_a_short_text_is_used(tiny_folder):
+    assert qmoe.load(tiny_folder, "w8a8", calibration=token_ids(1000)).calibration.tokens == 1000
+
+
 def test_one_float_layer_is_in_memory_at_a_time(tiny_folder, monkeypatch):
     earlier, carry_out = [], _load.carry_out_fit
 
@@ -254,7 +274,10 @@ def test_a_failure_changes_nothing(broken, tiny_folder):
         ("w4a8", "Some text " * 99, FileNotFoundError, "expected a file of text"),
         ("w4a8", torch.rand(99), ValueError, "calibration: expected dtype"),
         ("w4a8", [999] * 99, ValueError, "input_ids"),
-        ("w4a8", 5, TypeError, "expected a file, a list of strings or token ids"),
+        ("w4a8", 5, TypeError, "expected a path, a list of strings or token ids"),
+        ("w4a8", b"bytes" * 99, TypeError, "got bytes"),
+        ("w4a8", ["Some text", None], TypeError, "expected only strings, got NoneType at 1"),
+        ("w4a8", [__file__], ValueError, "is a file; pass it alone"),
         ("w8a8-static", [1] * 99, ValueError, "only a checkpoint can bring it"),
     ],
 )

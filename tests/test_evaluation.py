@@ -6,6 +6,7 @@ import shutil
 import weakref
 
 import families
+import numpy
 import pytest
 import torch
 from helpers import edit_config
@@ -35,7 +36,7 @@ def test_the_figures(window, tiny_folder):
         "reference_perplexity": cross_entropy(p, targets).exp().item(),
         "mean_kl": kl.mean().item(),
         "mean_kl_error": kl.std().item() / len(kl) ** 0.5,
-        "p99_kl": kl.quantile(0.99, interpolation="higher").item(),
+        "p99_kl": numpy.percentile(kl, 99, method="inverted_cdf"),
         "top1_agreement": (p.argmax(1) == q.argmax(1)).double().mean().item(),
     }
     text = [*ids.flatten().tolist(), 1, 2]  # the rest, less than a window, is left out
@@ -118,6 +119,7 @@ def test_mistakes_are_named(tiny_folder, tmp_path):
     shallow = qmoe.models.Decoder(dataclasses.replace(model.config, num_layers=1))
     for message, call in {
         "text: is too short, with 9 tokens where a window has 512": (model, ["Too short"]),
+        "is the model itself": (model, ids, model),
         "has another tokenizer": (model, ids, other),
         "has a vocabulary of 300": (model, ids, reference_model(vocab_size=300)),
         "reference: its logits hold NaN": (model, ids, broken),

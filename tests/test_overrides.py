@@ -44,6 +44,12 @@ def test_without_a_scheme_the_rest_stays_in_float(tiny_folder):
     assert schemes(model) == {"layers.1.self_attn.q_proj": "w8a8"}
 
 
+def test_float_cannot_be_had_from_a_quantized_checkpoint(tiny_folder, tmp_path):
+    qmoe.save(qmoe.load(tiny_folder, "w8a8"), tmp_path)
+    with pytest.raises(ValueError, match=r"float was asked for, but .*q_proj is already quantized"):
+        qmoe.load(tmp_path, "w8a8", overrides={"*.q_proj": None})
+
+
 def test_skip_outranks_overrides(tiny_folder):
     model = qmoe.load(tiny_folder)
     qmoe.quantize(model, None, skip="layers.0", overrides={"*.q_proj": "w8a8"})

@@ -46,6 +46,7 @@ def test_encodings_and_line_ends(encoding, newline, read, tmp_path):
     [
         (DOCUMENTS, None, JOINED),
         ([{"content": "a"}, {"text": None}, {"text": " "}, {"text": "b"}], None, "a\n\nb"),
+        ([{"text": None, "content": "a"}], None, "a"),
         ([{"body": "a", "text": "b"}], "body", "a"),
         ([{"messages": [{"role": "user", "content": "Hi"}]}], None, "[user]Hi<end>"),
     ],
@@ -59,7 +60,7 @@ def test_a_first_record_may_be_longer_than_a_piece(read, tmp_path, monkeypatch):
     monkeypatch.setattr(_files, "_PIECE", 8)
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, DOCUMENTS)))
     (tmp_path / "a.txt").write_text(JOINED, "utf-8")
-    assert read(tmp_path / "a.jsonl") == read(tmp_path / "a.txt") == JOINED
+    assert read(tmp_path / "a.jsonl") == read(tmp_path / "a.txt", "for JSON only") == JOINED
 
 
 def test_text_that_is_not_in_a_file(read, tiny_folder):

@@ -46,7 +46,7 @@ class Importer:
         root: nn.Module,
         files: Checkpoint,
         names: Names,
-        wanted: Mapping[str, Scheme],
+        wanted: Mapping[str, Scheme | None],
         activations: str | None,
         keep_floats: bool = False,
     ) -> None:
@@ -104,8 +104,8 @@ class Importer:
         """The scheme that a float matrix is to be quantized with, if any."""
         if found and (wanted := self._wanted.get(name, found)) != found:
             raise ValueError(
-                f"scheme: {wanted} was asked for, but {module} is already quantized as "
-                f"{found}; load it without a scheme, or start from the float checkpoint"
+                f"scheme: {wanted or 'float'} was asked for, but {module} is already quantized "
+                f"as {found}; load it without a scheme, or start from the float checkpoint"
             )
         scheme = found or self._wanted.get(name)
         if not scheme and isinstance(layer, QuantModule | QuantGroupedExperts):

@@ -23,6 +23,7 @@ from qmoe.quantization._calibration.data import Calibration, as_calibration
 from qmoe.quantization._calibration.passes import fit_decoder
 from qmoe.quantization._convert import carry_out_fit
 from qmoe.quantization._plan import (
+    REQUESTED,
     Overrides,
     Plan,
     check_roundable,
@@ -65,8 +66,8 @@ def load(
     if calibrating and not (scheme or overrides):
         raise ValueError("calibration: expected together with a scheme to quantize to")
 
-    def plan(model: Decoder) -> dict[str, Scheme]:
-        return make_plan(model, scheme, (), overrides).schemes if scheme or overrides else {}
+    def plan(model: Decoder) -> Plan:
+        return make_plan(model, scheme, (), overrides) if scheme or overrides else Plan({}, {})
 
     reading = None if calibrating else progress
     with open_decoder(name_or_folder, plan, activations, dtype, reading, calibrating) as opened:
@@ -93,7 +94,7 @@ class OpenDecoder(NamedTuple):
 @contextlib.contextmanager
 def open_decoder(
     source: PathLike,
-    plan: Callable[[Decoder], dict[str, Scheme]] = lambda model: {},
+    plan: Callable[[Decoder], Plan] = lambda model: Plan({}, {}),
     activations: str | None = None,
     dtype: torch.dtype | None = None,
     progress: Progress | None = None,
@@ -109,7 +110,8 @@ def open_decoder(
     with Checkpoint(folder, progress=progress) as files:
         model = _empty_decoder(config, files)
         model._side_files, model.stop_tokens = side_files, stop_tokens
-        wanted = dict(schemes := plan(model))
+        schemes, reasons = plan(model)
+        wanted = {name: None for name, why in reasons.items() if why == REQUESTED} | schemes
         if config.tie_embeddings:  # a head that is stored all the same must equal the embedding
             model.lm_head = Linear(config.hidden_size, config.vocab_size, False, "meta")
             model.lm_head.weight = model.embed_tokens.weight

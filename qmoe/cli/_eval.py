@@ -8,7 +8,7 @@ from argparse import Namespace
 import qmoe
 from qmoe.checkpoint._checkpoint import find_model
 from qmoe.checkpoint._load import open_decoder
-from qmoe.cli._console import load, progress_bar
+from qmoe.cli._console import load, note, progress_bar
 from qmoe.evaluation._evaluate import check_options, open_text
 from qmoe.evaluation._plot import new_figure
 from qmoe.text._windows import check_same_tokens
@@ -43,6 +43,8 @@ def evaluate(args: Namespace) -> None:
             progress=progress,
         )
     print(_as_json(result) if args.json else result)
+    if result.mean_kl == 0:
+        note(f"warning: the model equals its reference, {name}; give a float one with --reference")
     if args.plot:
         result.plot(args.plot)
 

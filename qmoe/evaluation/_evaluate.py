@@ -14,7 +14,7 @@ from qmoe.evaluation._layers import LayerComparison
 from qmoe.evaluation._results import Evaluation
 from qmoe.evaluation._scores import Scores, bits_per_weight
 from qmoe.functional._checks import check_positive
-from qmoe.layers._base import evaluating
+from qmoe.layers._base import evaluating, uncompiled
 from qmoe.models import Decoder
 from qmoe.models._generation import Progress
 from qmoe.text._windows import Text, Windows, check_same_tokens
@@ -51,6 +51,9 @@ def evaluate(
     check_options(window, max_windows)
     if not isinstance(model, nn.Module):
         raise TypeError(f"model: expected a module, as from qmoe.load, got {type(model).__name__}")
+    if reference is model:
+        raise ValueError("reference: is the model itself; note that quantize works in place")
+    model = uncompiled(model)
     if isinstance(reference, str | os.PathLike):
         reference = find_model(reference)
     elif not isinstance(reference, nn.Module | None):

@@ -30,7 +30,7 @@ class Evaluation:
     Attributes:
         tokens: how many were scored, in `windows` windows.
         bits_per_weight: of all parameters, with scales and offsets.
-        mean_kl, p99_kl: the mean and 99th percentile of KL(reference || model), in nats.
+        mean_kl, p99_kl: the mean and 99th percentile (nearest rank) of KL(reference || model).
         mean_kl_error: its standard error, as if tokens were independent.
         top1_agreement: the share of tokens at which both rank the same next token first.
         layers: empty unless they were asked for.

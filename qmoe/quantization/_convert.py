@@ -57,6 +57,8 @@ def quantize(
         raise ValueError(f"{empty[0]}: on the meta device, so there is nothing to calibrate")
     if uncompiled(module) is not module:
         raise ValueError("module: is compiled; calibrate it first, and compile it afterwards")
+    if any(isinstance(layer, LoRA) for layer in module.modules()):
+        raise ValueError("module: has adapters; calibrate it first, and add them afterwards")
     options = as_calibration(calibration)
     if not isinstance(module, Decoder):
         fit = fit_module(module, plan.schemes, options, progress)

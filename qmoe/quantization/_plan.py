@@ -20,7 +20,7 @@ from qmoe.quantization._reads import direct_reads
 CONVERTIBLE = (nn.Linear, Linear, nn.Embedding, GroupedExperts)
 ROUTER, HEAD_WEIGHTS = "a router", "it weighs the indexer's heads"
 _LISTS = (nn.ModuleList, nn.ModuleDict)
-_REQUESTED = "skipped on request"
+REQUESTED = "skipped on request"
 
 Overrides = Mapping[str, str | Scheme | None]  # a pattern of names -> a scheme, or None for float
 
@@ -89,7 +89,7 @@ def make_plan(
         if found := given.get(layer, scheme_for(layer, default) if default and mixed else default):
             schemes[name] = found
         else:
-            reasons[name] = _REQUESTED
+            reasons[name] = REQUESTED if layer in given else "no override matches it"
     if layers and not schemes:
         raise ValueError("overrides: they leave every layer in float")
     if not schemes:
@@ -188,4 +188,4 @@ def _requested(
     for pattern in [skip] if isinstance(skip, str) else skip:
         if not (matches := [m for name, m in modules.items() if fnmatchcase(name, pattern)]):
             raise ValueError(f"skip: no module's name matches {pattern!r}")
-        yield from ((layer, _REQUESTED) for layer in matches)
+        yield from ((layer, REQUESTED) for layer in matches)

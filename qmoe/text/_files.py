@@ -14,7 +14,7 @@ BETWEEN_DOCUMENTS = "\n\n"
 
 _FIELDS = ("text", "content", "messages")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_PIECE = 1 << 20  # characters. A first line that is longer is taken for plain text.
+_PIECE = 1 << 20  # characters
 
 RenderChat = Callable[[Messages], str]
 
@@ -42,7 +42,7 @@ def _pieces(
         opening.append(file.readline(_PIECE))
     if "\0" in opening[-1]:
         raise _not_text(path, "it holds NUL characters")
-    if field is None and path.suffix.lower() not in _JSON_SUFFIXES and not _is_record(opening[-1]):
+    if path.suffix.lower() not in _JSON_SUFFIXES and not _is_record(opening[-1]):
         yield from itertools.chain(opening, iter(lambda: file.read(_PIECE), ""))
         return
     if not opening[-1].endswith("\n"):
@@ -56,6 +56,8 @@ def joined(documents: Iterable[str]) -> Iterator[str]:
 
 
 def _is_record(line: str) -> bool:
+    if len(line) == _PIECE:  # only its start is known
+        return line.startswith('{"')
     try:
         return isinstance(json.loads(line), dict)
     except (ValueError, RecursionError):
@@ -82,16 +84,17 @@ def _documents(
 
 
 def _text_of(record: Any, field: str | None, render_chat: RenderChat) -> str:
-    if isinstance(record, str) and field is None:
+    if isinstance(record, str):
         return record
     if not isinstance(record, dict):
         raise ValueError(f"expected one JSON object, got {type(record).__name__}")
     names = _FIELDS if field is None else (field,)
-    if (name := next((name for name in names if name in record), None)) is None:
+    if not (present := [name for name in names if name in record]):
         raise ValueError(
             f"has no {' or '.join(map(repr, names))}; name the field that holds the text, "
             f"one of {list(record)}"
         )
+    name = next(filter(record.get, present), present[0])  # merged sets have nulls in the others
     if isinstance(value := record[name], str | None):
         return value or ""
     if isinstance(value, list) and all(_is_message(message) for message in value):

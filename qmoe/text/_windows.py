@@ -1,5 +1,6 @@
 """Cutting a text into windows of tokens."""
 
+import io
 import itertools
 import os
 import tempfile
@@ -82,16 +83,18 @@ def _tokens(
         return tokenizer.opening, tokenizer.encode_pieces(pieces)
     if field is not None:
         raise ValueError(f"field: applies only when {name} is a file")
-    if not isinstance(text, Iterable):
+    if not isinstance(text, Iterable) or isinstance(text, bytes | bytearray | io.IOBase):
         raise TypeError(
-            f"{name}: expected a file, a list of strings or token ids, got {type(text).__name__}"
+            f"{name}: expected a path, a list of strings or token ids, got {type(text).__name__}"
         )
     items = iter([text] if isinstance(text, Tensor) or hasattr(text, "keys") else text)
     first = list(itertools.islice(items, 1))
     items = itertools.chain(first, items)
     if first and isinstance(first[0], str):
+        if os.path.isfile(first[0]):
+            raise ValueError(f"{name}: a list holds texts, but {first[0]} is a file; pass it alone")
         tokenizer = tokenizer_of(model, name)
-        return tokenizer.opening, tokenizer.encode_pieces(joined(items))
+        return tokenizer.opening, tokenizer.encode_pieces(joined(_strings(name, items)))
     return [], _runs_of_ids(name, items)
 
 
@@ -125,6 +128,13 @@ def _existing(name: str, file: str | os.PathLike[str]) -> Path:
     return path
 
 
+def _strings(name: str, items: Iterable[Any]) -> Iterator[str]:
+    for i, item in enumerate(items):
+        if not isinstance(item, str):
+            raise TypeError(f"{name}: expected only strings, got {type(item).__name__} at {i}")
+        yield item
+
+
 def _runs_of_ids(name: str, items: Iterable[Any]) -> Iterator[list[int]]:
     for item in items:
         real = None
@@ -138,7 +148,7 @@ def _runs_of_ids(name: str, items: Iterable[Any]) -> Iterator[list[int]]:
             raise TypeError(
                 f"{name}: expected strings or token ids, got {type(item).__name__}"
             ) from None
-        if ids.numel():
+        if ids.numel() and ids.dtype not in (torch.uint16, torch.uint32):  # as corpora store them
             check_dtype(name, ids.dtype, INDICES)
         ids = ids if real is None else ids[torch.as_tensor(real).bool()]
         for part in ids.flatten().split(1 << 16):

@@ -28,7 +28,8 @@ class Calibration:
         data: for a `Decoder`, a file of plain text or JSON Lines, a list of strings, or token ids.
             For any other module, batches to call it with: tensors, tuples of arguments, or dicts of
             keyword arguments.
-        tokens: how many a `Decoder` reads at most, in windows spread evenly over the text.
+        tokens: how many a `Decoder` reads at most, in windows spread evenly over the text, or over
+            its start if it is more than 64 times that long.
         window: the tokens in each of those.
         field: where JSON Lines have their text; by default "text", "content" or "messages".
         smooth: move the size of outlying input channels into the weights, where that loses less.
@@ -56,8 +57,10 @@ def token_windows(model: Decoder, options: Calibration) -> tuple[list[Tensor], i
     wanted, vocab = options.tokens // length, model.config.vocab_size
     most = wanted * _LOOK_AHEAD
     with Windows("calibration", options.data, model, length, options.field, most) as text:
-        count = min(wanted, len(text)) or 1
+        count = min(wanted, len(text))
         windows = [text.read(i * len(text) // count) for i in range(count)]
+        if count < wanted and (rest := text.read(count)).numel():
+            windows.append(rest)
         if (tokens := sum(window.numel() for window in windows)) < FEWEST_TOKENS:
             raise ValueError(
                 f"{text.origin}: gives {tokens} tokens, and calibration needs at least "
@@ -81,10 +84,27 @@ def batches(data: Any) -> list[Any]:
                 "calibration: expected batches to call the module with, each a tensor, a tuple or "
                 f"a dict, got {type(batch).__name__}; only qmoe's Decoder reads text itself"
             )
-    return found
+    return [row for batch in found for row in _unpadded(batch)]
+
+
+def _unpadded(batch: Any) -> list[Any]:
+    """A batch whose `attention_mask` marks padding, as its sequences without that."""
+    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+    if not isinstance(mask, Tensor) or mask.ndim != 2 or mask.all():
+        return [batch]
+    tensors = {key: value for key, value in batch.items() if isinstance(value, Tensor)}
+    if others := [key for key, value in tensors.items() if value.shape[:2] != mask.shape]:
+        raise ValueError(f"calibration: cannot take the padding out of {others}; pad nothing")
+    return [
+        {**batch, **{key: value[i, real][None] for key, value in tensors.items()}}
+        for i, real in enumerate(mask.bool())
+        if real.any()
+    ]
 
 
 def call(module: nn.Module, batch: Any) -> None:
+    if isinstance(batch, list) and all(isinstance(token, int) for token in batch):
+        batch = torch.tensor(batch)
     if isinstance(batch, Mapping):
         module(**batch)
     elif not isinstance(batch, Tensor):

@@ -45,8 +45,7 @@ class Inputs:
             return
         sizes = torch.linalg.vector_norm(x, dim=1)
         weights = torch.ones_like(sizes) if weights is None else weights.flatten()
-        if not (sizes * weights).isfinite().all():
-            raise ValueError("its calibration inputs hold NaN or infinity")
+        _check_finite(sizes)
         limit = _LARGEST_ROW * sizes[sizes > 0].median()
         x = x * torch.where(sizes > limit, limit / sizes, 1)[:, None]
         self._keep_some(x, weights.square())
@@ -92,6 +91,11 @@ class Inputs:
         return hessian if smoothing is None else hessian / smoothing / smoothing[:, None]
 
 
+def _check_finite(tensor: Tensor) -> None:
+    if not tensor.isfinite().all():
+        raise ValueError("its calibration inputs hold NaN or infinity")
+
+
 def typical(energy: Tensor) -> Tensor:
     """The mean, but for the few channels that may hold most of it."""
     return energy.clamp(max=10 * energy[energy > 0].median()).mean()
@@ -105,6 +109,8 @@ class RoutedInputs:
 
     def add(self, *arguments: Tensor) -> None:
         """The tokens, their experts' ids, and their weights."""
+        for tensor in arguments:
+            _check_finite(tensor)
         self._calls.append(tuple(t.reshape(-1, t.shape[-1]).clone() for t in arguments))
 
     def of_expert(self, expert: int) -> Iterator[tuple[Tensor, Tensor]]:
