@@ -186,6 +186,13 @@ def test_padding_is_left_out():
     test_hf.assert_same_tensors(padded, plain)
 
 
+def test_a_layer_that_the_decoder_never_calls_is_reported(tiny_folder):
+    (model := qmoe.load(tiny_folder)).extra = nn.Linear(7, 3)
+    assert (
+        qmoe.quantize(model, "w8a8", calibration=token_ids(512)).calibration.starved["extra"] == 0
+    )
+
+
 def test_adapters_come_after_calibration(tiny_folder):
     qmoe.add_lora(model := qmoe.load(tiny_folder))
     with pytest.raises(ValueError, match="has adapters; calibrate it first"):
@@ -221,6 +228,15 @@ def test_the_same_inputs_give_the_same_files(tiny_folder, tmp_path):
             qmoe.save(qmoe.load(tiny_folder, "w4a8", calibration=given), tmp_path / str(count))
         files.append({path.name: path.read_bytes() for path in (tmp_path / str(count)).iterdir()})
     assert files[0] == files[1]
+
+
+def test_saving_again_gives_the_same_bytes(tiny_folder, tmp_path):
+    model, seen = qmoe.load(tiny_folder, "w4a8"), set()
+    for _ in range(12):  # safetensors orders its metadata by chance
+        qmoe.save(model, tmp_path / "folder")
+        qmoe.save_weights(model, tmp_path / "file")
+        seen.add(tuple((tmp_path / n).read_bytes() for n in ("folder/model.safetensors", "file")))
+    assert len(seen) == 1
 
 
 def test_windows_are_spread_over_the_text(tiny_folder, monkeypatch):

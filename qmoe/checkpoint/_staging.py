@@ -1,6 +1,7 @@
 """Writing beside the target and moving into place, so that a failure loses nothing."""
 
 import contextlib
+import json
 import os
 import shutil
 import uuid
@@ -43,7 +44,20 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], **metadata: str) -> No
         save_file(ready, path, {"format": "pt", **metadata})
     except SafetensorError as error:
         raise OSError(f"{path}: could not be written ({error})") from error
+    _sort_metadata(path)
     path.chmod(mode)
+
+
+def _sort_metadata(path: Path) -> None:
+    """safetensors writes it in a random order, so equal models would not give equal files."""
+    with path.open("rb+") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+        if len(text) <= size:
+            file.seek(8)
+            file.write(text.ljust(size))
 
 
 @contextlib.contextmanager

@@ -64,12 +64,10 @@ def fit_layers(
         with naming(name):
             record = records.pop(layer, None)
             if isinstance(record, RoutedInputs):
-                found = fit_experts(
-                    layer, planned[layer], record, columns.get(layer), links is not None
-                )
-                fit.ready |= zip(
-                    (getattr(layer, m) for m in matrices(layer)), found.weights, strict=True
-                )
+                smooth = links is not None
+                found = fit_experts(layer, planned[layer], record, columns.get(layer), smooth)
+                for matrix, result in zip(matrices(layer), found.weights, strict=True):
+                    fit.ready[getattr(layer, matrix)] = result
                 counts = {f"{name}.{e}": n for e, n in enumerate(found.tokens)}
                 if found.smooth_scales is not None:
                     report.smooth_scales[name] = found.smooth_scales

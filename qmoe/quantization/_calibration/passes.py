@@ -15,12 +15,7 @@ from qmoe.layers._base import evaluating
 from qmoe.models import Decoder
 from qmoe.models._decoder import part_of
 from qmoe.models._generation import Progress
-from qmoe.quantization._calibration.data import (
-    Calibration,
-    batches,
-    call,
-    token_windows,
-)
+from qmoe.quantization._calibration.data import Calibration, batches, call, token_windows
 from qmoe.quantization._calibration.fit import Fit, fit_layers
 from qmoe.quantization._calibration.inputs import recording
 from qmoe.quantization._calibration.links import Link, find_links
@@ -73,8 +68,8 @@ def fit_decoder(
         with evaluating(part), recording(layers.items()) as records:
             for w, x in enumerate(states):
                 states[w] = part(x)
-                for record in () if prefix else records.values():
-                    record.add(states[w])  # the head's: its logits are of no use
+                if model.lm_head in records:
+                    records[model.lm_head].add(states[w])  # uncalled: its logits are of no use
         step()
         fit = fit_layers(layers, schemes, records, links, report)
         step()
