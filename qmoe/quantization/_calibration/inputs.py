@@ -18,7 +18,7 @@ _LARGEST_ROW = 3  # times the median. A few tokens are a thousand times larger, 
 # that Granite's experts, calibrated on prose, do worse on code than without calibration.
 _DAMPING = 0.5
 # Every token attends to the first of its sequence, so an error there reaches them all. It counts
-# for this share of the sequence, which takes a third off the loss with per-token activations.
+# for this share of the sequence, which takes a third off the KL of Granite's per-token attention.
 _FIRST_TOKEN = 0.3
 
 
