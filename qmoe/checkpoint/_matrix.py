@@ -1,8 +1,8 @@
 """One stored projection: checked from the headers at once, and read when it is wanted."""
 
-import contextlib
 import math
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from qmoe.checkpoint._checkpoint import Checkpoint
 from qmoe.checkpoint._readers.base import Spec, Stored
 from qmoe.checkpoint._tensors import is_finite
 from qmoe.formats._weight import QuantWeight, map_tensors
-from qmoe.functional._checks import FLOATS
+from qmoe.functional._checks import FLOATS, prefixed
 from qmoe.functional._swiglu import gate_first
 from qmoe.functional._weights import Weight
 
@@ -24,13 +24,9 @@ class Affine(NamedTuple):
     bias: Tensor | None
 
 
-@contextlib.contextmanager
-def blaming(module: str) -> Iterator[None]:
+def blaming(module: str) -> AbstractContextManager[None]:
     """An error that starts with a tensor's suffix gets the module's name before that."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{module}.{error}") from error
+    return prefixed(f"{module}.")
 
 
 class Matrix:

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from qmoe.checkpoint._source import read_json, refuse_lfs_pointer
+from qmoe.functional._checks import first_few
 from qmoe.models._generation import Progress
 
 SINGLE = "model.safetensors"
@@ -63,8 +64,7 @@ def _shards(index: Path) -> list[Path]:
 
 
 def name_some(names: Iterable[str]) -> str:
-    names = sorted(names)
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    return first_few(sorted(names))
 
 
 def is_finite(tensor: Tensor) -> bool:

@@ -64,14 +64,8 @@ def load(args: Namespace, folder: Path | None = None) -> Decoder:
         overrides.pop(pattern, None)  # a repeated pattern counts at its last place
         overrides[pattern] = scheme
     calibration = _calibration(args)
-    label = (
-        "Calibrating"
-        if calibration
-        else f"Quantizing to {args.scheme}"
-        if args.scheme
-        else "Loading"
-    )
-    with progress_bar(label, in_logs=bool(calibration)) as progress:
+    label = f"Quantizing to {args.scheme}" if args.scheme else "Loading"
+    with progress_bar("Calibrating" if calibration else label, bool(calibration)) as progress:
         model = qmoe.load(
             folder,
             args.scheme,

@@ -25,8 +25,10 @@ def evaluate(args: Namespace) -> None:
     if args.plot:
         new_figure(args.plot)
     folder, reference = find_model(args.model), find_model(name) if name else None
-    with open_decoder(folder) as ours, open_decoder(reference or folder) as theirs:
-        check_same_tokens(ours.model, theirs.model)
+    with open_decoder(folder) as ours:
+        if reference and reference != folder:
+            with open_decoder(reference) as theirs:
+                check_same_tokens(ours.model, theirs.model)
     if args.calibrate and args.text.is_file():  # a pipe can be read only once
         open_text(ours.model, args.text, args.window, args.max_windows, args.field).close()
 

@@ -16,9 +16,8 @@ _SIZES = "num_layers", "hidden_size", "num_experts", "top_k", "dense_layers"
 
 
 class Trace(NamedTuple):
-    """A layer's input, its two blocks' results, the stream after each, and the experts picked."""
+    """A layer's two blocks' results, the stream after each, and the experts picked."""
 
-    x: Tensor
     attention: Tensor
     middle: Tensor
     feed_forward: Tensor
@@ -32,7 +31,7 @@ def trace(layer: Any, x: Tensor) -> Trace:
     normed = layer.post_attention_layernorm(middle)
     experts = layer.mlp.router(normed)[0].sort().values if isinstance(layer.mlp, MoEBlock) else None
     out = add_scaled(middle, feed_forward := layer.mlp(normed), layer.residual_scale)
-    return Trace(x, attention, middle, feed_forward, out, experts)
+    return Trace(attention, middle, feed_forward, out, experts)
 
 
 class LayerComparison:
@@ -64,15 +63,16 @@ class LayerComparison:
         layer: Any = self._model.layers[index]
         exact, own = trace(reference_layer, x), trace(layer, self._states[window])
         self._states[window] = own.out
-        attention = layer.self_attn(layer.input_layernorm(exact.x.to(own.x)), None)
-        feed_forward = layer.mlp(layer.post_attention_layernorm(exact.middle.to(own.x)))
+        attention = layer.self_attn(layer.input_layernorm(x.to(own.out)), None)
+        feed_forward = layer.mlp(layer.post_attention_layernorm(exact.middle.to(own.out)))
 
         def scored(tensor: Tensor) -> Tensor:
             return tensor[0, self._scored].cpu().double()
 
+        size = scored(exact.out).norm(dim=1).clamp(min=1e-30)
+
         def error(found: Tensor, expected: Tensor) -> Tensor:
             """Token by token, or the few that are huge would be all that counts."""
-            size = scored(exact.out).norm(dim=1).clamp(min=1e-30)
             return ((scored(found) - scored(expected)).norm(dim=1) / size).sum()
 
         sums, share = self._sums[index], abs(layer.residual_scale)

@@ -99,6 +99,8 @@ class Grid(NamedTuple):
 
 def fit_grid(groups: Tensor, scheme: Scheme, reach: float = 1.0) -> Grid:
     """For groups along the last dimension. The grid spans `reach` times their range."""
+    if scheme.weights == "int4" and not scheme.offsets:
+        return search_int4_grid(groups, scheme, _INT4_PEAK_CODES)
     low, high = value_range(groups)
     low, high, kind = low * reach, high * reach, scheme.weights
     peak, offset = torch.maximum(high, -low), None
@@ -114,8 +116,6 @@ def fit_grid(groups: Tensor, scheme: Scheme, reach: float = 1.0) -> Grid:
         scale = (peak.amax(0).expand_as(peak) if scheme.group_size else peak) / FP8_MAX
     elif scheme.offsets:
         scale = (high - low) / (2**scheme.bits - 1)
-    elif kind == "int4":
-        return search_int4_grid(groups, scheme, _INT4_PEAK_CODES)
     else:
         scale = peak / 127
     scale = _storable(scale, scheme.scale_dtype)

@@ -1,6 +1,7 @@
 """Argument checks. Every error names the argument and says what was expected."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -107,3 +108,16 @@ def check_expert_ids(expert_ids: Tensor) -> None:
         raise ValueError(
             f"expert_ids: expected no negative id (an id of E or more means skip), got {lowest}"
         )
+
+
+@contextlib.contextmanager
+def prefixed(place: str) -> Iterator[None]:
+    """A ValueError from the block gets `place` before its message."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{place}{error}") from error
+
+
+def first_few(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -111,6 +111,11 @@ class QuantModule(ExactModule):
         return QuantWeight(*first, self._scheme, self._width, *rest)
 
 
+def is_hooked(module: nn.Module) -> bool:
+    """Whether calling it may do other than its class says."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
 def uncompiled(module: nn.Module) -> nn.Module:
     """See through torch.compile's wrapper, which would put its own name before all others."""
     return getattr(module, "_orig_mod", module)

@@ -10,6 +10,7 @@ from qmoe.functional._checks import check_positive, check_rank
 from qmoe.functional._residual import add_scaled
 from qmoe.functional._weights import Weight
 from qmoe.layers import KVCache, Linear, PagedKVCache, QuantEmbedding, RMSNorm
+from qmoe.layers._base import is_hooked
 from qmoe.layers._latent_attention import AnyLayerCache
 from qmoe.models._config import DecoderConfig
 from qmoe.models._replay import with_replay
@@ -26,8 +27,7 @@ def part_of(name: str) -> str:
 
 def _is_plain(module: nn.Module) -> bool:
     """Whether it does just what qmoe built it to do."""
-    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    return type(module) in _PLAIN and not hooked
+    return type(module) in _PLAIN and not is_hooked(module)
 
 
 def _can_replay(module: nn.Module | None) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from qmoe.formats._scheme import Scheme
 from qmoe.formats._weight import QuantWeight
+from qmoe.functional._checks import prefixed
 from qmoe.layers import LinearWeightQuant, QuantEmbedding, QuantGroupedExperts, SwiGLUQuant
 from qmoe.layers._base import QuantModule, as_parameters, uncompiled
 from qmoe.layers._experts import Experts
@@ -145,10 +146,8 @@ def converted(
 
     layers = {}
     for name, scheme in schemes.items():
-        try:
+        with prefixed(f"{name}: "):
             layers[name] = layer_for(modules[name], scheme)
-        except ValueError as error:
-            raise ValueError(f"{name}: {error}") from error
     return layers
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from qmoe.formats._scheme import Scheme
+from qmoe.functional._checks import first_few
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -27,7 +28,7 @@ class CalibrationReport:
         counts = [f"{name} ({count})" for name, count in self.starved.items()]
         return (
             f"{len(counts):,} of {len(counts) + len(self.calibrated):,} layers and experts got too "
-            f"few tokens to be calibrated: {_some(counts)}"
+            f"few tokens to be calibrated: {first_few(counts)}"
         )
 
     def _check_some_calibrated(self) -> None:
@@ -66,12 +67,8 @@ class QuantizeReport:
             names = [
                 name or "(the model itself)" for name, why in self.skipped.items() if why == reason
             ]
-            lines.append(f"Left in float ({reason}): {_some(names)}")
+            lines.append(f"Left in float ({reason}): {first_few(names)}")
         return "\n".join([*lines, str(self.calibration)] if self.calibration else lines)
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
 def parameter_bytes(module: nn.Module) -> int:

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from qmoe.formats._compensation import compensate
 from qmoe.formats._scheme import Scheme
 from qmoe.formats._weight import QuantWeight
+from qmoe.functional._checks import prefixed
 from qmoe.quantization._calibration.data import FEWEST_TOKENS
 from qmoe.quantization._calibration.experts import fit_experts
-from qmoe.quantization._calibration.inputs import Inputs, Record, RoutedInputs, naming
+from qmoe.quantization._calibration.inputs import Inputs, Record, RoutedInputs
 from qmoe.quantization._calibration.links import Link
 from qmoe.quantization._calibration.smoothing import smoothing_scales
 from qmoe.quantization._matrices import matrices, rounded
@@ -61,7 +62,7 @@ def fit_layers(
             fit.values[part.bias] = (part.bias / rows[part]).to(part.bias.dtype)
 
     for name, layer in layers.items():
-        with naming(name):
+        with prefixed(f"{name}: "):
             record = records.pop(layer, None)
             if isinstance(record, RoutedInputs):
                 smooth = links is not None

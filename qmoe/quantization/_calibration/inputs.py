@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qmoe import functional
+from qmoe.functional._checks import prefixed
 
 _SAMPLE = 512  # rows that are kept whole
 _GOLDEN = 0.5 * (5**0.5 - 1)  # its multiples stand in for random fractions
@@ -163,7 +164,7 @@ def _hook(name: str, record: Record) -> Any:
     def hook(layer: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
         if kwargs:
             args = inspect.signature(layer.forward).bind(*args, **kwargs).args
-        with naming(name):
+        with prefixed(f"{name}: "):
             emphasis = _emphasis(args[0])
             if isinstance(record, Inputs):
                 record.add(args[0], emphasis)
@@ -171,11 +172,3 @@ def _hook(name: str, record: Record) -> Any:
                 record.add(*args[:2], args[2] * emphasis[..., None])
 
     return hook
-
-
-@contextlib.contextmanager
-def naming(layer: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{layer}: {error}") from error

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from qmoe import layers
+from qmoe.layers._base import is_hooked
 from qmoe.models import Decoder
 from qmoe.models._decoder import DecoderLayer
 
@@ -33,18 +34,14 @@ def find_links(root: nn.Module) -> list[Link]:
 
     def is_free(part: nn.Module) -> bool:
         untied = all(uses[p] == 1 for p in part.parameters())
-        return type(part) in _KNOWN and _is_untouched(part) and untied
+        return _is(part, *_KNOWN) and untied
 
     links = (link for module in root.modules() for link in _links_in(module))
     return [link for link in links if all(map(is_free, [link.source, *link.readers]))]
 
 
-def _is_untouched(module: nn.Module) -> bool:
-    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
-
-
 def _is(module: Any, *kinds: type) -> bool:
-    return type(module) in kinds and _is_untouched(module)
+    return type(module) in kinds and not is_hooked(module)
 
 
 def _links_in(m: Any) -> Iterator[Link]:
