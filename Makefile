@@ -6,7 +6,7 @@ CXX_FILES := $(KERNELS) $(wildcard tests/emulators/*.h tests/emulators/*.cpp)
 LIBRARIES := qmoe/kernels/cpu/*.so
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-backends test-clang test-real test-slow lint format sanitize install clean
+.PHONY: demo test test-backends test-clang test-gpu old-triton test-real test-slow lint format sanitize install clean
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/generate.py
@@ -28,6 +28,20 @@ test-clang:
 	$(CLANG) -march=alderlake -DQMOE_AVXVNNI
 	$(CLANG) -march=cascadelake -DQMOE_AVX512
 	$(CLANG) --target=aarch64-linux-gnu -march=armv8.2-a+dotprod -DQMOE_NEON
+
+# The Triton kernels without a card: compiled for Ampere and Hopper, and with the oldest triton
+# interpreted and compiled again. `make test` interprets them with the current one.
+OLD_TRITON := build/triton-3.6
+test-gpu: compile-for-80 compile-for-90 old-triton
+
+compile-for-%: $(INSTALLED)
+	$(BIN)/pytest tests/gpu --compile-for $*
+
+old-triton: $(INSTALLED)
+	test -d $(OLD_TRITON) || $(BIN)/python -m pip install --target $(OLD_TRITON) triton==3.6.0
+	PYTHONPATH=$(OLD_TRITON) $(BIN)/pytest tests/gpu
+	PYTHONPATH=$(OLD_TRITON) $(BIN)/pytest tests/gpu --compile-for 90
+	PYTHONPATH=$(OLD_TRITON) $(BIN)/pytest tests/gpu/test_gpu_compile.py --compile-for 80
 
 test-real: $(INSTALLED)
 	$(BIN)/pytest -m real_model

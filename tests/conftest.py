@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import emulation
@@ -21,6 +22,12 @@ settings.load_profile("qmoe")
 
 def pytest_addoption(parser):
     parser.addoption("--backend", help="the kernels to test, emulated if this processor lacks them")
+    parser.addoption(
+        "--compile-for",
+        type=int,
+        metavar="SM",
+        help="in tests/gpu, compile the kernels for this architecture, such as 90, and run none",
+    )
 
 
 def pytest_report_header(config):
@@ -30,6 +37,9 @@ def pytest_report_header(config):
 def pytest_configure(config):
     name = config.getoption("backend")
     config.how_it_runs = emulation.make_default(name) if name else "natively"
+    # Triton reads this when it is imported, which torch and transformers may do at any time.
+    interpret = not (torch.cuda.is_available() or config.getoption("compile_for"))
+    os.environ["TRITON_INTERPRET"] = str(int(interpret))
 
 
 def pytest_generate_tests(metafunc):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import qmoe
+from qmoe import functional
 from qmoe.formats import QuantWeight, Scheme
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
@@ -95,7 +96,7 @@ def gradients(function, *inputs):
     leaves = [t.clone().requires_grad_() if t.is_floating_point() else t for t in inputs]
     y = function(*leaves)
     direction = torch.randn(y.shape, generator=torch.Generator().manual_seed(1))
-    return torch.autograd.grad(y, [t for t in leaves if t.requires_grad], direction.to(y.dtype))
+    return torch.autograd.grad(y, [t for t in leaves if t.requires_grad], direction.to(y))
 
 
 def as_float(weight):
@@ -145,6 +146,22 @@ def assert_near(actual, expected, slack=0.0):
     bound = 1e-5 * max(expected.abs().max(), 0.1) + info.eps * expected.abs() + slack
     excess = (actual - expected).abs() - bound
     assert (excess <= 0).all(), f"off by {excess.max()} more than allowed"
+
+
+def requantization_slack(x, ids, mixing, gate_up, down):
+    """How far the output can move if SwiGLU values on a rounding boundary fall the other way."""
+    slack = torch.zeros(x.shape)
+    if not isinstance(down, QuantWeight) or down.scheme.activations != "int8":
+        return slack
+    for e in range(down.shape[0]):
+        token, pick = torch.where(ids == e)
+        h = functional.swiglu(functional.linear(x[token].float(), gate_up.select(e)))
+        step = functional.quantize_activations(h, per_token=down.scheme.per_token)[1]
+        step = step[:, None] if step.ndim == 1 else step.repeat_interleave(32, 1)[:, : h.shape[1]]
+        undecided = ((h / step).abs() % 1 - 0.5).abs() < 2e-3
+        moved = (undecided * step) @ as_float(down)[e].abs().T
+        slack.index_add_(0, token, moved * mixing[token, pick, None].abs())
+    return slack
 
 
 def assert_same_model(actual, expected):

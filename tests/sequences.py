@@ -2,6 +2,15 @@
 
 import torch
 
+from qmoe.formats import encode_hifloat8
+
+CODERS = {
+    "int8": torch.Tensor.char,
+    "fp8": lambda t: t.to(torch.float8_e4m3fn),
+    "hif8": encode_hifloat8,
+    "bf16": torch.Tensor.bfloat16,
+}
+
 
 def _rubbish(shape, like):
     filler = torch.full(shape, torch.nan if like.is_floating_point() else 111.0)

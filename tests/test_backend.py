@@ -4,12 +4,14 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from helpers import needs_kernels
 
 import qmoe
+from qmoe.kernels import _backend
 from qmoe.kernels.cpu import _library
 
 on_x86 = pytest.mark.skipif("avx2" not in qmoe.available_backends(), reason="needs AVX2")
@@ -19,7 +21,7 @@ import sys, torch, qmoe
 print("imported", file=sys.stderr)
 layer = qmoe.layers.LinearWeightQuant(8, 8, scheme="w4a8")
 layer(layer(torch.ones(8)))
-print(qmoe.get_backend(), "transformers" in sys.modules or "huggingface_hub" in sys.modules)
+print(qmoe.get_backend(), bool({"transformers", "huggingface_hub", "triton"} & sys.modules.keys()))
 """
 
 
@@ -97,7 +99,7 @@ def test_a_recorded_step_follows_the_backend(tiny_folder, monkeypatch):
     model, cache, ids = qmoe.load(tiny_folder, "w8a8"), qmoe.KVCache(), torch.ones(1, 1).long()
     model(ids, cache), model(ids, cache)
     first = cache._recorded_step
-    monkeypatch.setattr("qmoe.models._replay.get_backend", lambda: "another")
+    monkeypatch.setattr("qmoe.models._replay.get_backend", lambda device: "another")
     model(ids, cache)
     assert cache._recorded_step is not first
 
@@ -125,3 +127,27 @@ def test_the_environment_forces_a_backend_in_silence(tmp_path):
     assert (done.stdout, done.stderr) == ("torch False\n", "imported\n")
     done = run(tmp_path, QMOE_BACKEND="avx2", ATEN_CPU_CAPABILITY="default")
     assert "QMOE_BACKEND: avx2 is unavailable because" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("capability", "version", "reason"),
+    [
+        ((9, 0), "3.10.0+git1", None),
+        ((7, 5), "3.6.0", "compute capability 8.0, and this GPU has 7.5"),
+        ((8, 0), "3.5.1", "triton 3.6, not 3.5.1"),
+        ((8, 0), None, "install qmoe's gpu extra"),
+    ],
+)
+def test_a_gpu_gets_triton_or_is_told_why_not(capability, version, reason, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setitem(sys.modules, "triton", version and SimpleNamespace(__version__=version))
+    monkeypatch.setattr(_backend, "_default_on_gpu", _backend._default_on_gpu.__wrapped__)
+    monkeypatch.delenv("QMOE_BACKEND", raising=False)
+    if reason:
+        with pytest.warns(qmoe.SlowPathWarning, match=f"on cuda:1 because .*{reason}"):
+            assert [qmoe.get_backend("cuda:1")] == qmoe.available_backends("cuda:1") == ["torch"]
+    else:
+        assert qmoe.get_backend("cuda") == qmoe.available_backends("cuda")[0] == "triton"
+    with qmoe.use_backend("torch"):
+        assert qmoe.get_backend("cuda") == qmoe.get_backend("mps") == "torch"

@@ -162,6 +162,13 @@ def op_arguments():
             2,
             leaf(4),
         ),
+        "placed_rotary_attention": (
+            *qkv,
+            *caches,
+            *torch.tensor([[1, 0], [0, 2]]),
+            100.0,
+            *[None] * 4,
+        ),
         "cached_rotary_attention": (
             *qkv,
             *caches,

@@ -5,12 +5,12 @@ import torch
 from helpers import (
     PRESETS,
     SCHEMES,
-    as_float,
     assert_near,
     dtypes,
     kernel_and_definition,
     needs_kernels,
     random_weight,
+    requantization_slack,
     seeds,
     token_counts,
     weight_kinds,
@@ -220,22 +220,6 @@ def test_an_order_out_of_range_is_refused(channel):
         functional.experts(*routed, gate_up, down)
     with pytest.raises(ValueError, match="weight order: expected channels from 0 to 63"):
         functional.linear(routed[0], down.select(1))
-
-
-def requantization_slack(x, ids, mixing, gate_up, down):
-    """How far the output can move if SwiGLU values on a rounding boundary fall the other way."""
-    slack = torch.zeros(x.shape)
-    if not isinstance(down, QuantWeight) or down.scheme.activations != "int8":
-        return slack
-    for e in range(down.shape[0]):
-        token, pick = torch.where(ids == e)
-        h = functional.swiglu(functional.linear(x[token].float(), gate_up.select(e)))
-        step = functional.quantize_activations(h, per_token=down.scheme.per_token)[1]
-        step = step[:, None] if step.ndim == 1 else step.repeat_interleave(32, 1)[:, : h.shape[1]]
-        undecided = ((h / step).abs() % 1 - 0.5).abs() < 2e-3
-        moved = (undecided * step) @ as_float(down)[e].abs().T
-        slack.index_add_(0, token, moved * mixing[token, pick, None].abs())
-    return slack
 
 
 @given(

@@ -5,22 +5,15 @@ import torch
 from helpers import assert_near, dtypes, hifloat8_table, kernel_and_definition, needs_kernels, seeds
 from hypothesis import example, given
 from hypothesis import strategies as st
-from sequences import Layout, visible
+from sequences import CODERS, Layout, visible
 
 from qmoe import functional
-from qmoe.formats import encode_hifloat8
 
 pytestmark = needs_kernels
 
 batches = st.lists(st.tuples(st.integers(0, 9), st.integers(0, 150)), min_size=1, max_size=3)
 block_sizes = st.sampled_from([0, 0, 1, 7, 16, 128])
 head_counts = st.sampled_from([1, 3, 6, 17, 64, 130])
-CODERS = {
-    "int8": torch.Tensor.char,
-    "fp8": lambda t: t.to(torch.float8_e4m3fn),
-    "hif8": encode_hifloat8,
-    "bf16": torch.Tensor.bfloat16,
-}
 
 
 @given(

@@ -1,10 +1,13 @@
 """The small floats that torch cannot compute with: HiFloat8, E2M1, and E8M0 scales."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+from qmoe.formats._device import constant_on
 
 FP8_MAX = 448.0
 FP4_MAX = 6.0
@@ -29,25 +32,38 @@ _HIFLOAT8_SLOTS = [_hifloat8_magnitude(code) for code in range(128)]
 _HIFLOAT8_BY_SIZE = sorted(range(128), key=_HIFLOAT8_SLOTS.__getitem__)
 _HIFLOAT8 = [math.inf if c == _HIFLOAT8_INFINITY else v for c, v in enumerate(_HIFLOAT8_SLOTS)]
 _HIFLOAT8 += [math.nan, *(-value for value in _HIFLOAT8[1:])]
-_HIFLOAT8_SIZES = sorted(_HIFLOAT8_SLOTS)
 
 
-def _look_up(values: Sequence[float], codes: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    return torch.tensor(values, dtype=dtype, device=codes.device)[codes.int()]
+def _table(values: Sequence[float], dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device="cpu")
 
 
-def _nearest(sizes: Sequence[float], x: Tensor, ties_up: bool) -> Tensor:
-    """The index of the entry that is nearest to ``|x|``."""
+def _midpoints(sizes: Sequence[float]) -> Tensor:
+    """They are exact in fp32."""
+    return _table([(a + b) / 2 for a, b in itertools.pairwise(sizes)])
+
+
+_HIFLOAT8_VALUES, _HIFLOAT8_CODES = _table(_HIFLOAT8), _table(_HIFLOAT8_BY_SIZE, torch.uint8)
+_HIFLOAT8_EDGES, _E2M1_EDGES = _midpoints(sorted(_HIFLOAT8_SLOTS)), _midpoints(_E2M1)
+_E2M1_VALUES = _table([*_E2M1, *(-size for size in _E2M1)])
+_E8M0_VALUES = _table([*(2.0 ** (byte - 127) for byte in range(255)), math.nan])
+
+
+def _look_up(table: Tensor, codes: Tensor) -> Tensor:
+    return constant_on(codes.device, table)[codes.int()]
+
+
+def _nearest(edges: Tensor, x: Tensor, ties_up: bool) -> Tensor:
+    """The index of the size that is nearest to ``|x|``."""
     x = x.abs().to(torch.promote_types(x.dtype, torch.float32)).contiguous()
-    table = torch.tensor(sizes, dtype=x.dtype, device=x.device)
-    return torch.bucketize(x, (table[1:] + table[:-1]) / 2, right=ties_up)
+    return torch.bucketize(x, constant_on(x.device, edges).to(x.dtype), right=ties_up)
 
 
 def decode_hifloat8(codes: Tensor) -> Tensor:
     """HiFloat8 bytes, as uint8 or int8 -> fp32."""
     if codes.dtype not in (torch.uint8, torch.int8):
         raise ValueError(f"codes: expected dtype torch.uint8 or torch.int8, got {codes.dtype}")
-    return _look_up(_HIFLOAT8, codes.view(torch.uint8))
+    return _look_up(_HIFLOAT8_VALUES, codes.view(torch.uint8))
 
 
 def encode_hifloat8(values: Tensor, *, saturate: bool = False) -> Tensor:
@@ -58,21 +74,21 @@ def encode_hifloat8(values: Tensor, *, saturate: bool = False) -> Tensor:
     """
     if not values.is_floating_point():
         raise ValueError(f"values: expected floats, got {values.dtype}")
-    place = _nearest(_HIFLOAT8_SIZES[:-1] if saturate else _HIFLOAT8_SIZES, values, ties_up=True)
-    codes = _look_up(_HIFLOAT8_BY_SIZE, place, torch.uint8)
+    place = _nearest(_HIFLOAT8_EDGES, values, ties_up=True)
+    codes = _look_up(_HIFLOAT8_CODES, place.clamp(max=126) if saturate else place)
     codes = torch.where((values < 0) & (codes != 0), codes | 0x80, codes)
     return codes.masked_fill(values.isnan(), 0 if saturate else _HIFLOAT8_NAN)
 
 
 def decode_e2m1(nibbles: Tensor) -> Tensor:
-    return _look_up([*_E2M1, *(-size for size in _E2M1)], nibbles)
+    return _look_up(_E2M1_VALUES, nibbles)
 
 
 def encode_e2m1(values: Tensor) -> Tensor:
     """Finite floats -> nibbles, saturating, with ties to the even code."""
-    down, up = (_nearest(_E2M1, values, ties_up) for ties_up in (False, True))
+    down, up = (_nearest(_E2M1_EDGES, values, ties_up) for ties_up in (False, True))
     return torch.where(down % 2 == 0, down, up) + 8 * (values < 0)
 
 
 def decode_e8m0(codes: Tensor) -> Tensor:
-    return _look_up([*(2.0 ** (byte - 127) for byte in range(255)), math.nan], codes)
+    return _look_up(_E8M0_VALUES, codes)

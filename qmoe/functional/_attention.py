@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from einops import rearrange
 from torch import Tensor
 
+from qmoe.formats._device import constant_on, index_tensor, on_gpu
 from qmoe.formats._memory import new_result
-from qmoe.functional._checks import FLOATS, check, check_dtype, check_rank
+from qmoe.functional._checks import FLOATS, INDICES, check, check_dtype, check_rank
 from qmoe.functional._op import define_op
 from qmoe.functional._refusal import without_gradient
-from qmoe.kernels.cpu import _ops as ops
+from qmoe.kernels import _ops as ops
 
 NO_CACHE_GRADIENT = "attention over a KV cache has no gradient: train with cache=None"
 
@@ -49,8 +50,8 @@ def cached_rotary_attention(
     v: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
-    starts: Sequence[int],
-    slots: Sequence[int] | None = None,
+    starts: Sequence[int] | Tensor,
+    slots: Sequence[int] | Tensor | None = None,
     *,
     rope_theta: float = 10000.0,
     scale: float | None = None,
@@ -63,15 +64,24 @@ def cached_rotary_attention(
     Args:
         key_cache, value_cache: contiguous ``[slots, kv_heads, capacity, D]``, of any float dtype.
         starts: how many tokens each of the `B` sequences has in the cache already.
+            A tensor on a GPU is read there, so a CUDA graph follows its values.
         slots: where in the cache each sequence lives; by default sequence `b` is in slot `b`.
     """
-    slots = list(range(len(starts)) if slots is None else slots)
+    if isinstance(starts, Tensor) and on_gpu(starts.device):
+        op, slots = (
+            _placed_op,
+            torch.arange(len(starts), device=q.device) if slots is None else slots,
+        )
+        slots = slots if isinstance(slots, Tensor) else index_tensor(slots, q.device)
+    else:
+        op, slots = _cached_op, list(range(len(starts)) if slots is None else slots)
+        starts = list(starts)
     inputs = [q, k, v] if sinks is None else [q, k, v, sinks]
-    rest = key_cache, value_cache, slots, list(starts), rope_theta, scale, frequencies, window
+    rest = key_cache, value_cache, slots, starts, rope_theta, scale, frequencies, window
     if not (torch.is_grad_enabled() and any(t.requires_grad for t in inputs)):
-        return _cached_op(q, k, v, *rest, sinks)
+        return op(q, k, v, *rest, sinks)
     sinks = None if sinks is None else sinks.detach()
-    out = _cached_op(q.detach(), k.detach(), v.detach(), *rest, sinks)
+    out = op(q.detach(), k.detach(), v.detach(), *rest, sinks)
     return without_gradient(out, NO_CACHE_GRADIENT, *inputs)
 
 
@@ -86,7 +96,7 @@ class _Options(NamedTuple):
         return q.shape[-1] ** -0.5 if self.scale is None else self.scale
 
 
-@functools.lru_cache(maxsize=64)
+@functools.cache  # never dropped, since a CUDA graph may be reading a copy
 def _frequencies(dim: int, theta: float) -> Tensor:
     return 1 / theta ** (torch.arange(0, dim, 2, dtype=torch.float32, device="cpu") / dim)
 
@@ -146,7 +156,9 @@ def _definition(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
 
 def _kernel(out: Tensor, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> None:
     batch, length, kv_heads, dim = k.shape
-    keys, values = k.new_empty((2, batch, kv_heads, length, dim), dtype=torch.float32)
+    narrow = on_gpu(k.device) and q.dtype == k.dtype == v.dtype == torch.bfloat16
+    shape = 2, batch, kv_heads, length, dim
+    keys, values = k.new_empty(shape, dtype=k.dtype if narrow else torch.float32)
     _cached_kernel(out, q, k, v, keys, values, range(batch), [0] * batch, *options)
 
 
@@ -156,8 +168,8 @@ def _cached_outputs(
     v: Tensor,
     keys: Tensor,
     values: Tensor,
-    slots: Sequence[int],
-    starts: Sequence[int],
+    slots: Sequence[int] | Tensor,
+    starts: Sequence[int] | Tensor,
     *options: Any,
 ) -> Tensor:
     out = _outputs(q, k, v, *options)
@@ -167,6 +179,10 @@ def _cached_outputs(
         check(name, cache, (count, kv_heads, capacity, dim), FLOATS, q.device)
         if not cache.is_contiguous():
             raise ValueError(f"{name}: expected a contiguous tensor, since it is written in place")
+    if isinstance(starts, Tensor) or isinstance(slots, Tensor):
+        for name, given in (("starts", starts), ("slots", slots)):
+            check(name, cast(Tensor, given), (batch,), INDICES, q.device)
+        return out
     if len(starts) != batch or not all(0 <= start <= capacity - length for start in starts):
         raise ValueError(
             f"starts: expected {batch} lengths that leave room for {length} more tokens "
@@ -197,10 +213,17 @@ def _cached_definition(
     return out
 
 
+def _placed_definition(*arguments: Any) -> Tensor:
+    listed = *arguments[:5], arguments[5].tolist(), arguments[6].tolist(), *arguments[7:]
+    _cached_outputs(*listed)
+    return _cached_definition(*listed)
+
+
 def _cached_kernel(out: Tensor, q: Tensor, *rest: Any) -> None:
     k, v, keys, values, slots, starts = rest[:6]
     o = _Options(*rest[6:])
-    steps = _frequencies(q.shape[-1], o.theta) if o.frequencies is None else o.frequencies
+    if (steps := o.frequencies) is None:
+        steps = constant_on(q.device, _frequencies(q.shape[-1], o.theta))
     tensors = q, k, v, keys, values, steps, o.sinks
     ops.attention(out, *tensors, slots, starts, o.scale_for(q), o.window)
 
@@ -213,12 +236,19 @@ _op = define_op(
     definition=_definition,
     kernel=_kernel,
 )
-_cached_op = define_op(
-    "cached_rotary_attention",
-    "Tensor q, Tensor k, Tensor v, Tensor(a!) key_cache, Tensor(b!) value_cache, "
-    f"SymInt[] slots, SymInt[] starts, {_OPTIONS}",
-    outputs=_cached_outputs,
-    definition=_cached_definition,
-    kernel=_cached_kernel,
-    differentiable=False,
+_cached_op, _placed_op = (
+    define_op(
+        name,
+        "Tensor q, Tensor k, Tensor v, Tensor(a!) key_cache, Tensor(b!) value_cache, "
+        f"{kind} slots, {kind} starts, {_OPTIONS}",
+        outputs=_cached_outputs,
+        definition=definition,
+        kernel=_cached_kernel,
+        only_on=only_on,
+        differentiable=False,
+    )
+    for name, kind, definition, only_on in (
+        ("cached_rotary_attention", "SymInt[]", _cached_definition, None),
+        ("placed_rotary_attention", "Tensor", _placed_definition, "gpu"),
+    )
 )

@@ -6,8 +6,15 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from qmoe.formats._device import on_gpu
+
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 INDICES = (torch.int64, torch.int32)
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether its values can be checked without stopping a compiler or waiting for a GPU."""
+    return not (torch.compiler.is_compiling() or on_gpu(tensor.device))
 
 
 def check_dtype(name: str, dtype: torch.dtype, allowed: Sequence[torch.dtype]) -> None:

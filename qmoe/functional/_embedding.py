@@ -17,7 +17,7 @@ from qmoe.functional._weights import (
     unflatten,
     weight_schema,
 )
-from qmoe.kernels.cpu import _matmuls as ops
+from qmoe.kernels import _ops as ops
 
 
 def embedding(input_ids: Tensor, weight: Weight, *, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qmoe.formats._device import on_gpu
 from qmoe.formats._memory import new_result
+from qmoe.formats._weight import maps_input
 from qmoe.functional._checks import FLOATS, check, check_expert_ids, check_picks, check_rank
 from qmoe.functional._grouped import grouped_linear
 from qmoe.functional._input_map import check_map, map_schema, mapped, split_map
 from qmoe.functional._op import define_op
 from qmoe.functional._outer import grouped_outer
-from qmoe.functional._sort import sort_by_expert
+from qmoe.functional._sort import sort_by_expert, unsort_and_mix
 from qmoe.functional._swiglu import NO_CLAMP, SwiGLUClamp, check_form, swiglu
 from qmoe.functional._weights import (
     Weight,
@@ -27,7 +29,7 @@ from qmoe.functional._weights import (
     weight_schema,
 )
 from qmoe.functional._window import window_product
-from qmoe.kernels.cpu import _matmuls as ops
+from qmoe.kernels import _ops as ops
 
 
 def experts(
@@ -48,7 +50,8 @@ def experts(
 
     Args:
         x: ``[..., H]``.
-        expert_ids: ``[..., k]``. An id of `E` or more means "skip"; a negative one raises.
+        expert_ids: ``[..., k]``. An id of `E` or more means "skip"; a negative one raises,
+            except on a GPU, where it is skipped too.
         expert_weights: ``[..., k]``.
         gate_up: ``[E, 2I, H]``, the gate's rows first.
         down: ``[E, H, I]``.
@@ -62,10 +65,33 @@ def experts(
         raise ValueError(
             f"gate_up: expected shape [E, {2 * inner}, H] to match down, got {list(gate_up.shape)}"
         )
+    if (maps_input(gate_up) or maps_input(down)) and on_gpu(x.device):
+        biases = gate_up_bias, down_bias
+        return _step_by_step(x, expert_ids, expert_weights, (gate_up, down), biases, clamp)
     (gate_up, first_map), (down, second_map) = split_map(gate_up), split_map(down)
     weights = *flatten(gate_up), *flatten(down), gate_up_bias, down_bias
     return _op(
         x, expert_ids, expert_weights, *weights, *(clamp or NO_CLAMP), *first_map, *second_map
+    )
+
+
+def _step_by_step(
+    x: Tensor,
+    ids: Tensor,
+    mixing: Tensor,
+    weights: tuple[Weight, Weight],
+    biases: Sequence[Tensor | None],
+    clamp: SwiGLUClamp | None,
+) -> Tensor:
+    """The GPU's fused pass knows no input maps."""
+    check_picks(x, ids, mixing)
+    tokens = x.reshape(-1, x.shape[-1]).float()
+    ids, mixing = (t.reshape(len(tokens), t.shape[-1]) for t in (ids, mixing))
+    rows, ends, places = sort_by_expert(tokens, ids, weights[0].shape[0])
+    rows = swiglu(grouped_linear(rows, weights[0], ends, biases[0]), clamp=clamp)
+    rows = grouped_linear(rows, weights[1], ends, biases[1])
+    return (
+        unsort_and_mix(rows, places, mixing.where(places < ends[-1], 0)).to(x.dtype).view(x.shape)
     )
 
 

@@ -9,7 +9,7 @@ from torch.nn.functional import silu
 from qmoe.formats._memory import new_result
 from qmoe.functional._checks import FLOATS, check, check_rows
 from qmoe.functional._op import define_op
-from qmoe.kernels.cpu import _ops as ops
+from qmoe.kernels import _ops as ops
 
 
 def _outputs(x: Tensor, by: Tensor, per_row: bool) -> Tensor:

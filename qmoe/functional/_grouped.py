@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, silu
+from torch.nn.functional import gelu, pad, silu
 
 from qmoe.formats._memory import new_result
 from qmoe.formats._packing import unpack_int4
@@ -21,6 +21,7 @@ from qmoe.formats._weight import (
 from qmoe.functional._checks import (
     FLOATS,
     INDICES,
+    can_read,
     check,
     check_choice,
     check_dtype,
@@ -47,8 +48,8 @@ from qmoe.functional._weights import (
     weight_schema,
 )
 from qmoe.functional._window import window_product
-from qmoe.kernels.cpu import _matmuls as ops
-from qmoe.kernels.cpu._matmuls import FlatWeight
+from qmoe.kernels import _ops as ops
+from qmoe.kernels._arguments import ACTIVATIONS, FlatWeight, sums_exactly
 
 _ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda z: z,
@@ -131,8 +132,10 @@ def _mapped_linear(
     check("group_list", ends, (count,), INDICES, x.device)
     check("bias", bias, (count, n), FLOATS, x.device)
     parts = check_map("weight", tensors, (count,), k, x.device, most=2 - n % 2)
-    if not torch.compiler.is_compiling():
+    if can_read(ends):
         group_slices(ends, rows)
+    else:  # as the GPU's kernels answer a bad list
+        x = x.where((pad(ends, (1, 0)) <= pad(ends, (0, 1), value=rows)).all(), torch.nan)
 
     groups = torch.searchsorted(ends.long(), torch.arange(rows, device=x.device), right=True)
     groups = (groups[:, None] * parts + torch.arange(parts, device=x.device)).flatten()
@@ -166,7 +169,7 @@ class _Arguments(NamedTuple):
 
     @property
     def exact(self) -> bool:
-        return self.x_scale is not None and ops.sums_exactly(self.weight, self.k)
+        return self.x_scale is not None and sums_exactly(self.weight, self.k)
 
 
 def _outputs(*arguments: Any) -> Tensor:
@@ -176,7 +179,7 @@ def _outputs(*arguments: Any) -> Tensor:
     check_weight("weight", a.weight, (groups, n), a.k, device, any_packing=True)
     check("group_list", a.ends, (groups,), INDICES, device)
     check("bias", a.bias, (groups, n), (*FLOATS, torch.int32) if a.exact else FLOATS, device)
-    check_choice("activation", a.activation, ops.ACTIVATIONS)
+    check_choice("activation", a.activation, ACTIVATIONS)
     if a.x_scale is None:
         check("x (without x_scale)", a.x, (m, a.k), FLOATS, device)
     else:

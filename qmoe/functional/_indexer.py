@@ -9,8 +9,8 @@ from qmoe.formats._minifloats import decode_hifloat8
 from qmoe.functional._checks import FLOATS, check, check_dtype
 from qmoe.functional._op import define_op
 from qmoe.functional._sequences import SCHEMA, check_layout, each_queries
-from qmoe.kernels.cpu import _ops as ops
-from qmoe.kernels.cpu._ops import SequenceLayout
+from qmoe.kernels import _ops as ops
+from qmoe.kernels._arguments import SequenceLayout
 
 _CODES = (torch.int8, torch.float8_e4m3fn, torch.uint8, *FLOATS)
 

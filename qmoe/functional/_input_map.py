@@ -8,11 +8,11 @@ from torch import Tensor
 
 from qmoe.formats._memory import new_result
 from qmoe.formats._weight import QuantWeight, maps_input
-from qmoe.functional._checks import check, check_rows
+from qmoe.functional._checks import can_read, check, check_rows
 from qmoe.functional._op import define_op
 from qmoe.functional._weights import Weight
-from qmoe.kernels.cpu import _matmuls as ops
-from qmoe.kernels.cpu._matmuls import FlatMap
+from qmoe.kernels import _ops as ops
+from qmoe.kernels._arguments import FlatMap
 
 _NO_MAP = None, None, None
 
@@ -58,7 +58,7 @@ def mapped(x: Tensor, tensors: FlatMap, part: Tensor | int = 0) -> Tensor:
     order, scale, offset = (t if t is None else t.flatten(0, -2)[part] for t in tensors)
     x = x.float()
     if order is not None:
-        if not torch.compiler.is_compiling() and ((order < 0) | (order >= x.shape[-1])).any():
+        if can_read(order) and ((order < 0) | (order >= x.shape[-1])).any():
             raise ValueError(f"weight order: expected channels from 0 to {x.shape[-1] - 1}")
         x = x.gather(-1, order.long().expand_as(x))
     if scale is not None and offset is not None:
@@ -79,4 +79,5 @@ map_input = define_op(
     outputs=_outputs,
     definition=lambda x, *tensors: mapped(x, tensors),
     kernel=ops.map_input,
+    only_on="cpu",
 )

@@ -23,7 +23,7 @@ from qmoe.functional._weights import (
     weight_schema,
 )
 from qmoe.functional._window import window_product
-from qmoe.kernels.cpu import _matmuls as ops
+from qmoe.kernels import _ops as ops
 
 
 def linear(

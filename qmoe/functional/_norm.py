@@ -7,7 +7,7 @@ from qmoe.formats._memory import new_result
 from qmoe.functional._checks import FLOATS, check, check_rows
 from qmoe.functional._op import define_op
 from qmoe.functional._weights import check_width
-from qmoe.kernels.cpu import _ops as ops
+from qmoe.kernels import _ops as ops
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from qmoe.formats._device import on_gpu
 from qmoe.functional._refusal import without_gradient
 from qmoe.kernels._backend import get_backend
 from qmoe.kernels.cpu._library import BadValueError
 
 _LIBRARY = torch.library.Library("qmoe", "DEF")
+_CPU = torch.device("cpu")
 
 Function = Callable[..., Any]
 
@@ -24,6 +26,7 @@ def define_op(
     outputs: Function,
     definition: Function,
     kernel: Function | None = None,
+    only_on: str | None = None,
     returns: str = "Tensor",
     differentiable: bool = True,
     gradient: Function | None = None,
@@ -34,6 +37,7 @@ def define_op(
         outputs: checks the arguments and returns empty results. It is the shape function too.
         definition: the op in plain PyTorch: the oracle, the fallback and the gradient's source.
         kernel: ``kernel(results, *arguments)`` fills the results with compiled code.
+        only_on: "cpu" or "gpu", if the other has no such kernel.
         differentiable: whether the first result has a gradient.
         gradient: ``gradient(grad, wanted, *arguments)`` gives new tensors by the positions in
             `wanted`. Any that it leaves out come from the definition.
@@ -48,8 +52,9 @@ def define_op(
             target.copy_(result)
         return empty
 
-    def on_cpu(*args: Any) -> Any:
-        if kernel is None or get_backend() == "torch":
+    def compiled(device: torch.device, args: Sequence[Any]) -> Any:
+        elsewhere = only_on and only_on != ("gpu" if on_gpu(device) else "cpu")
+        if kernel is None or elsewhere or get_backend(device) == "torch":
             return anywhere(*args)
         _refuse_forward_mode(name)
         results = outputs(*args)
@@ -62,7 +67,8 @@ def define_op(
         return anywhere(*args)  # raises, and says which index it was
 
     op = _register(f"{name}({arguments}) -> {returns}", anywhere, outputs)
-    _LIBRARY.impl(name, on_cpu, "CPU")
+    _LIBRARY.impl(name, lambda *args: compiled(_CPU, args), "CPU")
+    _LIBRARY.impl(name, lambda *args: compiled(_device_of(args), args), "CUDA")
     if differentiable:
         _register_gradient(name, arguments, definition, gradient)
     return op
@@ -74,9 +80,13 @@ def _refuse_forward_mode(name: str) -> None:
         raise RuntimeError(f"{name}: qmoe's ops have no forward-mode derivatives")
 
 
+def _device_of(args: Sequence[Any]) -> torch.device:
+    return next(arg for arg in args if isinstance(arg, Tensor)).device
+
+
 def _without_autocast(args: Sequence[Any]) -> contextlib.AbstractContextManager[object]:
     """A definition says what is computed in fp32, and the kernels know nothing of autocast."""
-    device = next(arg for arg in args if isinstance(arg, Tensor)).device.type
+    device = _device_of(args).type
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         return torch.autocast(device, enabled=False)
     return contextlib.nullcontext()

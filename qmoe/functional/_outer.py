@@ -16,7 +16,7 @@ from qmoe.functional._checks import (
     group_slices,
 )
 from qmoe.functional._op import define_op
-from qmoe.kernels.cpu import _matmuls as ops
+from qmoe.kernels import _ops as ops
 
 
 def grouped_outer(

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from qmoe.formats._device import capturing
 from qmoe.functional._checks import FLOATS, INDICES, check, check_rank
 from qmoe.functional._op import define_op
 from qmoe.functional._sequences import check_blocks, check_table
+from qmoe.kernels import _ops as ops
 
 UNASSIGNED = -1
 
@@ -25,7 +27,8 @@ def write_paged(
 ) -> None:
     """Write ``values[i][b, s]`` to position ``starts[b] + s`` of sequence `b` in ``caches[i]``.
 
-    If anything is wrong, nothing is written. It has no gradient.
+    If anything is wrong, nothing is written; but a GPU, which cannot raise, drops just the tokens
+    that have no place. It has no gradient.
 
     Args:
         caches: each ``[blocks, block_size, ...]``.
@@ -103,21 +106,27 @@ def _reserve_outputs(table: Tensor, rows: Tensor, starts: Tensor, lengths: Tenso
 def _reserve(
     table: Tensor, rows: Tensor, starts: Tensor, lengths: Tensor, length: int, size: int
 ) -> None:
-    """Give these rows of the table, which is as wide as there are blocks, room for more tokens."""
-    count, needed = table.shape[1], (starts + checked_lengths(lengths, length) + size - 1) // size
-    held = (table[rows] != UNASSIGNED).sum(1)
-    if not (missing := int((needed - held).clamp(min=0).sum())):
+    """Give these rows of the table, which is as wide as there are blocks, room for more tokens.
+
+    A CUDA graph cannot raise. There the rows get what blocks there are.
+    """
+    count, own, checked = table.shape[1], table[rows], not capturing()
+    ends = starts + (checked_lengths(lengths, length) if checked else lengths)
+    missing = ((ends + size - 1) // size - (own != UNASSIGNED).sum(1)).clamp(min=0).sum()
+    if checked and not missing:
         return
-    free = table.new_ones(count, dtype=torch.bool)
-    free[table[table != UNASSIGNED]] = False
-    if missing > len(blocks := free.nonzero()[:, 0]):
+    taken = table.new_zeros(count + 1).scatter_(0, table.flatten().long() + 1, 1)[1:]
+    free = count - taken.sum()
+    if checked and missing > free:
         raise CacheFullError(
-            f"cache: {int(lengths.sum())} more tokens need {missing} more blocks of {size}, but "
-            f"only {len(blocks)} of its {count} are free; free a sequence, or make the cache larger"
+            f"cache: {int(lengths.sum())} more tokens need {int(missing)} more blocks of {size}, "
+            f"but only {int(free)} of its {count} are free; free a sequence, or make the cache "
+            "larger"
         )
-    column = torch.arange(count, device=table.device)
-    b, place = ((column >= held[:, None]) & (column < needed[:, None])).nonzero().unbind(1)
-    table[rows[b], place] = blocks[:missing].to(table.dtype)
+    wanted = (own == UNASSIGNED) & (torch.arange(count, device=table.device) * size < ends[:, None])
+    nth = wanted.flatten().cumsum(0).view(own.shape) - 1
+    blocks = taken.argsort(stable=True)[nth.clamp(0, count - 1)].to(table.dtype)
+    table.index_copy_(0, rows, blocks.where(wanted & (nth < free), own))
 
 
 _write_op = define_op(
@@ -126,6 +135,8 @@ _write_op = define_op(
     returns="()",
     outputs=_write_outputs,
     definition=_write,
+    kernel=lambda _, *arguments: ops.write_paged(*arguments),
+    only_on="gpu",
     differentiable=False,
 )
 reserve_blocks = define_op(

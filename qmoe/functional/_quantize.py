@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 from qmoe.formats._scheme import BLOCK
 from qmoe.functional._checks import check_rows
 from qmoe.functional._op import define_op
-from qmoe.kernels.cpu import _ops as ops
+from qmoe.kernels import _ops as ops
 
 
 def quantize_activations(x: Tensor, *, per_token: bool = True) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@ from torch import Tensor
 from qmoe.formats._memory import new_result
 from qmoe.functional._checks import FLOATS, check, check_dtype
 from qmoe.functional._op import define_op
-from qmoe.kernels.cpu import _ops as ops
+from qmoe.kernels import _ops as ops
 
 
 def _outputs(x: Tensor | None, y: Tensor, alpha: float) -> Tensor:

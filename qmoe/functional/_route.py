@@ -8,7 +8,7 @@ from torch import Tensor
 from qmoe.functional._checks import FLOATS, check, check_choice, check_rank, check_rows
 from qmoe.functional._op import define_op
 from qmoe.functional._weights import check_weight, check_width, flatten, project
-from qmoe.kernels.cpu import _matmuls as ops
+from qmoe.kernels import _ops as ops
 
 
 def route(

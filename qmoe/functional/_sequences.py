@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qmoe.functional._checks import INDICES, check, check_rank
-from qmoe.kernels.cpu._ops import SequenceLayout
+from qmoe.kernels._arguments import SequenceLayout
 
 SCHEMA = "Tensor? query_lengths, Tensor? key_lengths, Tensor? block_table, bool causal"
 

@@ -12,6 +12,7 @@ from qmoe.functional._checks import (
     check_rank,
 )
 from qmoe.functional._op import define_op
+from qmoe.kernels import _ops as ops
 
 
 def sort_by_expert(
@@ -75,6 +76,8 @@ _op = define_op(
     returns="(Tensor, Tensor, Tensor)",
     outputs=_outputs,
     definition=_definition,
+    kernel=ops.sort,
+    only_on="gpu",
     differentiable=False,
 )
 _mix_op = define_op(
@@ -82,4 +85,6 @@ _mix_op = define_op(
     "Tensor rows, Tensor places, Tensor expert_weights",
     outputs=_mix_outputs,
     definition=_mix_definition,
+    kernel=ops.mix,
+    only_on="gpu",
 )

@@ -9,8 +9,8 @@ from qmoe.formats._memory import new_result
 from qmoe.functional._checks import FLOATS, INDICES, check, check_dtype, check_rows
 from qmoe.functional._op import define_op
 from qmoe.functional._sequences import SCHEMA, check_layout, each_queries
-from qmoe.kernels.cpu import _ops as ops
-from qmoe.kernels.cpu._ops import SequenceLayout
+from qmoe.kernels import _ops as ops
+from qmoe.kernels._arguments import SequenceLayout
 
 
 class SparseAttentionResult(NamedTuple):

@@ -19,7 +19,7 @@ from qmoe.functional._checks import (
 )
 from qmoe.functional._op import define_op
 from qmoe.functional._quantize import quantize_rows
-from qmoe.kernels.cpu import _ops as ops
+from qmoe.kernels import _ops as ops
 
 GATES = ("first", "second", "even")
 

@@ -14,7 +14,7 @@ from qmoe.formats._weight import (
 )
 from qmoe.functional._checks import FLOATS, check
 from qmoe.functional._quantize import round_activations
-from qmoe.kernels.cpu._matmuls import FlatWeight
+from qmoe.kernels._arguments import FlatWeight
 
 Weight = Tensor | QuantWeight
 

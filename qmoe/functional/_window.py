@@ -14,8 +14,8 @@ from qmoe.formats._weight import out_features
 from qmoe.functional._checks import FLOATS, INDICES, check, check_rank, group_slices
 from qmoe.functional._op import define_op
 from qmoe.functional._weights import as_float, check_weight, unflatten, unstack, weight_schema
-from qmoe.kernels.cpu import _matmuls as ops
-from qmoe.kernels.cpu._matmuls import FlatWeight
+from qmoe.kernels import _ops as ops
+from qmoe.kernels._arguments import FlatWeight
 
 
 def window_product(

@@ -1,15 +1,22 @@
-"""Which implementation runs the ops on a CPU."""
+"""Which implementation runs the ops on each device."""
 
 import contextlib
 import ctypes
 import functools
+import importlib
 import os
 import warnings
 from collections.abc import Iterator
 
+import torch
+
+from qmoe.formats._device import on_gpu
 from qmoe.kernels.cpu import _library as library
 
 BACKENDS = (*library.INSTRUCTION_SETS, "torch")
+
+_CPU = torch.device("cpu")
+_OLDEST_TRITON = 3, 6
 
 _forced: str | None = None
 
@@ -18,24 +25,31 @@ class SlowPathWarning(UserWarning):
     """The compiled kernels are unavailable, so ops run as plain PyTorch."""
 
 
-def available_backends() -> list[str]:
-    """The backends that work on this machine, fastest first."""
-    return [name for name in BACKENDS if name == "torch" or not library.why_unavailable(name)]
+def available_backends(device: torch.device | str = _CPU) -> list[str]:
+    """The backends that work on this machine for tensors on `device`, fastest first."""
+    device = torch.device(device)
+    if on_gpu(device):
+        return ["torch"] if _why_no_triton(device) else ["triton", "torch"]
+    return [*(_instruction_sets() if device.type == "cpu" else ()), "torch"]
 
 
-def get_backend() -> str:
-    """The backend that CPU tensors run on: an instruction set, or ``"torch"`` for PyTorch."""
-    return _forced or _default()
+def get_backend(device: torch.device | str = _CPU) -> str:
+    """What tensors on `device` run on: an instruction set, "triton", or "torch" for PyTorch."""
+    device = device if isinstance(device, torch.device) else torch.device(device)
+    if on_gpu(device):
+        plain = (_forced or os.environ.get("QMOE_BACKEND")) == "torch"
+        return "torch" if plain else _default_on_gpu(device)
+    return (_forced or _default()) if device.type == "cpu" else "torch"
 
 
 def current_library() -> ctypes.CDLL:
-    name = get_backend()
+    name = _forced or _default()
     # Another thread may have forced "torch" since the op chose its kernel.
-    return library.load(available_backends()[0] if name == "torch" else name)
+    return library.load(_instruction_sets()[0] if name == "torch" else name)
 
 
 def set_backend(name: str | None) -> None:
-    """Force a backend for the whole process; None goes back to the default."""
+    """Force the CPU's backend, or "torch" on every device. None goes back to the default."""
     global _forced
     _forced = None if name is None else _usable(name, "backend")
 
@@ -59,16 +73,42 @@ def _usable(name: str, source: str) -> str:
     return name
 
 
+def _instruction_sets() -> list[str]:
+    return [name for name in library.INSTRUCTION_SETS if not library.why_unavailable(name)]
+
+
+def _why_no_triton(device: torch.device) -> str | None:
+    if torch.version.hip or not torch.cuda.is_available():
+        return "torch sees no NVIDIA GPU"
+    if (capability := torch.cuda.get_device_capability(device)) < (8, 0):
+        return "its kernels need compute capability 8.0, and this GPU has {}.{}".format(*capability)
+    try:
+        version = importlib.import_module("triton").__version__
+    except ImportError as error:
+        return f"triton did not import ({error}); install qmoe's gpu extra"
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRITON:
+        return "its kernels need triton {}.{}, not {}".format(*_OLDEST_TRITON, version)
+    return None
+
+
+def _slow_path(where: str, reason: str | None) -> str:
+    warnings.warn(
+        f"qmoe is on its slow PyTorch path{where} because {reason}. "
+        "Set QMOE_BACKEND=torch to silence this.",
+        SlowPathWarning,
+        stacklevel=1,
+    )
+    return "torch"
+
+
 @functools.cache
 def _default() -> str:
     if name := os.environ.get("QMOE_BACKEND"):
         return _usable(name, "QMOE_BACKEND")
-    if (fastest := available_backends()[0]) == "torch":
-        reason = library.why_unavailable(library.BASELINE)
-        warnings.warn(
-            f"qmoe is on its slow PyTorch path because {reason}. "
-            "Set QMOE_BACKEND=torch to silence this.",
-            SlowPathWarning,
-            stacklevel=1,
-        )
-    return fastest
+    usable = _instruction_sets()
+    return usable[0] if usable else _slow_path("", library.why_unavailable(library.BASELINE))
+
+
+@functools.cache
+def _default_on_gpu(device: torch.device) -> str:
+    return _slow_path(f" on {device}", reason) if (reason := _why_no_triton(device)) else "triton"

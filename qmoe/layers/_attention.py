@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qmoe import functional
+from qmoe.formats._device import constant_on
 from qmoe.formats._memory import Device
 from qmoe.formats._scheme import Scheme
 from qmoe.functional._checks import check_choice, check_positive, check_rank
@@ -136,7 +137,7 @@ class RotaryAttention(nn.Module):
             return options | {"scale": self.scale}
         # Queries and keys would both grow by the amplitude.
         scale = self.head_dim**-0.5 if self.scale is None else self.scale
-        frequencies = self._rope.frequencies.to(device)
+        frequencies = constant_on(device, self._rope.frequencies)
         return options | {"scale": scale * self._rope.amplitude**2, "frequencies": frequencies}
 
     def extra_repr(self) -> str:

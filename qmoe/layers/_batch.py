@@ -6,18 +6,29 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
+from qmoe.formats._device import capturing, index_tensor, on_gpu
 from qmoe.functional._checks import FLOATS, check_dtype, check_positive
 
 
 @dataclass
 class Batch:
-    """What the layers of one cache have in common."""
+    """What the layers of one cache have in common.
+
+    Attributes:
+        recording: the decoder is capturing a step, and will tell the cache of each replay.
+        captured: a user's CUDA graph holds the cache, and advances it behind the host's back.
+    """
 
     size: int | None
     dtype: torch.dtype | None
     selected: list[int] | None = None
     allocations: int = 0
+    capacity: int = 0
+    recording: bool = False
+    captured: bool = False
+    _index: tuple[list[int], Tensor] | None = None
 
     @property
     def rows(self) -> list[int]:
@@ -29,7 +40,30 @@ class Batch:
             self.size = count
         if count != len(rows := self.rows):
             raise ValueError(f"cache: expected a batch of {len(rows)} sequences, got {count}")
+        if capturing() and not self.recording:
+            self.captured = True
         return rows
+
+    def index(self, device: torch.device) -> Tensor:
+        """`rows` as a tensor, which a GPU is sent once for all layers and steps."""
+        rows = self.rows
+        if torch.compiler.is_compiling() or not on_gpu(device):
+            return torch.tensor(rows, dtype=torch.int64, device=device)
+        if capturing() and not self.recording:  # the graph may outlive the one that is kept here
+            return index_tensor(rows, device)
+        if self._index is None or (self._index[0], self._index[1].device) != (rows, device):
+            with outside_inference_mode():
+                self._index = rows, index_tensor(rows, device)
+        return self._index[1]
+
+
+def check_not_capturing() -> None:
+    """For allocating: a graph would make the cache anew at every replay."""
+    if capturing():
+        raise RuntimeError(
+            "cache: cannot be made or grow inside a CUDA graph; run a step before capturing, and "
+            "give a KVCache the capacity it will need"
+        )
 
 
 def outside_inference_mode() -> contextlib.AbstractContextManager[object]:
@@ -82,6 +116,9 @@ class Cache(ABC):
     @contextlib.contextmanager
     def atomic(self) -> Iterator[None]:
         """If the block fails or is interrupted, forget what it added, so no layer is left ahead."""
+        if capturing():  # nothing runs yet, and the lengths may be out of reach
+            yield
+            return
         before = self.lengths
         try:
             yield

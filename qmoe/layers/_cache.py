@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 
 from qmoe import functional
+from qmoe.formats._device import capturing, index_tensor, on_gpu
 from qmoe.formats._memory import allocate
-from qmoe.functional._paging import checked_lengths
-from qmoe.layers._batch import Batch, Cache, outside_inference_mode
+from qmoe.functional._checks import check_positive
+from qmoe.functional._paging import CacheFullError, checked_lengths
+from qmoe.layers._batch import Batch, Cache, check_not_capturing, outside_inference_mode
 
 _GRANULE = 256  # tokens; capacity is a multiple of this
 _Form = tuple[int, Sequence[int], torch.dtype]  # heads, the shape of one entry, and its dtype
+_Indices = list[int] | Tensor
 
 
 class LayerCache:
@@ -23,66 +26,115 @@ class LayerCache:
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
         self._tensors: list[Tensor] = []  # each [batch, heads, capacity, ...]
-        self._lengths: list[int] = []
+        self._known: list[int] = []
+        self._on_card: Tensor | None = None  # a GPU counts the lengths too, for its graphs
 
-    def _reserve(self, k: Tensor) -> tuple[Tensor, Tensor, list[int], list[int]]:
+    @property
+    def _lengths(self) -> list[int]:
+        if self._batch.captured and self._on_card is not None and not capturing():
+            self._known = self._on_card.tolist()
+        return self._known
+
+    def _reserve(self, k: Tensor) -> tuple[Tensor, Tensor, _Indices, _Indices]:
         """Make room for keys ``[B, S, kv_heads, D]``; return keys, values, starts and slots."""
         rows, starts = self._admit(len(k))
         form = k.shape[2], k.shape[3:], self._batch.dtype or k.dtype
         self._make_room(max([0, *starts]) + k.shape[1], [form, form], k.device)
+        if on_gpu(k.device):
+            index, places = self._rows_and_starts(len(k), k.device)
+            return self._tensors[0], self._tensors[1], places, index
         return self._tensors[0], self._tensors[1], starts, rows
 
     def _admit(self, count: int) -> tuple[list[int], list[int]]:
         rows = self._batch.admit(count)
-        if not self._lengths:
-            self._lengths = [0] * (self._batch.size or 0)
-        return rows, [self._lengths[row] for row in rows]
+        if not self._known:
+            self._known = [0] * (self._batch.size or 0)
+        lengths = self._lengths
+        return rows, [lengths[row] for row in rows]
 
     # To latent attention these three make it a paged cache with one block for each sequence.
     def _rows_and_starts(self, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        rows, starts = torch.tensor(self._admit(count), dtype=torch.int64, device=device)
-        return rows, starts
+        known = self._admit(count)
+        if not on_gpu(device):
+            rows, starts = torch.tensor(known, dtype=torch.int64, device=device)
+            return rows, starts
+        if self._on_card is None:
+            check_not_capturing()
+            with outside_inference_mode():
+                self._on_card = index_tensor(self._known, device)
+        index = self._batch.index(device)
+        return index, self._on_card[index]
 
     def _write(
         self,
         rows: Tensor,
         starts: Tensor,
-        counts: Tensor,
+        counts: Tensor | int,
         floats: Sequence[Tensor],
         exact: Sequence[Tensor],
     ) -> tuple[list[Tensor], Tensor]:
         values = [*floats, *exact]
         dtypes = [self._batch.dtype or t.dtype for t in floats] + [t.dtype for t in exact]
         forms = [(1, t.shape[2:], dtype) for t, dtype in zip(values, dtypes, strict=True)]
-        ends = starts + checked_lengths(counts, values[0].shape[1])
-        self._make_room(max([0, *ends.tolist()]), forms, rows.device)
+        if isinstance(counts, Tensor):
+            lengths, ends = counts, (starts + checked_lengths(counts, values[0].shape[1])).tolist()
+        else:
+            lengths, ends = None, [self._known[row] + counts for row in self._batch.rows]
+        self._make_room(max([0, *ends]), forms, rows.device)
         stores, table = [t[:, 0] for t in self._tensors], rows[:, None]
-        functional.write_paged(stores, values, table, starts, counts)
+        functional.write_paged(stores, values, table, starts, lengths)
         return stores, table
 
-    def _commit(self, rows: Tensor, counts: Tensor) -> None:
-        for row, count in zip(rows.tolist(), counts.tolist(), strict=True):
-            self._lengths[row] += count
+    def _commit(self, rows: Tensor, counts: Tensor | int) -> None:
+        if not isinstance(counts, Tensor):
+            return self._advance(counts)
+        for row, count in zip(self._batch.rows, counts.tolist(), strict=True):
+            self._known[row] += count
+        if self._on_card is not None:
+            self._on_card.index_add_(0, rows, counts.long())
 
     def _make_room(self, needed: int, forms: Sequence[_Form], device: torch.device) -> None:
         if self._tensors and needed <= self._tensors[0].shape[2]:
             return
+        check_not_capturing()
+        if self._tensors and self._batch.captured:
+            raise CacheFullError(
+                f"cache: has room for {self._tensors[0].shape[2]} tokens, not {needed}, and cannot "
+                "grow once a CUDA graph has captured it; give it a capacity"
+            )
         # Growing by half keeps the copying linear, and untouched pages cost no memory.
-        batch, capacity = len(self._lengths), (needed * 3 // 2 // _GRANULE + 1) * _GRANULE
+        asked = self._batch.capacity
+        wanted = asked - 1 if needed <= asked else needed * 3 // 2
+        batch, capacity = len(self._known), (max(wanted, 0) // _GRANULE + 1) * _GRANULE
         with outside_inference_mode():
             larger = [
                 allocate((batch, heads, capacity, *rest), dtype, device)
                 for heads, rest, dtype in forms
             ]
         for new, old in zip(larger, self._tensors, strict=False):
-            for row, used in enumerate(self._lengths):
+            for row, used in enumerate(self._known):
                 new[row, :, :used] = old[row, :, :used]
         self._tensors = larger
         self._batch.allocations += 1
 
-    def _advance(self, length: int) -> None:
+    def _advance(self, length: int, replayed: bool = False) -> None:
+        """A step that was `replayed` has moved the GPU's count itself."""
         for row in self._batch.rows:
-            self._lengths[row] += length
+            self._known[row] += length
+        if self._on_card is None or replayed:
+            return
+        if self._batch.selected is None:
+            self._on_card += length
+        else:
+            index = self._batch.index(self._on_card.device)
+            self._on_card.index_add_(0, index, torch.full_like(index, length))
+
+    def _cut(self, rows: list[int], limits: list[int]) -> None:
+        lengths = self._lengths
+        for row, limit in zip(rows if lengths else (), limits, strict=False):
+            lengths[row] = min(lengths[row], limit)
+        if self._on_card is not None:
+            self._on_card.copy_(index_tensor(lengths, self._on_card.device))
 
 
 class KVCache(Cache):
@@ -91,10 +143,21 @@ class KVCache(Cache):
     Args:
         batch_size: how many sequences it holds; by default, as many as first arrive.
         dtype: of the stored keys and values; by default that of the activations.
+        capacity: tokens to reserve for each sequence at once. In a CUDA graph of your own it
+            cannot grow.
     """
 
-    def __init__(self, batch_size: int | None = None, *, dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self,
+        batch_size: int | None = None,
+        *,
+        dtype: torch.dtype | None = None,
+        capacity: int | None = None,
+    ) -> None:
         super().__init__(batch_size, dtype)
+        if capacity is not None:
+            check_positive(capacity=capacity)
+            self._batch.capacity = capacity
         self._layers: dict[int, LayerCache] = {}
         self._recorded_step: Any = None  # the decoder's; it points into this cache's memory
 
@@ -108,7 +171,7 @@ class KVCache(Cache):
 
     @property
     def lengths(self) -> list[int]:
-        used = [layer._lengths for layer in self._layers.values() if layer._lengths]
+        used = [layer._lengths for layer in self._layers.values() if layer._known]
         return [min((lengths[row] for lengths in used), default=0) for row in self._batch.rows]
 
     @property
@@ -118,8 +181,7 @@ class KVCache(Cache):
 
     def _cut(self, rows: list[int], limits: list[int]) -> None:
         for layer in self._layers.values():
-            for row, limit in zip(rows if layer._lengths else (), limits, strict=False):
-                layer._lengths[row] = min(layer._lengths[row], limit)
+            layer._cut(rows, limits)
 
     def _layout(self) -> tuple[list[int], int]:
         """Changes whenever a kernel would be given other memory."""
@@ -128,15 +190,17 @@ class KVCache(Cache):
     def _starts_with_room(self, length: int) -> list[int] | None:
         """`lengths`, if all layers agree on them and none has to grow for `length` more tokens."""
         first, *others = self._layers.values()
-        if not first._tensors or any(layer._lengths != first._lengths for layer in others):
+        lengths = first._lengths
+        if not first._tensors or any(layer._lengths != lengths for layer in others):
             return None
-        starts = [first._lengths[row] for row in self._batch.rows]
+        starts = [lengths[row] for row in self._batch.rows]
         room = min(layer._tensors[0].shape[2] for layer in self._layers.values())
         return starts if max([0, *starts]) + length <= room else None
 
     def _advance(self, length: int) -> None:
+        """After a replay."""
         for layer in self._layers.values():
-            layer._advance(length)
+            layer._advance(length, replayed=True)
 
     def __repr__(self) -> str:
         return f"KVCache(lengths={self.lengths}, nbytes={self.nbytes})"

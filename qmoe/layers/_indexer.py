@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm
 
 from qmoe import functional
+from qmoe.formats._device import constant_on
 from qmoe.formats._memory import Device
 from qmoe.formats._minifloats import FP8_MAX, HIFLOAT8_FINEST, encode_hifloat8
 from qmoe.formats._scheme import Scheme
@@ -62,7 +63,7 @@ class LightningIndexer(nn.Module):
         vectors = torch.cat([turned, vectors[..., c.qk_rope_head_dim :].float()], -1)
         if coding == "float":
             return vectors, vectors.new_ones(vectors.shape[:-1])
-        vectors = functional.linear(vectors, self._hadamard.to(vectors.device))
+        vectors = functional.linear(vectors, constant_on(vectors.device, self._hadamard))
         if coding == "int8":
             return functional.quantize_activations(vectors)
         scale = vectors.abs().amax(-1).clamp(min=1e-4) / (

@@ -38,7 +38,7 @@ class Context(NamedTuple):
     index_keys: Sequence[Tensor]  # an indexer's, and their scales
     turns: Tensor
     layout: dict[str, Any]
-    added: tuple[Tensor, Tensor] | None = None  # the cache's rows, and their new tokens
+    added: tuple[Tensor, Tensor | int] | None = None  # the cache's rows, and their new tokens
 
 
 class LatentAttention(nn.Module):
@@ -158,9 +158,10 @@ class LatentAttention(nn.Module):
         index = self._index_keys(x, turns)
         if cache is None:
             return Context(*keys, index, turns, {"query_lengths": counts, "key_lengths": counts})
-        stores, table = cache._write(rows, starts, counts, keys, index)
+        added = length if lengths is None else counts  # an int needs no word from a GPU
+        stores, table = cache._write(rows, starts, added, keys, index)
         layout = {"query_lengths": counts, "key_lengths": starts + counts, "block_table": table}
-        return Context(stores[0], stores[1], stores[2:], turns, layout, (rows, counts))
+        return Context(stores[0], stores[1], stores[2:], turns, layout, (rows, added))
 
     def _per_head(self, x: Tensor, window: tuple[int, int], transposed: bool) -> Tensor:
         """``[B, S, heads, ...]`` times some of each head's rows of `kv_b_proj`, in fp32."""

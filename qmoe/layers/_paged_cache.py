@@ -14,7 +14,11 @@ from qmoe import functional
 from qmoe.formats._memory import allocate
 from qmoe.functional._checks import FLOATS, check_positive
 from qmoe.functional._paging import UNASSIGNED, reserve_blocks
-from qmoe.layers._batch import Cache, outside_inference_mode
+from qmoe.layers._batch import Cache, check_not_capturing, outside_inference_mode
+
+
+def _per_row(counts: Tensor | int, rows: Tensor) -> Tensor:
+    return counts.long() if isinstance(counts, Tensor) else torch.full_like(rows, counts)
 
 
 class PagedLayerCache:
@@ -29,21 +33,23 @@ class PagedLayerCache:
         whole = self._whole
         if whole._batch.size != count:
             whole._forget_unused_size()
-        rows, size = whole._batch.admit(count), whole._batch.size or 0
+        whole._batch.admit(count)
         if self._lengths is None:
+            check_not_capturing()
+            size = whole._batch.size or 0
             with outside_inference_mode():
                 self._lengths = torch.zeros(size, dtype=torch.int64, device=device)
                 if whole._table is None:
                     shape = size, whole.num_blocks
                     whole._table = torch.full(shape, UNASSIGNED, dtype=torch.int32, device=device)
-        index = torch.tensor(rows, dtype=torch.int64, device=device)
+        index = whole._batch.index(device)
         return index, self._lengths[index]
 
     def _write(
         self,
         rows: Tensor,
         starts: Tensor,
-        counts: Tensor,
+        counts: Tensor | int,
         floats: Sequence[Tensor],
         exact: Sequence[Tensor],
     ) -> tuple[list[Tensor], Tensor]:
@@ -52,6 +58,7 @@ class PagedLayerCache:
         They count only after `_commit`. `floats` take the cache's dtype; `exact` keep theirs.
         """
         whole, values = self._whole, [*floats, *exact]
+        counts = _per_row(counts, rows)
         assert whole._table is not None
         if not self._tensors:
             dtypes = [whole._batch.dtype or t.dtype for t in floats] + [t.dtype for t in exact]
@@ -71,9 +78,9 @@ class PagedLayerCache:
         functional.write_paged(self._tensors, values, table, starts, counts)
         return self._tensors, table
 
-    def _commit(self, rows: Tensor, counts: Tensor) -> None:
+    def _commit(self, rows: Tensor, counts: Tensor | int) -> None:
         assert self._lengths is not None
-        self._lengths.index_add_(0, rows, counts.long())
+        self._lengths.index_add_(0, rows, _per_row(counts, rows))
 
 
 class PagedKVCache(Cache):
@@ -109,7 +116,8 @@ class PagedKVCache(Cache):
 
     def _forget_unused_size(self) -> None:
         """A batch that was refused, or has been freed, does not fix the size of the next."""
-        if self._size_given or self._table is None or self._batch.selected is not None:
+        batch = self._batch
+        if self._size_given or self._table is None or batch.selected is not None or batch.captured:
             return
         if not any(lengths.any() for lengths in self._used_lengths()):
             self._batch.size = self._table = None

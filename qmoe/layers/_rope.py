@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qmoe.formats._device import constant_on
+
 
 @dataclass(frozen=True, kw_only=True)
 class YaRN:
@@ -102,7 +104,7 @@ class Rope:
 
     def turns(self, positions: Tensor) -> Tensor:
         """``[B, S]`` -> cosines and sines ``[2, B, S, dim / 2]``."""
-        angles = positions[..., None].float() * self.frequencies.to(positions.device)
+        angles = positions[..., None].float() * constant_on(positions.device, self.frequencies)
         return torch.stack([angles.cos(), angles.sin()]) * self.amplitude
 
 

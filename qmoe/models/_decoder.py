@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from qmoe import functional, layers
+from qmoe.formats._device import on_gpu
 from qmoe.functional._checks import check_positive, check_rank
 from qmoe.functional._residual import add_scaled
 from qmoe.functional._weights import Weight
@@ -154,7 +155,9 @@ class Decoder(nn.Module):
 
     def _logits(self, input_ids: Tensor, cache: AnyCache | None, last_only: bool) -> Tensor:
         parts = self.embed_tokens, self.norm, self.lm_head
-        if not isinstance(cache, KVCache) or self.config.latent_attention:
+        # A tape holds only kernels, and DeepSeek's attention has steps in PyTorch.
+        no_replay = self.config.latent_attention and not on_gpu(input_ids.device)
+        if not isinstance(cache, KVCache) or no_replay:
             x = self._run_layers(self._embed(input_ids), cache)
         elif (
             input_ids.shape[1] == 1

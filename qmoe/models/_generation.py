@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from qmoe.formats._device import on_gpu
 from qmoe.functional._checks import INDICES, check_dtype, check_positive
 from qmoe.layers import KVCache, PagedKVCache
 from qmoe.layers._base import uncompiled
@@ -40,6 +41,7 @@ def generate(
             ``cache[i]`` to attention layer `i`. If it takes ``last_only``, that is set, and it
             need only return the last position.
         input_ids: ``[B, S]`` without padding, a list of 1-D prompts of any lengths, or one prompt.
+            They may stay on the CPU for a model on a GPU. The tokens come on their device.
         temperature: 0 is greedy. The default is greedy too, or 1 if `top_k` or `top_p` is given.
         top_k: sample among this many of the likeliest tokens.
         top_p: sample among the fewest likeliest tokens whose probabilities reach this sum.
@@ -107,12 +109,15 @@ class _Runner:
             raise ValueError(f"cache: expected {batch_size} sequences, got {cache._batch.size}")
         cache._batch.size = batch_size
         self.model, self.cache = model, cache
+        self.gpu = next((p.device for p in model.parameters() if on_gpu(p.device)), None)
         forward = uncompiled(model).forward
         takes_last_only = "last_only" in inspect.signature(forward).parameters
         self.options = {"last_only": True} if takes_last_only else {}
 
     def feed(self, rows: list[int], input_ids: Tensor) -> Tensor:
         """The logits after the last token of each row."""
+        if self.gpu and input_ids.is_cpu:
+            input_ids = input_ids.to(self.gpu, non_blocking=True)
         with torch.inference_mode(), self.cache.select(rows), self.cache.atomic():
             before = self.cache.lengths
             logits = self.model(input_ids, cache=self.cache, **self.options)

@@ -1,4 +1,4 @@
-"""Running a decode step as one call, as a CUDA graph does on a GPU.
+"""Running a decode step as one call: a tape of kernel calls on a CPU, and a CUDA graph on a GPU.
 
 Python and dispatch cost as much as the kernels of a small model's decode step. So the first step
 on a cache is recorded, and later ones replay it, for as long as nothing it depends on changes.
@@ -6,6 +6,7 @@ The kernels read the parameters in place, so a change of their values needs no n
 """
 
 import operator
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from qmoe.formats._device import capturing, on_gpu
 from qmoe.kernels import get_backend
 from qmoe.kernels.cpu._library import BadValueError
 from qmoe.kernels.cpu._tape import Tape
@@ -20,6 +22,8 @@ from qmoe.layers import KVCache
 
 Run = Callable[[Tensor, KVCache], Tensor]
 
+_TORCH_MODULES = nn.ModuleList, nn.Embedding, nn.LayerNorm
+_OUR_MODULES = "qmoe.layers.", "qmoe.models."  # not those that talk to other processes
 _BOOKKEEPING = frozenset(vars(nn.Module()))  # attributes that every module has
 
 
@@ -29,15 +33,16 @@ def with_replay(run: Run, parts: Sequence[object], x: Tensor, cache: KVCache) ->
         torch.compiler.is_compiling()
         or x.shape[1] != 1
         or type(x) is not Tensor
-        or not x.is_cpu
         or x.requires_grad
-        or get_backend() == "torch"
+        or get_backend(x.device) == "torch"
+        or capturing()
     ):
         return run(x, cache)
     step: _Step | None = cache._recorded_step
     if step is None or not step.fits(parts, x, cache):
-        step = cache._recorded_step = _Step(parts, x, cache)
-    return step.run(run, x, cache)
+        kind = _GraphStep if on_gpu(x.device) else _TapeStep
+        step = cache._recorded_step = kind(parts, x, cache)
+    return run(x, cache) if step.model.needs_python() else step.run(run, x, cache)
 
 
 class _Fingerprint:
@@ -50,7 +55,7 @@ class _Fingerprint:
         self._hooks = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
         self._hooks += [h for m in modules for h in (m._forward_hooks, m._forward_pre_hooks)]
         self._all_ours = all(
-            (type(m) in (nn.ModuleList, nn.Embedding) or type(m).__module__.startswith("qmoe."))
+            (type(m) in _TORCH_MODULES or type(m).__module__.startswith(_OUR_MODULES))
             and "forward" not in vars(m)
             for m in modules
         )
@@ -77,26 +82,30 @@ class _Fingerprint:
         return wants_grad or not self._all_ours or any(self._hooks)
 
 
-class _Step:
+class _Step(ABC):
     def __init__(self, parts: Sequence[object], x: Tensor, cache: KVCache) -> None:
         self.model, self.layout = _Fingerprint(parts), cache._layout()
-        self.backend = get_backend()
-        self.tape: Tape | None = None
+        self.backend = get_backend(x.device)
         with torch.inference_mode(False):  # so that it can be written to in either mode
             self.x = self.y = x.new_empty(x.shape)
 
     def fits(self, parts: Sequence[object], x: Tensor, cache: KVCache) -> bool:
         return (
             list(map(id, parts)) == list(map(id, self.model.parts))
-            and get_backend() == self.backend
-            and (x.shape, x.dtype) == (self.x.shape, self.x.dtype)
+            and get_backend(x.device) == self.backend
+            and (x.shape, x.dtype, x.device) == (self.x.shape, self.x.dtype, self.x.device)
             and cache._layout() == self.layout
             and self.model.unchanged()
         )
 
+    @abstractmethod
+    def run(self, run: Run, x: Tensor, cache: KVCache) -> Tensor: ...
+
+
+class _TapeStep(_Step):
+    tape: Tape | None = None
+
     def run(self, run: Run, x: Tensor, cache: KVCache) -> Tensor:
-        if self.model.needs_python():
-            return run(x, cache)
         self.x.copy_(x)
         if self.tape is None:
             tape = Tape(cache.lengths or [0] * len(x))
@@ -113,3 +122,40 @@ class _Step:
         else:
             return run(x, cache)
         return self.y.clone()
+
+
+class _GraphStep(_Step):
+    """The first step compiles the kernels and sends the constants, which a capture could not."""
+
+    graph: torch.cuda.CUDAGraph | None = None
+    index: Tensor | None = None  # of the cache's rows, kept since the graph reads it
+
+    def run(self, run: Run, x: Tensor, cache: KVCache) -> Tensor:
+        self.x.copy_(x)
+        if self.index is None or not cache._starts_with_room(1):
+            y = run(self.x, cache)
+            self.graph, self.index, self.layout = (
+                None,
+                cache._batch.index(x.device),
+                cache._layout(),
+            )
+            return y
+        with torch.cuda.device_of(x):
+            if self.graph is None:
+                self.graph = self._capture(run, cache)
+            else:
+                cache._advance(1)
+            self.graph.replay()
+        return self.y.clone()
+
+    def _capture(self, run: Run, cache: KVCache) -> torch.cuda.CUDAGraph:
+        """This advances the host's count of the cache, but runs nothing."""
+        graph, self.index = torch.cuda.CUDAGraph(), cache._batch.index(self.x.device)
+        cache._batch.recording = True
+        try:
+            # torch's own capture stream belongs to whichever card first needed it.
+            with torch.cuda.graph(graph, None, torch.cuda.Stream(), "thread_local"):
+                self.y = run(self.x, cache)
+        finally:
+            cache._batch.recording = False
+        return graph

@@ -32,6 +32,7 @@ class Sampler:
             raise RuntimeError(
                 "the model's logits hold NaN or infinity: a weight is damaged, "
                 "or 16-bit activations overflowed"
+                + ("" if logits.is_cpu else ", or a token id is not in the vocabulary")
             )
         if self.temperature == 0:
             return best[:, 0].tolist()

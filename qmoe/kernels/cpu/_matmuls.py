@@ -10,25 +10,10 @@ from torch import Tensor
 
 from qmoe.formats._scheme import Scheme
 from qmoe.formats._weight import out_features, packed_along_outputs
+from qmoe.kernels._arguments import ACTIVATIONS, FlatMap, FlatWeight, sums_exactly
 from qmoe.kernels.cpu._call import DTYPES, Call
 
-# A weight as ops take it: codes or floats, scale, offset, and the scheme's name or "" for floats.
-# nvfp4 has no offset, and its row scale takes that place.
-FlatWeight = tuple[Tensor, Tensor | None, Tensor | None, str]
-# An input map as ops take it: order, scale and offset, each [..., parts, 1 or K] or None.
-FlatMap = Sequence[Tensor | None]
-
-ACTIVATIONS = (None, "relu", "gelu_tanh", "gelu", "fast_gelu", "silu")
-DEEPEST_EXACT = 2**17 - 1  # that many int8 products always fit an int32
-
 _FLOATING, _INT8_PER_BLOCK, _INT8_PER_TOKEN = range(3)
-
-
-def sums_exactly(weight: FlatWeight, k: int) -> bool:
-    """Whether its products with int8 codes, one scale per token, are summed in int32."""
-    codes, scale, offset, _ = weight
-    one_scale = scale is not None and scale.shape[-1] == 1 and offset is None
-    return codes.dtype == torch.int8 and one_scale and k <= DEEPEST_EXACT
 
 
 def _add_weight(

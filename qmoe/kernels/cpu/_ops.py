@@ -6,25 +6,16 @@ Shapes, dtypes and devices have been checked by `qmoe.functional`; nothing here 
 import math
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from qmoe.kernels._arguments import SequenceLayout
 from qmoe.kernels.cpu._call import DTYPES, Call
 from qmoe.kernels.cpu._tape import recording
 
 GATES = ("none", "first", "second", "even")
 SCALINGS = ("dynamic", "dynamic_multiplier", "static", "static_divisor")
-
-
-class SequenceLayout(NamedTuple):
-    """Which queries and keys belong to each sequence."""
-
-    query_lengths: Tensor | None
-    key_lengths: Tensor | None
-    block_table: Tensor | None
-    causal: bool
 
 
 def quantize(

@@ -1,0 +1,48 @@
+"""Each kernel under one name, which goes to C++ or to Triton by the device of its results."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from qmoe.formats._device import on_gpu
+from qmoe.kernels.cpu import _matmuls, _ops
+
+_Kernel = TypeVar("_Kernel", bound=Callable[..., None])
+
+
+def _on_gpu(name: str) -> Callable[..., None]:
+    """Triton is optional and slow to import, so that waits for the first call."""
+    find = functools.cache(lambda: getattr(importlib.import_module("qmoe.kernels.triton"), name))
+    return lambda *args, **options: find()(*args, **options)
+
+
+def _on_either(on_cpu: _Kernel) -> _Kernel:
+    gpu = _on_gpu(on_cpu.__name__)
+
+    def kernel(out: Any, *args: Any, **options: Any) -> None:
+        device = (out[0] if isinstance(out, tuple) else out).device
+        (gpu if on_gpu(device) else on_cpu)(out, *args, **options)
+
+    return cast(_Kernel, kernel)
+
+
+add_scaled = _on_either(_ops.add_scaled)
+attention = _on_either(_ops.attention)
+embedding = _on_either(_matmuls.embedding)
+experts = _on_either(_matmuls.experts)
+gate = _on_either(_ops.gate)
+indexer = _on_either(_ops.indexer)
+linear = _on_either(_matmuls.linear)
+outer = _on_either(_matmuls.outer)
+quantize = _on_either(_ops.quantize)
+rms_norm = _on_either(_ops.rms_norm)
+route = _on_either(_matmuls.route)
+sparse_attention = _on_either(_ops.sparse_attention)
+window_product = _on_either(_matmuls.window_product)
+
+# The PyTorch definitions of these serve the other device as they are.
+map_input = _matmuls.map_input
+mix = _on_gpu("mix")
+sort = _on_gpu("sort")
+write_paged = _on_gpu("write_paged")

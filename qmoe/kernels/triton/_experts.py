@@ -1,0 +1,101 @@
+"""The expert pass: sort; gate and up with SwiGLU and requantization; down; the weighted sum."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qmoe.formats._scheme import BLOCK, Scheme
+from qmoe.kernels._arguments import FlatWeight
+from qmoe.kernels.triton._groups import find_tile
+from qmoe.kernels.triton._inputs import Rows, empty_blocks, int8_blocks, prepare, wants_blocks
+from qmoe.kernels.triton._launch import dense, launch
+from qmoe.kernels.triton._linear import multiply
+from qmoe.kernels.triton._numbers import swiglu
+from qmoe.kernels.triton._product import product
+from qmoe.kernels.triton._quantize import Clamp
+from qmoe.kernels.triton._sort import mix, sort
+from qmoe.kernels.triton._tiles import choose_tile
+from qmoe.kernels.triton._weights import Stack, describe
+
+_BLOCK = tl.constexpr(BLOCK)
+
+
+def experts(
+    out: Tensor,
+    x: Tensor,
+    ids: Tensor,
+    mixing: Tensor,
+    gate_up: FlatWeight,
+    down: FlatWeight,
+    biases: Sequence[Tensor | None],
+    clamp: Sequence[float],
+    maps: Sequence[Sequence[Tensor | None]],
+) -> None:
+    assert all(t is None for tensors in maps for t in tensors), "these go step by step"
+    hidden, picks = x.shape[-1], ids.numel()
+    w, form = describe(gate_up, hidden)
+    inner = form.n // 2
+    tokens, ends, places = (
+        x.new_empty(shape, dtype=torch.int64) for shape in (picks, form.count, ids.shape)
+    )
+    sort((tokens, ends, places), ids, form.count)
+
+    # fp16 could overflow between the steps, and nothing is rounded on its way to int8.
+    between = torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float32
+    if fused := wants_blocks(down[3]):
+        h = empty_blocks(x, picks, inner)
+    else:
+        rounded_later = down[3] and Scheme.parse(down[3]).per_token
+        h = Rows(x.new_empty((picks, inner), dtype=torch.float32 if rounded_later else between))
+    rows = prepare(x.reshape(-1, hidden).contiguous(), gate_up[3], form)
+    tile = choose_tile(rows, w, form, picks, least_outputs=2 * BLOCK if fused else 16)
+    arguments = h.scale, rows, tokens, w, dense(biases[0]), ends, picks, form, tile, Clamp(*clamp)
+    launch(_gate_up, tile.grid(picks, form.count), h.data, *arguments, **tile.options)
+
+    w, form = describe(down, inner)
+    h = h if fused else prepare(h.data, down[3], form)
+    answers = x.new_empty((picks, hidden), dtype=between)
+    multiply(answers, h, w, form, choose_tile(h, w, form, picks), ends, biases[1])
+    mix(out, answers, places, mixing, used=ends[-1:])
+
+
+@triton.jit(do_not_specialize=["count"])
+def _gate_up(
+    out: tl.tensor,
+    out_scale: tl.tensor,
+    x: Rows,
+    tokens: tl.tensor,
+    w: Stack,
+    bias: tl.tensor,
+    ends: tl.tensor,
+    count: tl.tensor,
+    W: tl.constexpr,
+    T: tl.constexpr,
+    CLAMP: tl.constexpr,
+) -> None:
+    """A tile takes gate's and up's rows in turn, so that one product gives both operands."""
+    INNER: tl.constexpr = W.n // 2
+    HALF: tl.constexpr = T.outputs // 2
+    ACROSS: tl.constexpr = (INNER + HALF - 1) // HALF
+    program = tl.program_id(0).to(tl.int64)
+    g, first, stop, _ = find_tile(ends, count, program // ACROSS, W.count, T.rows)
+    if first >= stop or g >= W.count:
+        return
+    m, start = first + tl.arange(0, T.rows), program % ACROSS * HALF
+    lane = tl.arange(0, T.outputs)
+    n = tl.minimum(start + lane // 2, INNER - 1) + lane % 2 * INNER
+    both = product(x, tl.load(tokens + tl.minimum(m, stop - 1)), w, bias, g, n, W, T)
+    gate, up = tl.split(tl.reshape(tl.trans(both), (T.rows, HALF, 2)))
+
+    column, mine = (start + tl.arange(0, HALF))[None, :], (m < stop)[:, None]
+    h = tl.where(column < INNER, swiglu(gate, up, CLAMP), 0.0)
+    if out_scale is not None:
+        BLOCKS: tl.constexpr = (INNER + _BLOCK - 1) // _BLOCK
+        codes, scale = int8_blocks(tl.reshape(h, (T.rows, HALF // _BLOCK, _BLOCK)))
+        block = (start // _BLOCK + tl.arange(0, HALF // _BLOCK))[None, :]
+        tl.store(out_scale + m[:, None] * BLOCKS + block, scale, mine & (block < BLOCKS))
+        h = tl.reshape(codes, (T.rows, HALF))
+    tl.store(out + m[:, None] * INNER + column, h, mine & (column < INNER))

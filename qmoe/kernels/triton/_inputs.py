@@ -1,0 +1,109 @@
+"""Activations in the form that meets a weight on the tensor cores."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qmoe.formats._scheme import BLOCK, Scheme
+from qmoe.kernels.triton._launch import ceil_div, generation, launch
+from qmoe.kernels.triton._numbers import (
+    INFINITY_BITS,
+    as_float,
+    int8_scales,
+    nan_where,
+    nearest_int8,
+    size_bits,
+)
+from qmoe.kernels.triton._quantize import quantize
+from qmoe.kernels.triton._weights import Form
+
+FP8_BLOCK = 128  # Hopper sums E4M3 products in 14 bits, so this many at most
+
+
+class Rows(NamedTuple):
+    """``(data + rest) * scale``: floats, or int8, or two E4M3 terms."""
+
+    data: Any  # a tensor here, and a pointer in a kernel
+    scale: Tensor | None = None
+    rest: Tensor | None = None
+
+
+def block_of(x: Rows) -> int:
+    """How many channels share a scale; 0 for a whole row."""
+    if x.scale is None or x.scale.ndim == 1:
+        return 0
+    return BLOCK if x.rest is None else FP8_BLOCK
+
+
+def wants_blocks(scheme: str) -> bool:
+    """Whether it takes int8 with a scale for each `BLOCK` channels."""
+    return bool(scheme) and (s := Scheme.parse(scheme)).activations == "int8" and not s.per_token
+
+
+def empty_blocks(like: Tensor, rows: int, k: int) -> Rows:
+    scale = like.new_empty((rows, ceil_div(k, BLOCK)), dtype=torch.float32)
+    return Rows(like.new_empty((rows, k), dtype=torch.int8), scale)
+
+
+def prepare(x: Tensor, scheme: str, form: Form) -> Rows:
+    """`x`, contiguous floats ``[M, K]``, for a weight of this scheme."""
+    rows, k = x.shape
+    if wants_blocks(scheme):
+        return _in_blocks(empty_blocks(x, rows, k), x)
+    if scheme and Scheme.parse(scheme).per_token:
+        out = torch.empty_like(x, dtype=torch.int8), x.new_empty(rows, dtype=torch.float32)
+        quantize(out, x)
+        return Rows(*out)
+    fits = form.coding == "fp8" and (form.groups == 1 or form.group % FP8_BLOCK == 0)
+    if fits and x.dtype == torch.bfloat16 and generation(x.device) == 9:
+        values, rest = (torch.empty_like(x, dtype=torch.float8_e4m3fn) for _ in range(2))
+        scale = x.new_empty((rows, ceil_div(k, FP8_BLOCK)), dtype=torch.float32)
+        return _in_blocks(Rows(values, scale, rest), x)
+    return Rows(x)
+
+
+def _in_blocks(out: Rows, x: Tensor) -> Rows:
+    rows, k = x.shape
+    size = block_of(out)
+    count, each = rows * ceil_div(k, size), 1024 // size
+    launch(_encode, (ceil_div(count, each),), x, out, count, K=k, SIZE=size, EACH=each)
+    return out
+
+
+@triton.jit
+def int8_blocks(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Codes, and a scale for each run along the last dimension."""
+    multiplier, scale = int8_scales(tl.max(size_bits(values), -1), 127)
+    return nearest_int8(values * tl.expand_dims(multiplier, -1), 127), scale
+
+
+@triton.jit(do_not_specialize=["count"])
+def _encode(
+    x: tl.tensor,
+    out: Rows,
+    count: tl.tensor,
+    K: tl.constexpr,
+    SIZE: tl.constexpr,
+    EACH: tl.constexpr,
+) -> None:
+    BLOCKS: tl.constexpr = (K + SIZE - 1) // SIZE
+    block = tl.program_id(0).to(tl.int64) * EACH + tl.arange(0, EACH)
+    k = (block % BLOCKS * SIZE)[:, None] + tl.arange(0, SIZE)[None, :]
+    at, mask = (block // BLOCKS * K)[:, None] + k, (block < count)[:, None] & (k < K)
+    values = tl.load(x + at, mask, other=0).to(tl.float32)
+    if out.rest is None:
+        codes, scale = int8_blocks(values)
+    else:
+        # Two terms hold bf16's eight bits, so nothing above 2^-10 of the largest is rounded. The
+        # scale is the power of two that brings the largest into [128, 256).
+        largest = tl.max(size_bits(values), 1)
+        exponent = tl.maximum(largest >> 23, 8)
+        scale = nan_where(largest >= INFINITY_BITS, as_float((exponent - 7) << 23))
+        values *= as_float((261 - exponent) << 23)[:, None]
+        codes = values.to(tl.float8e4nv)
+        tl.store(out.rest + at, (values - codes.to(tl.float32)).to(tl.float8e4nv), mask)
+    tl.store(out.data + at, codes, mask)
+    tl.store(out.scale + block, scale, block < count)

@@ -1,0 +1,115 @@
+"""Dense and grouped linear maps."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qmoe.formats._packing import unpack_int4
+from qmoe.kernels._arguments import FlatWeight
+from qmoe.kernels.triton._groups import find_tile
+from qmoe.kernels.triton._inputs import Rows, prepare
+from qmoe.kernels.triton._launch import dense, launch
+from qmoe.kernels.triton._numbers import nan_where, nearest_int8
+from qmoe.kernels.triton._product import product
+from qmoe.kernels.triton._tiles import Tile, choose_tile
+from qmoe.kernels.triton._weights import Form, Stack, describe
+
+
+def linear(
+    out: Tensor,
+    x: Tensor,
+    weight: FlatWeight,
+    k: int,
+    bias: Tensor | None,
+    ends: Tensor | None = None,
+    x_scale: Tensor | None = None,
+    rounding: torch.dtype = torch.float32,
+    activation: str | None = None,
+) -> None:
+    w, form = describe(weight, k)
+    x = (unpack_int4(x, k) if x.dtype == torch.uint8 else x).reshape(-1, k).contiguous()
+    if x_scale is not None:
+        rows = Rows(x, x_scale.float().contiguous())
+    else:
+        rows = prepare(x, weight[3], form) if rounding == torch.float32 else Rows(x)
+    tile = choose_tile(rows, w, form, len(x), rounding=rounding)
+    multiply(out, rows, w, form, tile, ends, bias, activation)
+
+
+def window_product(
+    out: Tensor,
+    x: Tensor,
+    ends: Tensor | None,
+    weight: FlatWeight,
+    k: int,
+    window: tuple[int, int],
+    transposed: bool,
+    rounding: torch.dtype,
+) -> None:
+    (w, form), rows = describe(weight, k), Rows(x.contiguous())
+    tile = choose_tile(
+        rows, w, form, len(x), window=window, transposed=transposed, rounding=rounding
+    )
+    multiply(out, rows, w, form, tile, ends)
+
+
+def multiply(
+    out: Tensor,
+    x: Rows,
+    w: Stack,
+    form: Form,
+    tile: Tile,
+    ends: Tensor | None,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+) -> None:
+    count = len(x.data)
+    grid = tile.grid(count, None if ends is None else form.count)
+    arguments = x, w, dense(bias), dense(ends), count
+    launch(_linear, grid, out, *arguments, form, tile, activation, **tile.options)
+
+
+@triton.jit
+def _activate(z: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "relu":
+        z = tl.where(z < 0, 0.0, z)
+    elif ACTIVATION == "gelu":
+        z = 0.5 * z * (1 + tl.erf(z * 0.7071067811865476))
+    elif ACTIVATION == "gelu_tanh":
+        z *= tl.sigmoid(1.5957691216057308 * (z + 0.044715 * z * z * z))
+    elif ACTIVATION == "fast_gelu":
+        z *= tl.sigmoid(1.702 * z)
+    elif ACTIVATION == "silu":
+        z *= tl.sigmoid(z)
+    return z
+
+
+@triton.jit(do_not_specialize=["count"])
+def _linear(
+    out: tl.tensor,
+    x: Rows,
+    w: Stack,
+    bias: tl.tensor,
+    ends: tl.tensor,
+    count: tl.tensor,
+    W: tl.constexpr,
+    T: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    ACROSS: tl.constexpr = (T.width + T.outputs - 1) // T.outputs
+    program = tl.program_id(0).to(tl.int64)
+    g, first, stop, bad = find_tile(ends, count, program // ACROSS, W.count, T.rows)
+    if first >= stop:
+        return
+    m = first + tl.arange(0, T.rows)
+    n = program % ACROSS * T.outputs + tl.arange(0, T.outputs)
+    if g < W.count:
+        # What hangs over an edge repeats the last row, so that the loop needs no mask for it.
+        inside = n if T.width % T.outputs == 0 else tl.minimum(n, T.width - 1)
+        y = _activate(product(x, tl.minimum(m, stop - 1), w, bias, g, inside, W, T), ACTIVATION)
+    else:
+        y = nan_where(bad, tl.zeros((T.outputs, T.rows), tl.float32))
+    mask = (m < stop)[None, :] & (n < T.width)[:, None]
+    result = nearest_int8(y, 127) if out.dtype.element_ty == tl.int8 else y
+    tl.store(out + m[None, :] * T.width + n[:, None], result, mask)

@@ -1,0 +1,102 @@
+"""The small steps between the matmuls. As PyTorch each would be several launches."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qmoe.kernels._arguments import FlatWeight
+from qmoe.kernels.triton._launch import block_for, ceil_div, dense, launch
+from qmoe.kernels.triton._numbers import nan_where
+from qmoe.kernels.triton._weights import Stack, dequantized, describe
+
+_BLOCK = 1024
+
+
+def rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
+    width = x.shape[-1]
+    sizes = {"WIDTH": width, "BLOCK": block_for(width, 32, 4096)}
+    launch(_rms_norm, (x.numel() // width,), out, dense(x), dense(weight), eps, **sizes)
+
+
+def add_scaled(out: Tensor, x: Tensor | None, y: Tensor, alpha: float) -> None:
+    grid = (ceil_div(y.numel(), _BLOCK),)
+    launch(_add_scaled, grid, out, dense(x), dense(y), alpha, y.numel(), _BLOCK)
+
+
+def gate(out: Tensor, x: Tensor, by: Tensor, per_row: bool) -> None:
+    grid, width = (ceil_div(x.numel(), _BLOCK),), x.shape[-1] if per_row else 0
+    launch(_gate, grid, out, dense(x), dense(by), x.numel(), width, _BLOCK)
+
+
+def embedding(out: Tensor, ids: Tensor, weight: FlatWeight) -> None:
+    w, form = describe(weight, out.shape[-1])
+    block = block_for(form.k, 32, _BLOCK)
+    launch(_embedding, (ids.numel(), ceil_div(form.k, block)), out, dense(ids), w, form, block)
+
+
+@triton.jit
+def _rms_norm(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * WIDTH
+    squares = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, WIDTH, BLOCK):
+        i = start + tl.arange(0, BLOCK)
+        values = tl.load(x + row + i, i < WIDTH, other=0).to(tl.float32)
+        squares += values * values
+    factor = tl.rsqrt(tl.sum(squares) / WIDTH + eps)
+    for start in range(0, WIDTH, BLOCK):
+        i = start + tl.arange(0, BLOCK)
+        values = tl.load(x + row + i, i < WIDTH).to(tl.float32) * factor
+        tl.store(out + row + i, values * tl.load(weight + i, i < WIDTH).to(tl.float32), i < WIDTH)
+
+
+@triton.jit
+def _add_scaled(
+    out: tl.tensor,
+    x: tl.tensor,
+    y: tl.tensor,
+    alpha: tl.tensor,
+    count: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    values = alpha * tl.load(y + i, i < count).to(tl.float32)
+    if x is not None:
+        values += tl.load(x + i, i < count).to(tl.float32)
+    tl.store(out + i, values, i < count)
+
+
+@triton.jit
+def _gate(
+    out: tl.tensor,
+    x: tl.tensor,
+    by: tl.tensor,
+    count: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """By SiLU, or with a `WIDTH` by the sigmoid of one value for each row."""
+    i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    if WIDTH > 0:
+        factor = tl.sigmoid(tl.load(by + i // WIDTH, i < count).to(tl.float32))
+    else:
+        z = tl.load(by + i, i < count).to(tl.float32)
+        factor = z * tl.sigmoid(z)
+    tl.store(out + i, tl.load(x + i, i < count).to(tl.float32) * factor, i < count)
+
+
+@triton.jit
+def _embedding(
+    out: tl.tensor, ids: tl.tensor, w: Stack, W: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    row, k = tl.load(ids + token).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    bad = (row < 0) | (row >= W.n)
+    values = dequantized(w, 0, tl.where(bad, 0, row), k, W, tl.float32).to(tl.float32)
+    tl.store(out + token * W.k + k, nan_where(bad, values), k < W.k)

@@ -1,0 +1,135 @@
+"""Reading a stack of weights in place: its codes, its scales, or both as floats."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qmoe.formats._scheme import Scheme
+from qmoe.formats._weight import out_features, packed_along_outputs
+from qmoe.kernels._arguments import FlatWeight
+from qmoe.kernels.triton._launch import Constants, as_bytes, ceil_div, dense
+from qmoe.kernels.triton._numbers import decode
+
+_SCALE_CODINGS = {"mxfp4": "e8m0", "nvfp4": "fp8"}
+
+
+class Stack(NamedTuple):
+    codes: Tensor
+    scale: Tensor | None
+    offset: Tensor | None
+    row_scale: Tensor | None
+
+
+@dataclass(frozen=True)
+class Form(Constants):
+    """What a kernel is compiled for: ``[count, n, k]``, with a scale for each `group` along k."""
+
+    coding: str
+    scale_coding: str
+    count: int
+    n: int
+    k: int
+    group: int
+    groups: int
+    matrix_stride: int
+    row_stride: int
+    column_stride: int
+    nibbles: bool
+    packed_rows: bool  # a byte holds the nibbles of two rows, not of two columns
+
+
+def describe(weight: FlatWeight, k: int) -> tuple[Stack, Form]:
+    """A matrix counts as a stack of one."""
+    codes, scale, offset, name = weight
+    codes = codes if codes.ndim == 3 else codes[None]
+    n, packed_rows = out_features(codes, k), packed_along_outputs(codes, k)
+    coding, scale_coding, group, row_scale = "float", "float", k, None
+    if name:
+        scheme = Scheme.parse(name)
+        coding = "fp4" if scheme.weights in _SCALE_CODINGS else scheme.weights
+        scale_coding = _SCALE_CODINGS.get(scheme.weights, "float")
+        group = min(scheme.group_size or k, k)
+        if scheme.weights == "nvfp4":
+            offset, row_scale = None, offset
+    if codes.dtype == torch.int32:
+        coding = "int4_signed" if coding == "int4" else coding
+        words = (codes.mT if packed_rows else codes).contiguous()
+        codes = words.flatten().view(torch.uint8).view(*words.shape[:2], -1)
+        codes = codes.mT if packed_rows else codes
+    scale = None if scale is None else as_bytes(scale)
+    stack = Stack(as_bytes(codes), dense(scale), dense(offset), dense(row_scale))
+    matrix, row, column = codes.stride()
+    sizes = len(codes), n, k, group, ceil_div(k, group)
+    nibbles = coding in ("int4", "int4_signed", "fp4")
+    return stack, Form(coding, scale_coding, *sizes, matrix, row, column, nibbles, packed_rows)
+
+
+@triton.jit
+def _load(
+    w: Stack, g: tl.tensor, row: tl.tensor, column: tl.tensor, mask: tl.tensor, W: tl.constexpr
+) -> tl.tensor:
+    at = g * W.matrix_stride + row * W.row_stride + column.to(tl.int64) * W.column_stride
+    return tl.load(w.codes + at, mask, other=0)
+
+
+@triton.jit
+def load_codes(
+    w: Stack, g: tl.tensor, n: tl.tensor, first: tl.tensor, W: tl.constexpr, STEP: tl.constexpr
+) -> tl.tensor:
+    """Of rows `n`, the codes of `STEP` columns from `first` on, nibbles still in their bytes."""
+    PER_BYTE: tl.constexpr = 2 if W.nibbles else 1
+    column = first // PER_BYTE + tl.arange(0, STEP // PER_BYTE)[None, :]
+    return _load(w, g, n, column, column < (W.k + PER_BYTE - 1) // PER_BYTE, W)
+
+
+@triton.jit
+def _of_group(
+    table: tl.tensor, g: tl.tensor, n: tl.tensor, k: tl.tensor, W: tl.constexpr
+) -> tl.tensor:
+    """The entry for column `k` of row `n`. Beyond the last column it is 0, or that of the row."""
+    if W.groups == 1:
+        entries = tl.load(table + g * W.n + n)
+    else:
+        entries = tl.load(table + (g * W.n + n) * W.groups + k // W.group, k < W.k, other=0)
+    return entries
+
+
+@triton.jit
+def load_scale(w: Stack, g: tl.tensor, n: tl.tensor, k: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    return decode(_of_group(w.scale, g, n, k, W), W.scale_coding)
+
+
+@triton.jit
+def load_offset(w: Stack, g: tl.tensor, n: tl.tensor, k: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    return _of_group(w.offset, g, n, k, W).to(tl.float32)
+
+
+@triton.jit
+def dequantized(
+    w: Stack, g: tl.tensor, n: tl.tensor, k: tl.tensor, W: tl.constexpr, ROUNDING: tl.constexpr
+) -> tl.tensor:
+    """``W[g, n, k]`` as `as_float` defines it. `n` must be in range; `k` may lie beyond it."""
+    mask = k < W.k
+    if not W.nibbles:
+        codes = _load(w, g, n, k, mask, W)
+    elif W.packed_rows:
+        codes = (_load(w, g, n // 2, k, mask, W) >> (n % 2 * 4).to(tl.uint8)) & 15
+    else:
+        codes = (_load(w, g, n, k // 2, mask, W) >> (k % 2 * 4).to(tl.uint8)) & 15
+    if W.coding == "float":
+        values = codes if tl.float32 == ROUNDING else codes.to(tl.float32).to(ROUNDING)
+    else:
+        q = decode(codes, W.coding)
+        if w.offset is not None:
+            q += load_offset(w, g, n, k, W)
+        if tl.float16 == ROUNDING:
+            q = q.to(tl.float16).to(tl.float32)
+        scale = load_scale(w, g, n, k, W)
+        if w.row_scale is not None:
+            scale *= tl.load(w.row_scale + g * W.n + n)
+        values = (q * scale).to(ROUNDING)
+    return values
