@@ -1,6 +1,6 @@
 """PyTorch layers for quantized Mixture-of-Experts models."""
 
-from qmoe import formats, functional, layers, models, npu
+from qmoe import distributed, formats, functional, layers, models, npu
 from qmoe.checkpoint import load, load_lora, load_weights, save, save_lora, save_weights
 from qmoe.evaluation import Evaluation, LayerError, evaluate
 from qmoe.formats import Scheme
@@ -37,6 +37,7 @@ __all__ = [
     "SlowPathWarning",
     "add_lora",
     "available_backends",
+    "distributed",
     "evaluate",
     "formats",
     "functional",

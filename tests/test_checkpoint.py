@@ -12,6 +12,7 @@ from tiny import reference_model, token_ids
 
 import qmoe
 from qmoe.checkpoint import _save
+from qmoe.checkpoint._importer import Importer
 from qmoe.layers import LinearWeightQuant, QuantEmbedding
 
 
@@ -264,3 +265,31 @@ def test_shared_layers_words_and_a_single_stop_token_are_saved(tiny_folder, tmp_
     reloaded = qmoe.load(tmp_path)
     assert torch.equal(reloaded(ids), model(ids))
     assert reloaded.stop_tokens == (5,)
+
+
+@pytest.mark.parametrize("scheme", [None, "w4a8"])
+def test_each_matrix_goes_to_the_device_as_it_is_read(tiny_folder, scheme, monkeypatch):
+    places, assign = set(), Importer._assign_values
+
+    def look(importer):
+        matrices = [t for t in importer._values.values() if t.ndim > 1]
+        matrices += [w.codes for weights in importer._weights.values() for w in weights]
+        places.update(t.device.type for t in matrices)
+        assign(importer)
+
+    monkeypatch.setattr(Importer, "_assign_values", look)
+    model = qmoe.load(tiny_folder, scheme, device="meta")
+    assert places == {p.device.type for p in model.parameters()} == {"meta"}
+    assert repr(model) == repr(qmoe.load(tiny_folder, scheme))
+
+
+@pytest.mark.parametrize(
+    ("device", "error", "message"),
+    [
+        ("gpu", ValueError, "expected one like cpu"),
+        ("cuda:99", RuntimeError, "cuda:99 is unavailable"),
+    ],
+)
+def test_a_missing_device_is_refused_before_anything_is_read(device, error, message):
+    with pytest.raises(error, match=f"device: {message}"):
+        qmoe.load("no/such-model", device=device)

@@ -45,6 +45,16 @@ def test_run_quantized(tiny_folder, tmp_path):
     assert out.partition("> 1+2")[2].strip()
 
 
+def test_expert_parallel(tiny_folder):
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"
+    script = ROOT / "examples" / "expert_parallel.py", tiny_folder, "--max-new-tokens", "5"
+    command = [sys.executable, *torchrun, "--nproc-per-node", "2", *script, "--tokens", "own"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    for line in ("rank 0: 2 of 5 experts", "rank 1: 3 of 5 experts", "[rank 1: 5 tokens"):
+        assert line in done.stdout
+
+
 def test_the_loading_benchmark(tmp_path):
     out = run("benchmarks/loading.py", tmp_path / "model", "--small", "--rounds", 1)
     assert '| `w4a16-g128-fp16`, `activations="int8"` |' in out

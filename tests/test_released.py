@@ -16,7 +16,8 @@ PUBLIC = {
     "qmoe": """KVCache QuantizeReport Scheme SlowPathWarning available_backends formats functional
         generate get_backend layers load load_weights models quantize save save_weights set_backend
         use_backend CacheFullError PagedKVCache add_lora load_lora npu remove_lora save_lora
-        Calibration CalibrationReport Evaluation LayerError evaluate""",
+        Calibration CalibrationReport Evaluation LayerError evaluate distributed""",
+    "qmoe.distributed": "ExpertParallel ParallelError ParallelExperts",
     "qmoe.formats": "QuantWeight Scheme decode_hifloat8 encode_hifloat8 pack_int4 unpack_int4",
     "qmoe.functional": """cached_rotary_attention embedding experts grouped_linear linear
         quantize_activations quantize_weight rms_norm rotary_attention route sort_by_expert swiglu

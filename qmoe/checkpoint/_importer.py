@@ -13,6 +13,7 @@ from qmoe.checkpoint._checkpoint import Checkpoint
 from qmoe.checkpoint._matrix import Affine, Matrix, blaming
 from qmoe.checkpoint._readers.base import Stored
 from qmoe.checkpoint._stacks import ExpertStack, Names, locate, stacked
+from qmoe.formats._memory import Device
 from qmoe.formats._scheme import BLOCK, Scheme
 from qmoe.formats._weight import QuantWeight, map_tensors, maps_input, tensors_of
 from qmoe.functional._checks import FLOATS, check_choice
@@ -39,6 +40,10 @@ class Importer:
     Args:
         wanted: by name, the schemes that float matrices should get. Quantized ones must have them.
         keep_floats: leave it to the caller to give them those schemes.
+        share: of so many experts, those to read. Their layers are left for the caller to resize.
+
+    Attributes:
+        experts: by name, how each layer's are stored and what they become.
     """
 
     def __init__(
@@ -49,15 +54,19 @@ class Importer:
         wanted: Mapping[str, Scheme | None],
         activations: str | None,
         keep_floats: bool = False,
+        share: Callable[[int], range] = range,
     ) -> None:
         check_choice("activations", activations, (None, "int8", "float"))
         self._root, self._files, self._names = root, files, names
         self._wanted, self._activations, self._keep_floats = wanted, activations, keep_floats
+        self._share = share
+        self.experts: dict[str, str] = {}
         self._schemes: set[Scheme] = set()
         self._steps: dict[str, Callable[[], None]] = {}  # by the name of what each one fills
         self._values: dict[Tensor, Tensor] = {}  # for the tensors that stay float
         self._weights: dict[str, list[QuantWeight]] = {}  # for the layers that are quantized
         self._claimed: set[Tensor | None] = set()
+        self._device: Device = None
 
         modules = dict(root.named_modules(remove_duplicate=False))
         self._reasons = reasons_to_leave(root)
@@ -156,7 +165,7 @@ class Importer:
                         raise ValueError(f"{module}: an embedding cannot be {packed.scheme}")
                     self._weights[name] = [packed]
                 else:  # a router, say, even if it arrives quantized
-                    self._values[layer.weight] = _floats(weight)
+                    self._values[layer.weight] = _floats(weight).to(self._device)
 
         self._steps[f"{first_name}.weight"] = step
 
@@ -170,11 +179,12 @@ class Importer:
         weight = weight._replace(scheme=with_activations(weight.scheme, self._activations))
         if not weight.scheme.static:
             weight = weight._replace(input_scale=None, input_offset=None)
-        return as_parameters(weight)
+        return as_parameters(map_tensors(weight, lambda tensor: tensor.to(self._device)))
 
     def _plan_experts(self, layers: dict[str, Any]) -> None:
         (name, layer), *_ = layers.items()
-        stacks = [ExpertStack(self._files, self._names, name, layer, m) for m in PROJECTIONS]
+        share = self._share(layer.num_experts)
+        stacks = [ExpertStack(self._files, self._names, name, layer, m, share) for m in PROJECTIONS]
         if (stacks[0].scheme is None) != (stacks[1].scheme is None):
             plain, coded = sorted(stacks, key=lambda stack: stack.scheme is not None)
             raise ValueError(
@@ -183,6 +193,12 @@ class Importer:
             )
         schemes = [self._scheme_to_give(name, layer, s.module, s.scheme) for s in stacks]
         self._claimed.update(layer.parameters())
+        self.experts[name] = ", ".join(
+            f"{s.storage} as {to}" if to else s.storage
+            for s, to in zip(stacks, schemes, strict=True)
+        )
+        if not share:
+            return
 
         def step() -> None:
             found: list[Affine] = [s.read(to) for s, to in zip(stacks, schemes, strict=True)]
@@ -195,7 +211,7 @@ class Importer:
                 if isinstance(weight, QuantWeight) and name in self._packable:
                     packed.append(self._finished(weight))
                 else:
-                    self._values[getattr(layer, matrix)] = _floats(weight)
+                    self._values[getattr(layer, matrix)] = _floats(weight).to(self._device)
             self._weights |= dict.fromkeys(layers, packed) if packed else {}
 
         self._steps[f"{name}.{PROJECTIONS[0]}"] = step
@@ -219,8 +235,13 @@ class Importer:
         self._steps[names[0]] = step
 
     @torch.no_grad()
-    def run(self, wanted: Callable[[str], bool] = lambda name: True) -> None:
-        """Fill the tensors that have a `wanted` name. Another call may fill more."""
+    def run(self, wanted: Callable[[str], bool] = lambda name: True, device: Device = None) -> None:
+        """Fill the tensors that have a `wanted` name. Another call may fill more.
+
+        Args:
+            device: where each matrix goes as soon as it has been read.
+        """
+        self._device = device
         self._files.skip_unneeded()
         self._files.check_all_used()
         for name in list(filter(wanted, self._steps)):

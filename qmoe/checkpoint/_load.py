@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,10 @@ from torch import nn
 from qmoe.checkpoint._checkpoint import Checkpoint, find_model, read_config
 from qmoe.checkpoint._importer import Importer, with_activations
 from qmoe.checkpoint._source import CONFIG, GENERATION_CONFIG, SIDE_FILES, PathLike, parse_json
+from qmoe.distributed import ExpertParallel
+from qmoe.distributed._facts import describe
+from qmoe.formats._device import usable_device
+from qmoe.formats._memory import Device
 from qmoe.formats._scheme import Scheme
 from qmoe.functional._checks import FLOATS, check_dtype
 from qmoe.layers import Linear, RMSNorm
@@ -44,6 +49,8 @@ def load(
     calibration: Calibration | Text | None = None,
     activations: str | None = None,
     dtype: torch.dtype | None = None,
+    device: Device = None,
+    parallel: ExpertParallel | None = None,
     progress: Progress | None = None,
 ) -> Decoder:
     """Load a checkpoint from a folder or from huggingface.co. Quantized weights stay packed.
@@ -57,25 +64,51 @@ def load(
             activations as they arrive. "float" rounds none. By default it runs as it was written.
         dtype: of the activations: fp32 by default, or what the model had when `save` wrote it.
             Float matrices keep the dtype they are stored in.
+        device: such as "cuda". Each layer goes there once it has been read and quantized, so the
+            host never holds the model; but calibration runs on the CPU, and keeps it until the end.
+        parallel: read only this rank's share of the experts. All ranks must call it together.
         progress: called with the bytes read so far and their total, or with steps of calibration.
     """
-    scheme, overrides = None if scheme is None else Scheme.parse(scheme), parse_overrides(overrides)
-    if dtype is not None:
-        check_dtype("dtype", dtype, FLOATS)
-    calibrating = calibration is not None
-    if calibrating and not (scheme or overrides):
+    if parallel is not None and not isinstance(parallel, ExpertParallel):
+        raise TypeError(f"parallel: expected an ExpertParallel, got {type(parallel).__name__}")
+    # What fails on one rank must reach the others, who would wait for it.
+    with contextlib.ExitStack() as stack:
+        with _agreeing(parallel) as facts:
+            device, calibrating = usable_device(device), calibration is not None
+            plan = _planner(scheme, overrides, calibrating)
+            if dtype is not None:
+                check_dtype("dtype", dtype, FLOATS)
+            if calibrating and parallel:
+                raise ValueError("calibration: runs in one process; save that model, and load it")
+            options = activations, dtype, None if calibrating else progress, calibrating
+            share = parallel.share if parallel else range
+            opened = stack.enter_context(open_decoder(name_or_folder, plan, *options, share))
+            model = opened.model
+            facts |= vars(model.config) | opened.experts | {"activations": activations}
+        with _agreeing(parallel) as facts:
+            if calibration is None:
+                opened.fill(None, device)
+            else:
+                _fill_calibrated(opened, as_calibration(calibration), progress)
+            facts |= describe(model, with_experts=False) if parallel else {}
+    if parallel:
+        parallel._wrap(model, lambda layer: (model.config.num_experts, layer))
+    return model.requires_grad_(False).eval().to(device)
+
+
+def _agreeing(parallel: ExpertParallel | None) -> AbstractContextManager[dict[str, object]]:
+    return parallel._ranks.agreeing() if parallel else contextlib.nullcontext({})
+
+
+def _planner(
+    name: str | Scheme | None, patterns: Overrides | None, calibrating: bool
+) -> Callable[[Decoder], Plan]:
+    scheme, overrides = None if name is None else Scheme.parse(name), parse_overrides(patterns)
+    if scheme or overrides:
+        return lambda model: make_plan(model, scheme, (), overrides)
+    if calibrating:
         raise ValueError("calibration: expected together with a scheme to quantize to")
-
-    def plan(model: Decoder) -> Plan:
-        return make_plan(model, scheme, (), overrides) if scheme or overrides else Plan({}, {})
-
-    reading = None if calibrating else progress
-    with open_decoder(name_or_folder, plan, activations, dtype, reading, calibrating) as opened:
-        if calibration is None:
-            opened.fill(None)
-        else:
-            _fill_calibrated(opened, as_calibration(calibration), progress)
-    return opened.model.requires_grad_(False).eval()
+    return lambda model: Plan({}, {})
 
 
 class OpenDecoder(NamedTuple):
@@ -84,11 +117,14 @@ class OpenDecoder(NamedTuple):
     Attributes:
         schemes: those that its float layers should get.
         fill: reads one part, by the prefix that `part_of` gives, or all of them for None.
+            A device may follow.
+        experts: as `Importer` describes them.
     """
 
     model: Decoder
     schemes: dict[str, Scheme]
-    fill: Callable[[str | None], None]
+    fill: Callable[..., None]
+    experts: dict[str, str]
 
 
 @contextlib.contextmanager
@@ -99,6 +135,7 @@ def open_decoder(
     dtype: torch.dtype | None = None,
     progress: Progress | None = None,
     keep_floats: bool = False,
+    share: Callable[[int], range] = range,
 ) -> Iterator[OpenDecoder]:
     folder = find_model(source)
     json = read_config(folder)
@@ -116,10 +153,12 @@ def open_decoder(
             model.lm_head = Linear(config.hidden_size, config.vocab_size, False, "meta")
             model.lm_head.weight = model.embed_tokens.weight
             wanted |= {"lm_head": wanted["embed_tokens"]} if "embed_tokens" in wanted else {}
-        importer = Importer(model, files, family.disk_names, wanted, activations, keep_floats)
+        importer = Importer(
+            model, files, family.disk_names, wanted, activations, keep_floats, share
+        )
 
-        def fill(prefix: str | None) -> None:
-            importer.run(lambda name: prefix in (None, part_of(name)))
+        def fill(prefix: str | None, device: Device = None) -> None:
+            importer.run(lambda name: prefix in (None, part_of(name)), device)
             if config.tie_embeddings and not prefix:
                 model.lm_head = None
             for layer in model.modules():
@@ -127,11 +166,11 @@ def open_decoder(
                     layer.to(dtype)  # the norms' dtype is the model's
 
         schemes = {name: with_activations(s, activations) for name, s in schemes.items()}
-        yield OpenDecoder(model, schemes, fill)
+        yield OpenDecoder(model, schemes, fill, importer.experts)
 
 
 def _fill_calibrated(opened: OpenDecoder, options: Calibration, progress: Progress | None) -> None:
-    model, schemes, fill = opened
+    model, schemes, fill, _ = opened
     check_roundable(schemes)
     for prefix, fit in fit_decoder(model, schemes, options, progress, fill):
         own = (name for name in schemes if part_of(name) == prefix)

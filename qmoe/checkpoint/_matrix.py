@@ -32,6 +32,9 @@ def blaming(module: str) -> AbstractContextManager[None]:
 class Matrix:
     """``[n, k]``, or if it is fused, `parts` of them (gate and up) for each of `experts`.
 
+    Args:
+        share: the only experts to read of a fused one.
+
     Attributes:
         scheme: None if it is stored in float.
     """
@@ -44,9 +47,11 @@ class Matrix:
         bias: bool,
         experts: int = 1,
         parts: int = 1,
+        share: range | None = None,
     ) -> None:
         self.files, self.stored, self.scheme = files, stored, files.scheme(stored)
         self._bias, self._experts, self._parts = bias, experts, parts
+        self._share, self._count = share, experts if share is None else len(share)
         family, self._reader = files.family, files.reader if self.scheme else None
         self._transposed = bool(
             stored.fused and family and family.transposed and stored.has("weight")
@@ -88,25 +93,29 @@ class Matrix:
 
     def _read_stack(self, suffix: str) -> Tensor:
         """With a first dimension that counts the matrices as they were coded."""
-        spec, tensor = self._specs[suffix], self.files.read_finite(self.stored.name(suffix))
-        count = self._experts * self._joined
+        spec, name = self._specs[suffix], self.stored.name(suffix)
         if spec.per_tensor:
+            tensor, count = self.files.read_finite(name), self._experts * self._joined
             copies = min(tensor.numel() // math.prod(spec.shape), count)
-            tensor = tensor.reshape(copies, -1)
-            return tensor if copies == count else tensor.repeat_interleave(count // copies, dim=0)
+            tensor = tensor.reshape(copies, -1).repeat_interleave(count // copies, dim=0)
+            return tensor[self._share.start * self._joined :] if self._share else tensor
+        tensor = self.files.read_finite(name, self._share)
         tensor = tensor.mT if self._transposed and tensor.ndim == 3 else tensor
-        return tensor.reshape(count, *spec.shape)
+        return tensor.reshape(self._count * self._joined, *spec.shape)
 
     def _read_bias(self) -> Tensor | None:
         """``[experts, parts * n]``."""
         if not self.stored.has("bias"):
             return None
-        return self._gate_first(
-            self.files.read_finite(self.stored.name("bias")).view(self._experts, -1)
-        )
+        bias = self.files.read_finite(self.stored.name("bias"), self._share)
+        return self._gate_first(bias.view(self._count, -1))
 
     def _gate_first(self, stack: Tensor) -> Tensor:
         return gate_first(stack) if self._interleaved else stack
+
+    def skip(self) -> None:
+        for suffix in filter(self.stored.has, (*self._specs, "bias")):
+            self.files.skip(self.stored.name(suffix))
 
     def read_floats(self) -> tuple[Tensor, Tensor | None]:
         """``[experts, parts * n, k]`` of a float matrix, and its bias."""
@@ -117,7 +126,7 @@ class Matrix:
         """Each ``[n, k]`` in turn: an expert's gate, then its up."""
         bias = self._read_bias()
         for i, (weight, folded) in enumerate(self._decoded()):
-            own = None if bias is None else bias.view(self._experts * self._parts, -1)[i]
+            own = None if bias is None else bias.view(self._count * self._parts, -1)[i]
             yield Affine(weight, self._wanted(own if folded is None else folded))
 
     def _decoded(self) -> Iterator[Affine]:
@@ -126,7 +135,7 @@ class Matrix:
                 yield from (Affine(part, None) for part in weight.chunk(self._parts))
             return
         stacks = {suffix: self._read_stack(suffix) for suffix in self._specs}
-        for i in range(self._experts * self._joined):
+        for i in range(self._count * self._joined):
             tensors = {suffix: stack[i] for suffix, stack in stacks.items()}
             with blaming(self.stored.module):
                 whole = self._reader.decode(self.stored, tensors, self.scheme, *self._shape)

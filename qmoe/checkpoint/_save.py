@@ -23,6 +23,7 @@ from qmoe.checkpoint._source import (
 from qmoe.checkpoint._staging import staged_folder, write_tensors
 from qmoe.checkpoint._tensors import INDEX, SINGLE, TensorFiles, name_some
 from qmoe.checkpoint._writer import Writer
+from qmoe.distributed import ParallelExperts
 from qmoe.formats._weight import QuantWeight
 from qmoe.layers import GroupedExperts, TopKRouter
 from qmoe.models import Decoder
@@ -56,6 +57,8 @@ def save(model: Decoder, folder: PathLike, *, progress: Progress | None = None) 
             "model: has adapters, which a checkpoint cannot hold; save them with qmoe.save_lora, "
             "and the model after qmoe.remove_lora"
         )
+    if any(isinstance(layer, ParallelExperts) for layer in model.modules()):
+        raise ValueError("model: holds only this rank's experts; save one loaded without parallel")
     target = check_target(folder)
     if empty := [name for name, tensor in model.state_dict().items() if tensor.is_meta]:
         raise ValueError(f"{name_some(empty)}: on the meta device, so there is nothing to save")

@@ -36,12 +36,17 @@ def locate(files: Checkpoint, modules: Iterable[str], **options: Any) -> Stored 
 class ExpertStack:
     """`gate_up_proj` or `down_proj` of some experts, checked from the headers.
 
+    Args:
+        share: the experts to read. The headers of all are checked.
+
     Attributes:
         scheme: None if they are stored in float.
     """
 
-    def __init__(self, files: Checkpoint, names: Names, path: str, layer: Experts, matrix: str):
-        self._matrix, self._count = matrix, layer.num_experts
+    def __init__(
+        self, files: Checkpoint, names: Names, path: str, layer: Experts, matrix: str, share: range
+    ) -> None:
+        self._matrix, self._count, total = matrix, len(share), layer.num_experts
         self._parts = len(_SPELLINGS[matrix][0])
         hidden, inner = layer.hidden_size, layer.intermediate_size
         n, k = (inner, hidden) if self._parts == 2 else (hidden, inner)
@@ -49,16 +54,21 @@ class ExpertStack:
 
         modules = [name.removesuffix(".weight") for name in names(f"{path}.{matrix}".lstrip("."))]
         if fused := locate(files, modules, fused=True):
-            self._sources = [Matrix(files, fused, (n, k), bias, self._count, self._parts)]
+            sources = [Matrix(files, fused, (n, k), bias, total, self._parts, share)]
+            self._sources = sources if share else []
         else:
             prefix, projections = _spelling(files, names(path), matrix, modules[0])
-            each = (f"{prefix}.{e}.{p}" for e in range(self._count) for p in projections)
-            self._sources = [Matrix(files, Stored(files, name), (n, k), bias) for name in each]
+            each = (f"{prefix}.{e}.{p}" for e in range(total) for p in projections)
+            sources = [Matrix(files, Stored(files, name), (n, k), bias) for name in each]
+            self._sources = sources[share.start * self._parts : share.stop * self._parts]
 
-        first = self._sources[0]
+        for unread in set(sources) - set(self._sources):
+            unread.skip()
+
+        first = sources[0]
         self.module, self.scheme = first.stored.module, first.scheme
-        storage = _storage(first)
-        for source in self._sources[1:]:
+        self.storage = storage = _storage(first)
+        for source in sources[1:]:
             if _storage(source) != storage:
                 raise ValueError(
                     f"{source.stored.module}: is {_storage(source)}, but {self.module} is "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -88,6 +89,7 @@ class TensorFiles(ExitStack):
         super().__init__()
         self.metadata: dict[str, str] = {}
         self._files: dict[str, Any] = {}
+        self._paths: dict[str, Path] = {}
         self._headers: dict[str, tuple[tuple[int, ...], str]] = {}
         with ExitStack() as opened:
             for path in paths:
@@ -114,6 +116,7 @@ class TensorFiles(ExitStack):
             header = file.get_slice(name)
             self._headers[name] = tuple(header.get_shape()), header.get_dtype()
         self._files |= dict.fromkeys(names, file)
+        self._paths |= dict.fromkeys(names, path)
         self.metadata |= file.metadata() or {}
 
     def __contains__(self, name: str) -> bool:
@@ -150,8 +153,26 @@ class TensorFiles(ExitStack):
         self.skip(name)
         return self._files[name].get_tensor(name)
 
-    def read_finite(self, name: str) -> Tensor:
-        if not is_finite(tensor := self.read(name)):
+    def _read_rows(self, name: str, rows: range) -> Tensor:
+        """safetensors would read the whole tensor for a slice of it. It has checked the header."""
+        count, *rest = self.shape(name)
+        data = torch.empty((len(rows), self.nbytes(name) // count), dtype=torch.uint8, device="cpu")
+        with self._paths[name].open("rb") as file:
+            size = int.from_bytes(file.read(8), "little")
+            start = json.loads(file.read(size))[name]["data_offsets"][0]
+            file.seek(8 + size + start + rows.start * data.shape[1])
+            if file.readinto(data.numpy().data) != data.numel():
+                raise ValueError(f"{self._paths[name]}: was cut short while it was being read")
+        self.skip(name)
+        return data.view(self.dtype(name)).view(len(rows), *rest)
+
+    def read_finite(self, name: str, rows: range | None = None) -> Tensor:
+        """All of it, or this run of its first dimension."""
+        if rows is None or len(rows) == self.shape(name)[0]:
+            tensor = self.read(name)
+        else:
+            tensor = self._read_rows(name, rows)
+        if not is_finite(tensor):
             raise ValueError(f"{name}: holds NaN or infinity")
         return tensor
 

@@ -15,7 +15,9 @@ from qmoe.models import Decoder
 def bench(args: Namespace) -> None:
     """Measure prefill and decode in tokens per second."""
     model = load(args)
-    prefill_rate(model, min(args.prompt_tokens, 64))  # warm-up
+    # A GPU compiles its kernels for the prompt's size.
+    on_cpu = model.norm.weight.is_cpu
+    prefill_rate(model, min(args.prompt_tokens, 64) if on_cpu else args.prompt_tokens)  # warm-up
     cache = warm_cache(model, args.context, args.batch)
     runs = []
     with progress_bar("Measuring") as progress:
@@ -26,7 +28,7 @@ def bench(args: Namespace) -> None:
                 progress(done, args.repeats)
 
     prefill, decode = zip(*runs, strict=True)
-    setting = {"backend": qmoe.get_backend(), "threads": torch.get_num_threads()}
+    setting = {"backend": qmoe.get_backend(args.device), "threads": torch.get_num_threads()}
     if args.json:
         print(json.dumps(setting | {"prefill": prefill, "decode": decode}))
         return
@@ -44,7 +46,8 @@ def bench(args: Namespace) -> None:
 def _random_ids(model: Decoder, batch: int, length: int) -> torch.Tensor:
     """Fed its own choices, a model would loop, and find the same experts in the CPU's cache."""
     random = torch.Generator().manual_seed(length)
-    return torch.randint(model.config.vocab_size, (batch, length), generator=random)
+    ids = torch.randint(model.config.vocab_size, (batch, length), generator=random)
+    return ids.to(model.norm.weight.device)
 
 
 def prefill_rate(model: Decoder, tokens: int) -> float:
@@ -68,6 +71,8 @@ def decode_rate(model: Decoder, steps: int, cache: qmoe.KVCache) -> float:
     with torch.inference_mode():
         for tokens in ids.split(1, dim=1):
             model(tokens, cache)
+    if ids.is_cuda:
+        torch.cuda.synchronize(ids.device)
     taken = time.perf_counter() - start
     cache.truncate(before)
     return ids.numel() / taken

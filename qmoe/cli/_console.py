@@ -8,6 +8,8 @@ from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import torch
+
 import qmoe
 from qmoe.checkpoint._checkpoint import find_model
 from qmoe.checkpoint._importer import with_activations
@@ -72,11 +74,13 @@ def load(args: Namespace, folder: Path | None = None) -> Decoder:
             overrides=overrides,
             calibration=calibration,
             activations=args.activations,
+            dtype=args.dtype and getattr(torch, args.dtype),
+            device=args.device,
             progress=progress,
         )
     if calibration:
         note(str(model.calibration).splitlines()[0])  # the rest came as a warning
-    if not (args.scheme or overrides or args.activations):
+    if not (args.scheme or overrides or args.activations) and model.norm.weight.is_cpu:
         suggest_activations(getattr(layer, "scheme", None) for layer in model.modules())
     return model
 

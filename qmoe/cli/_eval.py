@@ -16,7 +16,7 @@ from qmoe.text._windows import check_same_tokens
 
 def evaluate(args: Namespace) -> None:
     """Measure perplexity, and the loss against a reference."""
-    changed = args.scheme or args.override or args.activations
+    changed = args.scheme or args.override or args.activations or args.dtype
     name, per_layer = args.reference or (args.model if changed else None), args.layers or args.plot
     if per_layer and not name:
         raise ValueError(f"{'--plot' if args.plot else '--layers'}: needs --reference or --scheme")

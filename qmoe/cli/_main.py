@@ -12,6 +12,7 @@ import torch
 
 import qmoe
 from qmoe.cli import _bench, _eval, _files, _text
+from qmoe.formats._device import usable_device
 from qmoe.kernels._backend import BACKENDS
 
 
@@ -68,7 +69,7 @@ def _add_calibration(sub: argparse.ArgumentParser) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="qmoe", description="Run and quantize Mixture-of-Experts models.")
     parser.add_argument("--version", action="version", version=f"qmoe {qmoe.__version__}")
-    parser.set_defaults(threads=None, backend=None, activations=None)
+    parser.set_defaults(threads=None, backend=None, activations=None, device="cpu", dtype=None)
     parser.set_defaults(calibrate=None, calibration_tokens=None, no_smoothing=False)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -110,6 +111,12 @@ def _parser() -> argparse.ArgumentParser:
     for sub in (quantize, evaluate):
         _add_calibration(sub)
     for sub in (generate, chat, evaluate, bench):
+        sub.add_argument("--device", default="cpu", help="such as cuda or cuda:1 (default: cpu)")
+        sub.add_argument(
+            "--dtype",
+            choices=["float32", "bfloat16", "float16"],
+            help="of the activations; bfloat16 suits a GPU (default: float32, or as it was saved)",
+        )
         sub.add_argument("--backend", choices=BACKENDS, help="default: the fastest")
         sub.add_argument(
             "--activations",
@@ -143,6 +150,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status. QMOE_DEBUG=1 shows tracebacks."""
     args = _parser().parse_args(argv)
     try:
+        usable_device(args.device)  # before anything is downloaded
         if args.threads:
             torch.set_num_threads(args.threads)
         with qmoe.use_backend(args.backend), warnings.catch_warnings():

@@ -86,6 +86,7 @@ class _Speaker:
             raise ValueError(f"{args.model}: has no chat template; use 'qmoe generate --raw'")
         self.model = load(args, folder)
         self.stops = self.tokenizer.stop_tokens.union(self.model.stop_tokens)
+        self.backend = qmoe.get_backend(args.device)
         self.limit = args.max_new_tokens
         self.cache = qmoe.KVCache(1)
         self.seen: list[int] = []  # the cache holds a prefix of these
@@ -112,7 +113,7 @@ class _Speaker:
         rate = f" at {(written - 1) / (times[-1] - times[1]):.1f} tokens/s" if written > 1 else ""
         facts += [f"wrote {written}{rate}"]
         facts += [] if self.seen[-1] in self.stops else ["cut off by --max-new-tokens"]
-        note(f"[{'; '.join(facts)}; {qmoe.get_backend()} backend]")
+        note(f"[{'; '.join(facts)}; {self.backend} backend]")
         return "".join(pieces)
 
     def _continue(self, tokens: list[int], times: list[float]) -> Iterator[int]:

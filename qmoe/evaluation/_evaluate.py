@@ -166,6 +166,6 @@ def _layer_by_layer(source: Any) -> Iterator[tuple[Decoder, Iterator[nn.Module]]
             yield model.layers[i]
             model.layers[i].to_empty(device="meta")
 
-    with open_decoder(source) as (model, _, fill):
+    with open_decoder(source) as (model, _, fill, _):
         fill("")
         yield model, layers()

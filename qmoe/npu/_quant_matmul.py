@@ -11,7 +11,7 @@ from qmoe.formats._weight import QuantWeight, map_tensors, out_features
 from qmoe.functional import _ascend as ascend
 from qmoe.functional._checks import FLOATS, check, check_choice, check_dtype, check_rank, check_rows
 from qmoe.functional._quantize import saturate_int8
-from qmoe.kernels.cpu._matmuls import ACTIVATIONS
+from qmoe.kernels._arguments import ACTIVATIONS
 from qmoe.npu._common import GroupList, ends_of, renaming
 
 _INT8 = Scheme.parse("w8a16")

@@ -1,0 +1,7 @@
+"""Expert parallelism on torch.distributed: each process holds a share of every layer's experts."""
+
+from qmoe.distributed._experts import ParallelExperts
+from qmoe.distributed._parallel import ExpertParallel
+from qmoe.distributed._ranks import ParallelError
+
+__all__ = ["ExpertParallel", "ParallelError", "ParallelExperts"]

@@ -1,0 +1,132 @@
+"""Which rank holds which experts."""
+
+from __future__ import annotations
+
+import copy
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from qmoe.distributed import _own
+from qmoe.distributed._experts import ParallelExperts
+from qmoe.distributed._facts import describe
+from qmoe.distributed._ranks import ParallelError, Ranks
+from qmoe.functional._checks import check_choice
+from qmoe.layers._experts import Experts
+from qmoe.layers._grouped_linear import QuantGroupedLinear
+from qmoe.layers._lora import LoRAExperts
+
+
+class ExpertParallel:
+    """Spreads experts over the processes of a group. All of them must make it, at the same point.
+
+    Hand it to ``qmoe.load(..., parallel=)``, or `shard` a model of your own.
+
+    Args:
+        tokens: "shared" if every rank runs the model on the same tokens, or "own" if each has its
+            own, in which case they end with `join`.
+        group: a process group; by default all processes.
+        timeout: the seconds that a layer waits for the other ranks. Loading waits as long as
+            `group` does.
+    """
+
+    def __init__(self, tokens: str = "shared", *, group: Any = None, timeout: float = 60.0) -> None:
+        check_choice("tokens", tokens, ("shared", "own"))
+        if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
+            raise ValueError(f"timeout: expected a positive number of seconds, got {timeout!r}")
+        if not (dist.is_available() and dist.is_initialized()):
+            raise RuntimeError(
+                "ExpertParallel: start the script with torchrun, and call "
+                "torch.distributed.init_process_group first"
+            )
+        self._ranks = Ranks(group, timeout)
+        self._tokens, self._widest = tokens, 0
+        self._layers: list[weakref.ref[ParallelExperts]] = []
+        with self._ranks.agreeing() as facts:
+            facts["tokens"] = repr(tokens)
+
+    @property
+    def tokens(self) -> str:
+        return self._tokens
+
+    @property
+    def rank(self) -> int:
+        return self._ranks.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._ranks.size
+
+    def share(self, num_experts: int, rank: int | None = None) -> range:
+        """The experts of a rank, by default this one. Shares differ in size by at most one."""
+        rank, size = self.rank if rank is None else rank, self.world_size
+        return range(num_experts * rank // size, num_experts * (rank + 1) // size)
+
+    def shard(self, module: nn.Module) -> nn.Module:
+        """Keep only this rank's share of all grouped experts in `module`, which is returned.
+
+        It is changed in place, unless it is itself such a layer. The ranks first compare it.
+        """
+        with self._ranks.agreeing() as facts:
+            if any(isinstance(m, ParallelExperts | LoRAExperts) for m in module.modules()):
+                raise ValueError("module: expected experts without adapters, and not yet sharded")
+            if not any(isinstance(m, Experts) for m in module.modules()):
+                raise ValueError("module: has no GroupedExperts or QuantGroupedExperts")
+            facts |= describe(module)
+        return self._wrap(module, lambda layer: (layer.num_experts, self._cut(layer)))
+
+    @torch.inference_mode()
+    def join(self) -> None:
+        """With tokens of their own, ranks finish apart: serve the others until all have joined."""
+        idle = [_own.Notice(_own.IDLE)] * self.world_size
+        while self.tokens == "own":
+            step, received = _own.announce(self._ranks, idle)
+            if step is None:
+                return
+            if (layer := self._layers[step.layer]()) is None:
+                raise ParallelError(f"rank {self.rank} has dropped a model that others still run")
+            layer._help(step, received)
+
+    def _cut(self, layer: Experts) -> Experts:
+        """Copies, so that the rest can be freed. Every tensor's first dimension counts experts."""
+        share = self.share(layer.num_experts)
+
+        def own(p: Tensor) -> nn.Parameter:
+            return nn.Parameter(p.detach()[share.start : share.stop].clone(), p.requires_grad)
+
+        return copy.deepcopy(layer, {id(p): own(p) for p in layer.parameters()})
+
+    def _wrap(self, root: nn.Module, local: Callable[[Experts], tuple[int, Experts]]) -> nn.Module:
+        """`local` gives a layer's whole count, and a layer that holds this rank's share."""
+        made: dict[nn.Module, ParallelExperts] = {}  # a shared layer stays shared
+        for name, layer in list(root.named_modules(remove_duplicate=False)):
+            if not isinstance(layer, Experts):
+                continue
+            if layer not in made:
+                count, own = local(layer)
+                own.num_experts = len(self.share(count))
+                for projection in own.modules():
+                    if isinstance(projection, QuantGroupedLinear):
+                        projection.num_groups = own.num_experts
+                held = own if own.num_experts else None
+                made[layer] = ParallelExperts(held, count, own.hidden_size, self).train(
+                    own.training
+                )
+            if not name:
+                return made[layer]
+            root.set_submodule(name, made[layer])
+        return root
+
+    def _enlist(self, layer: ParallelExperts) -> int:
+        """The number by which the ranks know it."""
+        self._layers.append(weakref.ref(layer))
+        self._widest = max(self._widest, layer.hidden_size)
+        return len(self._layers) - 1
+
+    def __repr__(self) -> str:
+        return f"ExpertParallel({self.tokens!r}, rank={self.rank}, world_size={self.world_size})"

@@ -1,0 +1,162 @@
+"""Whole models on the GPU's path: loading, decode steps, and CUDA graphs."""
+
+import functools
+import importlib
+
+import pytest
+import torch
+from helpers import FIXTURES, relative_error
+from samples.make import INPUT_IDS
+
+import qmoe
+from qmoe.layers import IndexerAttentionConfig, LatentAttentionConfig, SwiGLUClamp, YaRN
+from qmoe.models import Decoder, DecoderConfig
+
+SAMPLE = FIXTURES.parent / "samples" / "v1" / "folder"
+LATENT = {
+    "hidden_size": 32,
+    "num_attention_heads": 2,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+}
+INDEXER = {"index_topk": 4, "index_n_heads": 2, "index_head_dim": 16}
+FORMS = {
+    "qwen": {"qk_norm": "head", "shared_size": 32, "shared_gate": True, "tie_embeddings": True},
+    "gpt-oss": {
+        "yarn": YaRN(factor=4, original_max_position_embeddings=16),
+        "windows": (3,),
+        "sinks": True,
+        "expert_bias": True,
+        "clamp": SwiGLUClamp(),
+    },
+    "deepseek": {"latent_attention": LatentAttentionConfig(**LATENT), "scoring": "sigmoid"},
+    "sparse": {"latent_attention": IndexerAttentionConfig(**LATENT, **INDEXER)},
+}
+# Float activations: int8 ones could round the other way and hide a small fault.
+CASES = [("qwen", "w4a16"), ("gpt-oss", "mxfp4"), ("deepseek", "fp8"), ("sparse", "hif8")]
+
+
+def decoder(form, scheme):
+    sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_layers": 1}
+    sizes |= {"num_heads": 2, "num_kv_heads": 1, "num_experts": 3, "top_k": 2}
+    qmoe.quantize(model := Decoder(DecoderConfig(**sizes, **FORMS[form])), scheme)
+    return model.requires_grad_(False)
+
+
+def in_steps(model, ids, cache, first=3):
+    pieces = [ids[:, :first], *ids[:, first:].split(1, 1)]
+    return torch.cat([model(piece, cache) for piece in pieces], 1)
+
+
+@pytest.mark.parametrize(("form", "scheme"), CASES)
+def test_decode_steps_are_replayed_as_a_graph(card, form, scheme):
+    model, ids, cache = decoder(form, scheme), torch.randint(50, (2, 7)), qmoe.KVCache()
+    expected = model(ids)
+    if not card.runs:
+        with card.on_meta():
+            assert in_steps(model.to("meta"), ids[:, :4].to("meta"), cache).shape == (2, 4, 50)
+        return
+    with card.active():
+        logits = in_steps(model.to(card.device), card.put(ids), cache)
+    assert cache._recorded_step.graph is not None
+    assert cache.lengths == [7, 7]
+    assert relative_error(logits.cpu(), expected) < 1e-4
+
+
+def test_a_graph_follows_the_cache_and_the_model(running, monkeypatch):
+    monkeypatch.setattr("qmoe.layers._cache._GRANULE", 2)
+    model, ids = decoder("qwen", "w8a16").to(running.device), running.put(torch.randint(50, (2, 9)))
+    expected, cache = model(ids), qmoe.KVCache()
+    assert relative_error(in_steps(model, ids, cache), expected) < 1e-4  # it grows on the way
+    cache.truncate([5, 6])
+    with cache.select([1]):
+        assert relative_error(in_steps(model, ids[1:, 6:], cache, 1), expected[1:, 6:]) < 1e-4
+        cache.truncate(8)
+        model.norm.weight.mul_(2)  # a graph reads the parameters in place
+        assert relative_error(model(ids[1:, 8:], cache), 2 * expected[1:, 8:]) < 1e-4
+    assert cache.lengths == [5, 9]
+
+
+def capture(step):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = step()
+    return graph, result
+
+
+@pytest.mark.parametrize(
+    ("form", "make_cache"),
+    [
+        ("qwen", functools.partial(qmoe.KVCache, capacity=8)),
+        ("deepseek", functools.partial(qmoe.KVCache, capacity=8)),
+        ("sparse", functools.partial(qmoe.PagedKVCache, 8, 2)),
+    ],
+    ids=["dense", "latent", "paged"],
+)
+def test_a_graph_of_ones_own(running, form, make_cache, monkeypatch):
+    monkeypatch.setattr("qmoe.layers._cache._GRANULE", 2)
+    model, ids = decoder(form, "w4a16").to(running.device), running.put(torch.randint(50, (2, 8)))
+    expected, cache, token = model(ids), make_cache(), ids[:, :1].clone()
+    in_steps(model, ids[:, :5], cache, 4)
+    graph, logits = capture(lambda: model(token, cache))
+    assert cache.lengths == [5, 5]
+    for i in range(5, 8):
+        token.copy_(ids[:, i : i + 1])
+        if i == 6:  # steps outside the graph may come between
+            found = model(token, cache)
+        else:
+            graph.replay()
+            found = logits
+        assert relative_error(found[:, 0], expected[:, i]) < 1e-4
+    assert cache.lengths == [8, 8]
+
+    with pytest.raises(qmoe.CacheFullError):
+        model(token, cache)
+    graph.replay()
+    assert logits.isnan().all()
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_cache_cannot_start_inside_a_graph(running):
+    model, ids = decoder("qwen", "w8a16").to(running.device), running.put(INPUT_IDS[:, :1] % 50)
+    model(ids, qmoe.KVCache())
+    with pytest.raises(RuntimeError, match="cache: cannot be made or grow inside a CUDA graph"):
+        capture(lambda: model(ids, qmoe.KVCache()))
+
+
+@pytest.mark.parametrize("scheme", ["w4a8", "w8a8-token", "w4a16-ordered", "w8a8-static"])
+def test_the_expert_pass_can_be_captured(running, scheme):
+    layer = qmoe.layers.QuantGroupedExperts(3, 32, 32, scheme, device=running.device)
+    for projection in layer.children():
+        projection.weight.random_(0, 100)
+    routed = running.put([torch.randn(2, 32), torch.zeros(2, 1).long(), torch.ones(2, 1)])
+    layer(*routed)
+    graph, y = capture(lambda: layer(*routed))
+    routed[1][0] = 2
+    graph.replay()
+    assert y.any()
+    assert torch.equal(y, layer(*routed))
+
+
+def test_loading_onto_the_card_and_generating(card):
+    if not card.runs:
+        pytest.skip("nothing runs with --compile-for")
+    options = {"max_new_tokens": 4, "stop_tokens": ()}
+    prompts = [INPUT_IDS[0, :3].tolist(), INPUT_IDS[0, :2].tolist()]
+    expected = torch.stack(list(qmoe.generate(qmoe.load(SAMPLE), prompts, **options)))
+    model = qmoe.load(SAMPLE, device=card.device)
+    with card.active():
+        assert torch.equal(torch.stack(list(qmoe.generate(model, prompts, **options))), expected)
+
+
+def test_the_benchmark(running, monkeypatch):
+    monkeypatch.syspath_prepend(FIXTURES.parents[1])
+    gpu = importlib.import_module("benchmarks.gpu")
+    monkeypatch.setattr(gpu, "ROUTINGS", 1)
+    rows = gpu.measure((2, 32, 32, 1), ["w8a8", "w4a16"], [16], running.device, span=0)
+    table = gpu.report(rows, gpu.copy_bandwidth(running.device, 64, span=0))
+    assert "| `w8a8` | 16 |" in table
+    assert "2x bf16 at 16 tokens" in table
