@@ -60,7 +60,9 @@ def attention(
     )
     light = q.dtype == keys.dtype == values.dtype == torch.bfloat16
     rows = length * heads // kv_heads
-    blocks = 16 if rows <= 16 else 64, 64 if light else 32, block_for(dim, 16, 128)
+    side = 64 if light else 32  # fp32 operands take four times the shared memory
+    step = block_for(dim, 16) if dim <= 128 else 64
+    blocks = 16 if rows <= 16 else side, side, step
     shape = Shape(heads, kv_heads, dim, window or 0, block_for(dim // 2), *blocks)
     turned = q.new_empty(q.shape, dtype=torch.bfloat16 if light else torch.float32)
     cache = keys, values, slots, starts, count, capacity, length
