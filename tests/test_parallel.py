@@ -1,6 +1,7 @@
 """Expert parallelism with two and three processes. The `on_` functions run in each of them."""
 
 import contextlib
+import copy
 import os
 import shutil
 import signal
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 from helpers import FIXTURES, edit_config, edit_tensors, relative_error
 from ranks import World
+from safetensors.torch import load_file
 
 import qmoe
 from qmoe.distributed import ExpertParallel, ParallelError, ParallelExperts
@@ -63,6 +65,8 @@ def on_layer(rank, mode, count, scheme, dtype):
             assert relative_error(y, expected) < 2**-7
     x, ids, mixing = routed(0, 4, count, dtype)
     assert not layer(x, ids[:, :0], mixing[:, :0]).any()
+    strided = x[:1], ids[:1, ::3], mixing[:1, ::3]
+    assert relative_error(layer(*strided), whole(*strided)) < 2**-7
     assert layer(x.view(2, 2, 40), ids.view(2, 2, 3).int(), mixing.view(2, 2, 3)).shape == (
         2,
         2,
@@ -153,6 +157,7 @@ def test_generation_matches_one_process_though_ranks_finish_apart(world, mode, t
 
 
 def on_subgroup(rank):
+    dist.new_group([0, 1])  # so that the members have joined different numbers of groups
     group = dist.new_group(members := [dist.get_world_size() - 2, dist.get_world_size() - 1])
     if rank in members:
         whole, inputs = experts(4), routed(rank, 3, 4)
@@ -175,16 +180,23 @@ def on_loading(rank, usual, odd):
 
 
 def test_ranks_that_disagree_about_the_model_all_say_so(world, tiny_folder, tmp_path):
-    other = [shutil.copytree(tiny_folder, tmp_path / name) for name in "abc"]
+    other = [shutil.copytree(tiny_folder, tmp_path / name) for name in "abcd"]
     edit_config(other[0], lambda config: config.update(num_experts_per_tok=3))
     edit_tensors(other[1], {"model.norm.weight": lambda weight: weight.roll(1)})
     edit_tensors(other[2], {"model.norm.weight": lambda weight: weight * torch.nan})
+    [down] = (
+        name
+        for name in load_file(tiny_folder / "model.safetensors")
+        if ".1." in name and "output_linear" in name
+    )
+    edit_tensors(other[3], {down: lambda stack: torch.cat([stack[:-1], -stack[-1:]])})
     usual = {"name_or_folder": tiny_folder, "scheme": "w8a8"}
     for odd, complaint in (
         ({"name_or_folder": other[0]}, "disagree about top_k: rank 0 has 2, rank 1 has 3"),
         ({"scheme": "w4a8"}, "disagree about layers.0.mlp.experts: rank 0 has float32 as w8a8"),
         ({"dtype": torch.bfloat16}, "disagree about layers.0.input_layernorm.weight"),
         ({"name_or_folder": other[1]}, "disagree about norm.weight: rank 0 has torch.float32 [64]"),
+        ({"name_or_folder": other[3]}, "disagree about layers.1.mlp.experts"),
         ({"name_or_folder": other[2]}, "model.norm.weight: holds NaN"),
         ({"name_or_folder": tmp_path / "missing"}, "missing"),
         ({"calibration": ["text"]}, "calibration: runs in one process"),
@@ -220,6 +232,22 @@ def test_a_step_that_the_ranks_disagree_about_raises_everywhere_and_harms_nothin
     world.run(on_disagreeing)
 
 
+def on_breaking_off(rank):
+    parallel, inputs = ExpertParallel("own", timeout=1), routed(0, 9, 4)
+    layer = parallel.shard(experts(4))
+    if rank == 1:
+        hook = layer.local.register_forward_hook(lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            layer(*inputs)
+        hook.remove()
+    with pytest.raises(ParallelError, match="broke off a step" if rank == 1 else "lost touch"):
+        layer(*inputs)
+
+
+def test_a_rank_that_breaks_off_a_step_is_not_mistaken_for_its_answer(world):
+    world.run(on_breaking_off)
+
+
 def on_refusals(rank, folder, target):
     parallel = ExpertParallel()
     model = qmoe.load(folder, parallel=parallel)
@@ -227,6 +255,16 @@ def on_refusals(rank, folder, target):
         qmoe.save(model, target)
     with pytest.raises(ValueError, match="not yet sharded"):
         parallel.shard(model)
+    with pytest.raises(ValueError, match="calibration: runs in one process"):
+        qmoe.quantize(model, "w8a8", calibration=torch.ones(1, 9).long())
+    with pytest.raises(TypeError, match="cannot be copied"):
+        copy.deepcopy(model)
+    (hooked := experts(4)).register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="module: is hooked"):
+        parallel.shard(hooked)
+    ids, models = torch.arange(8), (qmoe.load(folder, "w4a8", parallel=p) for p in (None, parallel))
+    sizes = [qmoe.evaluate(model, ids, window=8).bits_per_weight for model in models]
+    assert sizes[1] == pytest.approx(sizes[0])
     x, *picks = routed(0, 2, 4)
     layer = parallel.shard(experts(6))
     with pytest.raises(RuntimeError, match="spread over ranks have no gradient"):
@@ -247,7 +285,7 @@ def on_losing_a_rank(rank, mode, how):
         time.sleep(0.2)
         os.kill(os.getpid(), how)
     for _ in range(2):
-        with pytest.raises(ParallelError, match=r"lost touch with another.*2 s for a step"):
+        with pytest.raises(ParallelError, match=r"lost touch with another.*within 2 s"):
             layer(*inputs)
 
 
@@ -266,6 +304,7 @@ def test_a_rank_that_dies_or_hangs_gives_the_others_an_error(size, mode, how, tm
     [
         ({}, RuntimeError, "start the script with torchrun"),
         ({"tokens": "mine"}, ValueError, "tokens: expected 'shared' or 'own'"),
+        ({"timeout": 9, "group": object()}, ValueError, "timeout: expected None with a group"),
         ({"timeout": 0}, ValueError, "timeout: expected a positive number"),
     ],
 )

@@ -41,9 +41,6 @@ class Importer:
         wanted: by name, the schemes that float matrices should get. Quantized ones must have them.
         keep_floats: leave it to the caller to give them those schemes.
         share: of so many experts, those to read. Their layers are left for the caller to resize.
-
-    Attributes:
-        experts: by name, how each layer's are stored and what they become.
     """
 
     def __init__(
@@ -60,7 +57,7 @@ class Importer:
         self._root, self._files, self._names = root, files, names
         self._wanted, self._activations, self._keep_floats = wanted, activations, keep_floats
         self._share = share
-        self.experts: dict[str, str] = {}
+        self._experts: dict[str, tuple[ExpertStack, Scheme | None]] = {}
         self._schemes: set[Scheme] = set()
         self._steps: dict[str, Callable[[], None]] = {}  # by the name of what each one fills
         self._values: dict[Tensor, Tensor] = {}  # for the tensors that stay float
@@ -83,6 +80,13 @@ class Importer:
                 f"activations: int8 needs integer weights in groups of a multiple of {BLOCK}, "
                 f"and this checkpoint has {found}"
             )
+
+    def describe_experts(self) -> dict[str, str]:
+        """By layer and whatever the share: how `down_proj` is stored, and what it will become."""
+        return {
+            name: f"{stack.storage} as {to or 'stored'}, checksum {stack.checksum():08x}"
+            for name, (stack, to) in self._experts.items()
+        }
 
     def _plan(self, modules: dict[str, nn.Module]) -> None:
         sharing: dict[object, dict[str, nn.Module]] = defaultdict(dict)
@@ -193,10 +197,7 @@ class Importer:
             )
         schemes = [self._scheme_to_give(name, layer, s.module, s.scheme) for s in stacks]
         self._claimed.update(layer.parameters())
-        self.experts[name] = ", ".join(
-            f"{s.storage} as {to}" if to else s.storage
-            for s, to in zip(stacks, schemes, strict=True)
-        )
+        self._experts[name] = stacks[1], schemes[1]
         if not share:
             return
 

@@ -84,7 +84,9 @@ def load(
             share = parallel.share if parallel else range
             opened = stack.enter_context(open_decoder(name_or_folder, plan, *options, share))
             model = opened.model
-            facts |= vars(model.config) | opened.experts | {"activations": activations}
+            if parallel:
+                facts |= vars(model.config) | opened.describe_experts()
+                facts |= {"activations": activations, "stop_tokens": model.stop_tokens}
         with _agreeing(parallel) as facts:
             if calibration is None:
                 opened.fill(None, device)
@@ -118,13 +120,12 @@ class OpenDecoder(NamedTuple):
         schemes: those that its float layers should get.
         fill: reads one part, by the prefix that `part_of` gives, or all of them for None.
             A device may follow.
-        experts: as `Importer` describes them.
     """
 
     model: Decoder
     schemes: dict[str, Scheme]
     fill: Callable[..., None]
-    experts: dict[str, str]
+    describe_experts: Callable[[], dict[str, str]]
 
 
 @contextlib.contextmanager
@@ -166,7 +167,7 @@ def open_decoder(
                     layer.to(dtype)  # the norms' dtype is the model's
 
         schemes = {name: with_activations(s, activations) for name, s in schemes.items()}
-        yield OpenDecoder(model, schemes, fill, importer.experts)
+        yield OpenDecoder(model, schemes, fill, importer.describe_experts)
 
 
 def _fill_calibrated(opened: OpenDecoder, options: Calibration, progress: Progress | None) -> None:

@@ -113,6 +113,11 @@ class Matrix:
     def _gate_first(self, stack: Tensor) -> Tensor:
         return gate_first(stack) if self._interleaved else stack
 
+    def sample(self) -> bytes:
+        """A little of each expert's weights, shared out or not, to tell checkpoints apart by."""
+        largest = max(map(self.stored.name, self._specs), key=self.files.nbytes)
+        return self.files.sample(largest, self._experts)
+
     def skip(self) -> None:
         for suffix in filter(self.stored.has, (*self._specs, "bias")):
             self.files.skip(self.stored.name(suffix))

@@ -1,6 +1,7 @@
 """Gathering a layer's experts, however they are stored, into two stacks."""
 
 import functools
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -65,7 +66,7 @@ class ExpertStack:
         for unread in set(sources) - set(self._sources):
             unread.skip()
 
-        first = sources[0]
+        self._all, first = sources, sources[0]
         self.module, self.scheme = first.stored.module, first.scheme
         self.storage = storage = _storage(first)
         for source in sources[1:]:
@@ -74,6 +75,10 @@ class ExpertStack:
                     f"{source.stored.module}: is {_storage(source)}, but {self.module} is "
                     f"{storage}; a layer's experts must be stored alike"
                 )
+
+    def checksum(self) -> int:
+        """Of a sample of all experts."""
+        return zlib.crc32(b"".join(source.sample() for source in self._all))
 
     def read(self, scheme: Scheme | None) -> Affine:
         """``[E, N, K]``, gate first. Floats are quantized if there is a `scheme`."""

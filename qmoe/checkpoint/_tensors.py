@@ -19,6 +19,7 @@ from qmoe.models._generation import Progress
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+_SAMPLE = 256  # bytes
 Shape = Sequence[int] | None
 Dtypes = Sequence[torch.dtype] | None
 
@@ -90,6 +91,7 @@ class TensorFiles(ExitStack):
         self.metadata: dict[str, str] = {}
         self._files: dict[str, Any] = {}
         self._paths: dict[str, Path] = {}
+        self._starts: dict[str, int] = {}  # in their files, once one has been needed
         self._headers: dict[str, tuple[tuple[int, ...], str]] = {}
         with ExitStack() as opened:
             for path in paths:
@@ -153,18 +155,35 @@ class TensorFiles(ExitStack):
         self.skip(name)
         return self._files[name].get_tensor(name)
 
-    def _read_rows(self, name: str, rows: range) -> Tensor:
+    def _read_into(self, buffer: memoryview, name: str, offset: int) -> None:
         """safetensors would read the whole tensor for a slice of it. It has checked the header."""
+        with self._paths[name].open("rb", buffering=0) as file:
+            if name not in self._starts:
+                size = int.from_bytes(file.read(8), "little")
+                for key, entry in json.loads(file.read(size)).items():
+                    if key != "__metadata__":
+                        self._starts[key] = 8 + size + entry["data_offsets"][0]
+            file.seek(self._starts[name] + offset)
+            while buffer:
+                if not (count := file.readinto(buffer)):
+                    raise ValueError(f"{file.name}: was cut short while it was being read")
+                buffer = buffer[count:]
+
+    def _read_rows(self, name: str, rows: range) -> Tensor:
         count, *rest = self.shape(name)
-        data = torch.empty((len(rows), self.nbytes(name) // count), dtype=torch.uint8, device="cpu")
-        with self._paths[name].open("rb") as file:
-            size = int.from_bytes(file.read(8), "little")
-            start = json.loads(file.read(size))[name]["data_offsets"][0]
-            file.seek(8 + size + start + rows.start * data.shape[1])
-            if file.readinto(data.numpy().data) != data.numel():
-                raise ValueError(f"{self._paths[name]}: was cut short while it was being read")
+        each = self.nbytes(name) // count
+        data = torch.empty(len(rows) * each, dtype=torch.uint8, device="cpu")
+        self._read_into(data.numpy().data, name, rows.start * each)
         self.skip(name)
         return data.view(self.dtype(name)).view(len(rows), *rest)
+
+    def sample(self, name: str, parts: int) -> bytes:
+        """The first bytes of each of so many equal parts of a tensor."""
+        each = self.nbytes(name) // parts
+        pieces = [bytearray(min(each, _SAMPLE)) for _ in range(parts)]
+        for i, piece in enumerate(pieces):
+            self._read_into(memoryview(piece), name, i * each)
+        return b"".join(pieces)
 
     def read_finite(self, name: str, rows: range | None = None) -> Tensor:
         """All of it, or this run of its first dimension."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -70,12 +70,12 @@ class ParallelExperts(nn.Module):
 
     def _compute(self, x: Tensor, ids: Tensor, mixing: Tensor) -> Tensor:
         if (local := self.local) is None or not len(x):
-            return torch.zeros_like(x)
+            return x.new_zeros(x.shape)
         ids = (ids - self.share.start).where(ids >= self.share.start, len(self.share))
         device = next(local.parameters()).device
         return local(x.to(device), ids.to(device), mixing.to(device)).to(x.device)
 
-    def _help(self, step: _own.Notice, received: Any) -> None:
+    def _help(self, step: _own.Notice, received: list[int]) -> None:
         """Take part in a step with no tokens of this rank's own."""
         ranks, rows = self._parallel._ranks, _own.no_rows(step, self.hidden_size)
         _own.serve(ranks, step, self._compute, rows, [0] * ranks.size, received)

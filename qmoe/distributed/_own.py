@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qmoe.distributed._ranks import ParallelError, Ranks
+from qmoe.distributed._ranks import ParallelError, Ranks, as_bytes
 from qmoe.distributed._shared import FAILED, Compute
 from qmoe.functional._checks import FLOATS
 
@@ -55,10 +55,9 @@ def there_and_back(
     wanted = torch.stack([((ids >= s.start) & (ids < s.stop)).any(1) for s in shares])
     sent, tokens = wanted.sum(1).tolist(), wanted.nonzero()[:, 1]
     step = Notice(layer, FLOATS.index(x.dtype), ids.shape[1])
-    _, received = announce(ranks, [step._replace(tokens=count) for count in sent])
-
     parts = x, ids.clamp(max=shares[-1].stop).int(), mixing.float()
-    rows = torch.cat([t.contiguous().view(torch.uint8) for t in parts], 1)[tokens]
+    rows = torch.cat([as_bytes(t) for t in parts], 1)[tokens]
+    _, received = announce(ranks, [step._replace(tokens=count) for count in sent])
     answers = serve(ranks, step, compute, rows, sent, received).to(x.device)
     y = torch.zeros_like(x, dtype=torch.float32)
     # A rank at a time, so that no token is added to twice at once and the sums repeat to the bit.
@@ -81,11 +80,11 @@ def serve(
     received: Sequence[int],
 ) -> Tensor:
     """Send `rows` out, answer those that arrive, and return the answers to this rank's own."""
-    arrived, picks = ranks.trade(rows, sent, received), 4 * step.top_k
-    fields = arrived.split([arrived.shape[1] - 2 * picks, picks, picks], 1)
-    dtypes = FLOATS[step.dtype], torch.int32, torch.float32
-    answers = compute(*map(_as, fields, dtypes))
-    return ranks.trade(answers, received, sent)
+    picks, dtypes = 4 * step.top_k, (FLOATS[step.dtype], torch.int32, torch.float32)
+    with ranks.unbroken():
+        arrived = ranks.trade(rows, sent, received)
+        fields = arrived.split([arrived.shape[1] - 2 * picks, picks, picks], 1)
+        return ranks.trade(compute(*map(_as, fields, dtypes)), received, sent)
 
 
 def _as(data: Tensor, dtype: torch.dtype) -> Tensor:

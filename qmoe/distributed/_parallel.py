@@ -17,7 +17,8 @@ from qmoe.distributed._experts import ParallelExperts
 from qmoe.distributed._facts import describe
 from qmoe.distributed._ranks import ParallelError, Ranks
 from qmoe.functional._checks import check_choice
-from qmoe.layers._experts import Experts
+from qmoe.layers._base import is_hooked
+from qmoe.layers._experts import Experts, GroupedExperts, QuantGroupedExperts
 from qmoe.layers._grouped_linear import QuantGroupedLinear
 from qmoe.layers._lora import LoRAExperts
 
@@ -30,13 +31,18 @@ class ExpertParallel:
     Args:
         tokens: "shared" if every rank runs the model on the same tokens, or "own" if each has its
             own, in which case they end with `join`.
-        group: a process group; by default all processes.
-        timeout: the seconds that a layer waits for the other ranks. Loading waits as long as
-            `group` does.
+        group: a process group, which keeps its own timeout; by default all processes.
+        timeout: the seconds that a layer waits for the other ranks, 60 by default. Loading waits
+            as long as ``init_process_group`` was told to.
     """
 
-    def __init__(self, tokens: str = "shared", *, group: Any = None, timeout: float = 60.0) -> None:
+    def __init__(
+        self, tokens: str = "shared", *, group: Any = None, timeout: float | None = None
+    ) -> None:
         check_choice("tokens", tokens, ("shared", "own"))
+        if group is not None and timeout is not None:
+            raise ValueError("timeout: expected None with a group; give it to new_group instead")
+        timeout = 60 if timeout is None else timeout
         if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
             raise ValueError(f"timeout: expected a positive number of seconds, got {timeout!r}")
         if not (dist.is_available() and dist.is_initialized()):
@@ -77,6 +83,15 @@ class ExpertParallel:
                 raise ValueError("module: expected experts without adapters, and not yet sharded")
             if not any(isinstance(m, Experts) for m in module.modules()):
                 raise ValueError("module: has no GroupedExperts or QuantGroupedExperts")
+            for name, layer in module.named_modules():
+                plain = type(layer) in (GroupedExperts, QuantGroupedExperts) and not is_hooked(
+                    layer
+                )
+                if isinstance(layer, Experts) and not plain:
+                    raise ValueError(
+                        f"{name or 'module'}: is hooked or of a subclass, whose extra steps would "
+                        "act on each rank's part and not on their sum"
+                    )
             facts |= describe(module)
         return self._wrap(module, lambda layer: (layer.num_experts, self._cut(layer)))
 
@@ -127,6 +142,9 @@ class ExpertParallel:
         self._layers.append(weakref.ref(layer))
         self._widest = max(self._widest, layer.hidden_size)
         return len(self._layers) - 1
+
+    def __getstate__(self) -> None:
+        raise TypeError("a model with parallel experts cannot be copied or pickled; load it again")
 
     def __repr__(self) -> str:
         return f"ExpertParallel({self.tokens!r}, rank={self.rank}, world_size={self.world_size})"

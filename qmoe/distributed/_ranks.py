@@ -10,47 +10,64 @@ import torch.distributed as dist
 from torch import Tensor
 
 
+def as_bytes(rows: Tensor) -> Tensor:
+    """``[T, n]`` as ``[T, n * itemsize]``. `contiguous` would leave any stride to a size of 1."""
+    fits = rows.is_contiguous() and rows.stride(1) == 1
+    return (rows if fits else rows.new_empty(rows.shape).copy_(rows)).view(torch.uint8)
+
+
 class ParallelError(RuntimeError):
     """Another rank has died, hangs, has failed, or disagrees with this one."""
 
 
 class Ranks:
-    """Loading meets on the user's group. Steps have their own, for the sake of its timeout."""
+    """Steps get a group of their own, for the sake of its timeout, unless the user gives one."""
 
     def __init__(self, group: Any, timeout: float) -> None:
-        self._group, self._timeout, self._lost = group, timeout, ""
+        self._group = self._steps = group
+        self._patience = "the group's timeout" if group else f"{timeout:g} s"
+        self._lost = ""
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
             raise ValueError("group: expected one that this process belongs to")
-        backend = str(dist.get_backend(group))
-        on_card = "nccl" in backend and torch.cuda.is_available()
+        on_card = "nccl" in dist.get_backend_config(group) and torch.cuda.is_available()
         self.device = torch.device("cuda", torch.cuda.current_device()) if on_card else "cpu"
-        self.gather(None)  # a rank that is slow to start must not use up the timeout
-        with self._talking():
-            self._steps = dist.new_group(
-                None if group is None else dist.get_process_group_ranks(group),
-                timedelta(seconds=timeout),
-                backend,
-                use_local_synchronization=group is not None,
-            )
+        if group is None:
+            self.gather(None)  # a rank that is slow to start must not use up the timeout
+            with self._talking(self._patience):
+                self._steps = dist.new_group(timeout=timedelta(seconds=timeout))
 
     @contextlib.contextmanager
-    def _talking(self) -> Iterator[None]:
-        """After a collective has failed, the ranks no longer know which one is next."""
+    def unbroken(self) -> Iterator[None]:
+        """For a run of collectives. A rank that drops out of one must never speak again, since the
+        others would take its next message for the one that they are waiting for.
+        """
         if self._lost:
             raise ParallelError(self._lost)
         try:
             yield
-        except RuntimeError as error:
-            self._lost = (
-                f"rank {self.rank} lost touch with another: it has died, or did not answer in "
-                f"time ({self._timeout:g} s for a step); restart all ranks"
+        except BaseException as error:
+            self._lost = self._lost or (
+                f"rank {self.rank} broke off a step with {type(error).__name__}; restart all ranks"
             )
-            raise ParallelError(self._lost) from error
+            raise
+
+    @contextlib.contextmanager
+    def _talking(self, patience: str) -> Iterator[None]:
+        with self.unbroken():
+            try:
+                yield
+            except RuntimeError as error:
+                cause = str(error).partition("\n")[0]
+                self._lost = (
+                    f"rank {self.rank} lost touch with another, which has died, has left without "
+                    f"join(), or did not answer within {patience}; restart all ranks ({cause})"
+                )
+                raise ParallelError(self._lost) from error
 
     def gather(self, value: Any) -> list[Any]:
         values = [None] * self.size
-        with self._talking():
+        with self._talking("the group's timeout"):
             dist.all_gather_object(values, value, self._group)
         return values
 
@@ -71,16 +88,16 @@ class Ranks:
     def add_up(self, tensor: Tensor) -> Tensor:
         """It may use up `tensor`."""
         total = tensor.to(self.device)
-        with self._talking():
+        with self._talking(self._patience):
             dist.all_reduce(total, group=self._steps)
         return total.to(tensor.device)
 
     def trade(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """Each rank's run of `rows` goes to it. They travel as bytes, which every backend takes."""
-        data = rows.to(self.device).contiguous()
+        data = rows.to(self.device)
         arrived = data.new_empty((sum(received), *data.shape[1:]))
-        target, source = arrived.view(torch.uint8), data.view(torch.uint8)
-        with self._talking():
+        target, source = as_bytes(arrived), as_bytes(data)
+        with self._talking(self._patience):
             dist.all_to_all_single(target, source, list(received), list(sent), self._steps)
         return arrived
 

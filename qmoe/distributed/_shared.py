@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from qmoe.distributed._ranks import ParallelError, Ranks
+from qmoe.distributed._ranks import ParallelError, Ranks, as_bytes
 
 Compute = Callable[[Tensor, Tensor, Tensor], Tensor]  # this rank's experts' part of the answer
 
@@ -22,34 +22,35 @@ def sum_of_shares(
     step needs a single collective.
     """
     try:
-        y = compute(x, ids, mixing).float()
+        y, checksum = compute(x, ids, mixing).float().contiguous(), _checksum(x, ids, mixing)
     except Exception:
         report_failure(ranks, width)
         raise
-    first = y[0] if len(y) else y.new_zeros(y.shape[1])
-    notes, first = _first_message(ranks, width, first, layer, len(x), _checksum(x, ids, mixing))
+    with ranks.unbroken():
+        notes = _add_first(ranks, width, y[:1].view(-1), layer, len(x), checksum)
+        if len(y) > 1 and all(own == notes[0] for own in notes):
+            y[1:] = ranks.add_up(y[1:])
     _compare(notes)
-    return torch.cat([first[None], ranks.add_up(y[1:])]) if len(y) > 1 else first[None][: len(y)]
+    return y
 
 
 def report_failure(ranks: Ranks, width: int) -> None:
-    _first_message(ranks, width, torch.zeros(0), FAILED, 0, 0)
+    _add_first(ranks, width, torch.zeros(0, dtype=torch.float32), FAILED, 0, 0)
 
 
-def _first_message(
-    ranks: Ranks, width: int, row: Tensor, *own: int
-) -> tuple[list[list[float]], Tensor]:
-    """Each rank has a place of its own for its notes, so the sum gathers them."""
+def _add_first(ranks: Ranks, width: int, row: Tensor, *own: int) -> list[list[float]]:
+    """Sum `row` in place. Each rank has a place of its own for its notes, so that gathers them."""
     start = len(own) * ranks.size
     message = row.new_zeros(start + width)
     message[:start].view(ranks.size, -1)[ranks.rank] = row.new_tensor(own)
     message[start : start + len(row)] = row
     message = ranks.add_up(message)
-    return message[:start].view(ranks.size, -1).tolist(), message[start : start + len(row)]
+    row.copy_(message[start : start + len(row)])
+    return message[:start].view(ranks.size, -1).tolist()
 
 
 def _checksum(x: Tensor, ids: Tensor, mixing: Tensor) -> int:
-    words = torch.cat([t.contiguous().view(torch.int16) for t in (x, ids.long(), mixing)], 1)
+    words = torch.cat([as_bytes(t) for t in (x, ids.long(), mixing)], 1).view(torch.int16)
     places = (torch.arange(1, n + 1, device=x.device) for n in reversed(words.shape))
     rows = (words * (next(places) % 65521).int()).sum(1) % _PRIME
     return int((rows * next(places) % _PRIME).sum()) % _PRIME

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from qmoe.distributed import ParallelExperts
 from qmoe.layers._base import QuantModule
 
 _ROWS = 64  # of logits at once, since they are widened to fp64
@@ -76,4 +77,11 @@ def bits_per_weight(model: nn.Module) -> float:
         if isinstance(layer, QuantModule):
             weights |= dict.fromkeys(layer._exact_parameters().values(), 0)
             weights[layer.weight] = math.prod(layer.quant_weight.shape)
-    return 8 * sum(parameter.nbytes for parameter in weights) / max(sum(weights.values()), 1)
+    times: dict[Tensor, float] = {}  # a rank's share of the experts stands for all
+    for layer in model.modules():
+        if isinstance(layer, ParallelExperts):
+            if not layer.share:
+                return math.nan
+            times |= dict.fromkeys(layer.parameters(), layer.num_experts / len(layer.share))
+    bits = sum(8 * p.nbytes * times.get(p, 1) for p in weights)
+    return bits / max(sum(count * times.get(p, 1) for p, count in weights.items()), 1)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
+from qmoe.distributed import ParallelExperts
 from qmoe.formats._scheme import Scheme
 from qmoe.formats._weight import QuantWeight
 from qmoe.functional._checks import prefixed
@@ -60,6 +61,8 @@ def quantize(
         raise ValueError("module: is compiled; calibrate it first, and compile it afterwards")
     if any(isinstance(layer, LoRA) for layer in module.modules()):
         raise ValueError("module: has adapters; calibrate it first, and add them afterwards")
+    if any(isinstance(layer, ParallelExperts) for layer in module.modules()):
+        raise ValueError("calibration: runs in one process; shard the module afterwards")
     options = as_calibration(calibration)
     if not isinstance(module, Decoder):
         fit = fit_module(module, plan.schemes, options, progress)

@@ -39,12 +39,8 @@ def indexer(
 ) -> None:
     sequences, (heads, dim) = describe_sequences(query, key, layout), query.shape[-2:]
     codings = (_CODINGS.get(t.dtype, "plain") for t in (query, key))
-    light = query.dtype == key.dtype == torch.int8
-    blocks = (
-        128 if light else 64,
-        block_for(heads, 16, 64),
-        block_for(dim, 32, 128 if light else 64),
-    )
+    key_block, step = (128, 128) if key.dtype == torch.int8 else (64, 128 // key.element_size())
+    blocks = key_block, block_for(heads, 16, 64), block_for(dim, 32, step)
     shape = Shape(heads, dim, next(codings), next(codings), round_fp16, *blocks)
     tensors = dense(as_bytes(query)), dense(as_bytes(key)), *map(dense, factors)
 
