@@ -120,14 +120,18 @@ def error_of(weights, case) -> float:
 
 
 def measure(shape, schemes, token_counts, device: str, span: float) -> list[dict]:
-    """Every expert is a copy of one, in memory of its own."""
+    """Every expert is one matrix with its rows in another order, which is quick to quantize."""
     count, hidden, inner, _ = shape
     sizes = (2 * inner, hidden), (hidden, inner)
     one = [(torch.randn(1, n, k, device=device) * k**-0.5).to(BF16) for n, k in sizes]
     cases = {tokens: routings(shape, tokens, device) for tokens in token_counts}
 
     def repeated(tensor):
-        return tensor.expand(count, -1, -1).contiguous()
+        data = tensor[0].view(torch.uint8)
+        stack = data.new_empty((count, *data.shape))
+        for e in range(count):
+            stack[e] = data.roll(e, 0)
+        return stack.view(tensor.dtype)
 
     floats = list(map(repeated, one))
     baseline = {tokens: bf16_seconds(floats, cases[tokens], span) for tokens in token_counts}

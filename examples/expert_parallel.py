@@ -57,7 +57,7 @@ for tokens in qmoe.generate(model, prompt, max_new_tokens=args.max_new_tokens):
 parallel.join()  # the others may still need this rank's experts
 
 if args.tokens == "own" or parallel.rank == 0:
-    text = tokenizer.decode(answer, skip_special_tokens=True)
+    text = tokenizer.decode(answer, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     rate = f", {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s" if len(times) > 1 else ""
     print(f"\n> {question}\n{text}\n[rank {parallel.rank}: {len(answer)} tokens{rate}]", flush=True)
 dist.destroy_process_group()

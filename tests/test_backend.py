@@ -4,7 +4,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -135,13 +135,17 @@ def test_the_environment_forces_a_backend_in_silence(tmp_path):
         ((9, 0), "3.10.0+git1", None),
         ((7, 5), "3.6.0", "compute capability 8.0, and this GPU has 7.5"),
         ((8, 0), "3.5.1", "triton 3.6, not 3.5.1"),
+        ((8, 0), "3.6.0", "Failed to find C compiler"),
         ((8, 0), None, "install qmoe's gpu extra"),
     ],
 )
 def test_a_gpu_gets_triton_or_is_told_why_not(capability, version, reason, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    monkeypatch.setitem(sys.modules, "triton", version and SimpleNamespace(__version__=version))
+    triton = mock.Mock(__version__=version)
+    if reason == "Failed to find C compiler":
+        triton.runtime.driver.active.get_current_target.side_effect = RuntimeError(reason)
+    monkeypatch.setitem(sys.modules, "triton", version and triton)
     monkeypatch.setattr(_backend, "_default_on_gpu", _backend._default_on_gpu.__wrapped__)
     monkeypatch.delenv("QMOE_BACKEND", raising=False)
     if reason:

@@ -45,14 +45,25 @@ def test_run_quantized(tiny_folder, tmp_path):
     assert out.partition("> 1+2")[2].strip()
 
 
-def test_expert_parallel(tiny_folder):
-    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"
-    script = ROOT / "examples" / "expert_parallel.py", tiny_folder, "--max-new-tokens", "5"
-    command = [sys.executable, *torchrun, "--nproc-per-node", "2", *script, "--tokens", "own"]
+def torchrun(script, *arguments):
+    options = "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"
+    command = [sys.executable, "-m", "torch.distributed.run", *options, ROOT / script, *arguments]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_expert_parallel(tiny_folder):
+    out = torchrun("examples/expert_parallel.py", tiny_folder, "--max-new-tokens=5", "--tokens=own")
     for line in ("rank 0: 2 of 5 experts", "rank 1: 3 of 5 experts", "[rank 1: 5 tokens"):
-        assert line in done.stdout
+        assert line in out
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_parallel_benchmark(tiny_folder):
+    assert "| 2, `own` |" in torchrun(
+        "benchmarks/parallel.py", "--model", tiny_folder, "--rounds=1"
+    )
 
 
 def test_the_loading_benchmark(tmp_path):

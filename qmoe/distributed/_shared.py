@@ -1,5 +1,6 @@
 """A step in which every rank holds the same tokens: their partial outputs are summed."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -39,14 +40,15 @@ def report_failure(ranks: Ranks, width: int) -> None:
 
 
 def _add_first(ranks: Ranks, width: int, row: Tensor, *own: int) -> list[list[float]]:
-    """Sum `row` in place. Each rank has a place of its own for its notes, so that gathers them."""
-    start = len(own) * ranks.size
-    message = row.new_zeros(start + width)
-    message[:start].view(ranks.size, -1)[ranks.rank] = row.new_tensor(own)
-    message[start : start + len(row)] = row
-    message = ranks.add_up(message)
-    row.copy_(message[start : start + len(row)])
-    return message[:start].view(ranks.size, -1).tolist()
+    """Sum `row` in place, and gather the notes, in one hop where a ring would take many."""
+    message, ones = row.new_zeros(len(own) + width), [1] * ranks.size
+    message[: len(own) + len(row)] = torch.cat([row.new_tensor(own), row])
+    notes, rows = ranks.trade(message.expand(ranks.size, -1), ones, ones).split(
+        [len(own), width], 1
+    )
+    # One by one: torch's own order of summing depends on the processor, and all must agree.
+    row.copy_(functools.reduce(torch.add, rows[:, : len(row)]))
+    return notes.tolist()
 
 
 def _checksum(x: Tensor, ids: Tensor, mixing: Tensor) -> int:

@@ -58,9 +58,10 @@ def mapped(x: Tensor, tensors: FlatMap, part: Tensor | int = 0) -> Tensor:
     order, scale, offset = (t if t is None else t.flatten(0, -2)[part] for t in tensors)
     x = x.float()
     if order is not None:
-        if can_read(order) and ((order < 0) | (order >= x.shape[-1])).any():
+        bad = (order < 0) | (order >= x.shape[-1])
+        if can_read(order) and bad.any():
             raise ValueError(f"weight order: expected channels from 0 to {x.shape[-1] - 1}")
-        x = x.gather(-1, order.long().expand_as(x))
+        x = x.gather(-1, order.masked_fill(bad, 0).long().expand_as(x)).masked_fill(bad, torch.nan)
     if scale is not None and offset is not None:
         codes = (x.detach() / scale + offset).round().clamp(-128, 127)
         x = (codes - offset) * scale + (x - x.detach())  # the gradient passes straight through

@@ -83,11 +83,15 @@ def _why_no_triton(device: torch.device) -> str | None:
     if (capability := torch.cuda.get_device_capability(device)) < (8, 0):
         return "its kernels need compute capability 8.0, and this GPU has {}.{}".format(*capability)
     try:
-        version = importlib.import_module("triton").__version__
+        triton = importlib.import_module("triton")
     except ImportError as error:
         return f"triton did not import ({error}); install qmoe's gpu extra"
-    if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRITON:
-        return "its kernels need triton {}.{}, not {}".format(*_OLDEST_TRITON, version)
+    if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+        return "its kernels need triton {}.{}, not {}".format(*_OLDEST_TRITON, triton.__version__)
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # it builds its driver now
+        return f"triton did not start ({error}); it needs a C compiler and Python's headers"
     return None
 
 

@@ -5,9 +5,13 @@ on a cache is recorded, and later ones replay it, for as long as nothing it depe
 The kernels read the parameters in place, so a change of their values needs no new recording.
 """
 
+import contextlib
+import gc
 import operator
+import os
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +28,7 @@ Run = Callable[[Tensor, KVCache], Tensor]
 
 _TORCH_MODULES = nn.ModuleList, nn.Embedding, nn.LayerNorm
 _OUR_MODULES = "qmoe.layers.", "qmoe.models."  # not those that talk to other processes
+_ONE_CAPTURE = threading.Lock()
 _BOOKKEEPING = frozenset(vars(nn.Module()))  # attributes that every module has
 
 
@@ -35,7 +40,7 @@ def with_replay(run: Run, parts: Sequence[object], x: Tensor, cache: KVCache) ->
         or type(x) is not Tensor
         or x.requires_grad
         or get_backend(x.device) == "torch"
-        or capturing()
+        or (on_gpu(x.device) and (capturing() or os.environ.get("QMOE_CUDA_GRAPHS") == "0"))
     ):
         return run(x, cache)
     step: _Step | None = cache._recorded_step
@@ -153,9 +158,24 @@ class _GraphStep(_Step):
         graph, self.index = torch.cuda.CUDAGraph(), cache._batch.index(self.x.device)
         cache._batch.recording = True
         try:
-            # torch's own capture stream belongs to whichever card first needed it.
-            with torch.cuda.graph(graph, None, torch.cuda.Stream(), "thread_local"):
+            with _capturing_into(graph), torch.inference_mode():
                 self.y = run(self.x, cache)
         finally:
             cache._batch.recording = False
         return graph
+
+
+@contextlib.contextmanager
+def _capturing_into(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+    """A capture is spoiled if another starts, or if the collector frees an old graph meanwhile."""
+    # In inference mode, torch 2.10 leaves state behind that no later capture outside it can use.
+    with _ONE_CAPTURE, torch.inference_mode(False):
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            # torch's own capture stream belongs to whichever card first needed it.
+            with torch.cuda.graph(graph, None, torch.cuda.Stream(), "thread_local"):
+                yield
+        finally:
+            if collecting:
+                gc.enable()

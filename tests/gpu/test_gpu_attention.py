@@ -36,6 +36,8 @@ def random_qkv(batch, length, heads, kv_heads, dim, dtype):
         ((2, 5, 9, 3, 6), FP32, None),
         ((1, 150, 2, 1, 64), BF16, None),
         ((1, 140, 1, 1, 34), torch.half, 17),
+        ((1, 200, 2, 1, 128), BF16, None),
+        ((1, 100, 1, 1, 128), FP32, None),
         ((1, 3, 2, 2, 160), FP32, 1),
         ((0, 3, 2, 2, 8), FP32, None),
     ],
@@ -65,6 +67,12 @@ def test_with_a_cache(card, length, dtype, as_tensor):
     assert_attention(actual[0], expected[0])
     assert torch.equal(actual[1].isnan(), expected[1].isnan())
     assert_near(actual[1].nan_to_num(), expected[1].nan_to_num())
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+def test_a_decode_step_of_a_large_model(card, dtype):
+    qkv, cache = random_qkv(1, 1, 8, 1, 128, dtype), torch.randn(2, 1, 1, 4096, 128).to(dtype)
+    assert_attention(*card.and_definition(functional.cached_rotary_attention, *qkv, *cache, [4000]))
 
 
 @pytest.mark.parametrize(
@@ -117,6 +125,7 @@ def test_indexer_puts_nan_last_and_takes_zeros_as_equal(card):
         ("packed", (BF16, BF16), 17, 64, 0, 64, 3),
         ("paged", (FP32, BF16), 2, 130, 16, 520, 1),
         ("packed and paged", (torch.half, torch.half), 1, 1, 0, 1, 1),
+        ("paged", (FP32, BF16), 16, 512, 64, 512, 1),
         ("paged", (FP32, FP32), 2, 16, 8, 16, 1 << 31),
     ],
     ids=str,

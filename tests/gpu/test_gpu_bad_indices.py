@@ -52,6 +52,13 @@ def test_a_bad_group_list_gives_nan(running, ends):
     assert running.run(functional.grouped_linear, x, ordered, ends).isnan().all()
 
 
+@pytest.mark.parametrize("wild", [-1, 32])
+def test_a_bad_order_gives_nan(running, wild):
+    weight = random_weight((8, 32), "w4a8-ordered")
+    weight.order[0, 5] = wild
+    assert running.run(functional.linear, torch.randn(2, 32), weight).isnan().all()
+
+
 def attend(card, indices, **layout):
     """Two sequences, in blocks of four keys."""
     torch.manual_seed(0)

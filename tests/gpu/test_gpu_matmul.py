@@ -5,6 +5,7 @@ import torch
 from helpers import (
     FLOAT_SCHEMES,
     FLOATS,
+    PRESETS,
     SCHEMES,
     assert_near,
     gradients,
@@ -42,6 +43,18 @@ def test_linear(card, kind, m, dtype):
     actual, expected = card.and_definition(functional.linear, x, weight, bias, out_dtype=FP32)
     # Hopper keeps 14 bits of a sum of E4M3 products, through the eight steps of a block.
     assert_near(actual, expected, 2**-11 * expected.abs().max() * uses_e4m3(card, kind, dtype))
+
+
+@pytest.mark.parametrize("m", [1, 130])
+@pytest.mark.parametrize(
+    "kind", [*PRESETS, "w8a8-token", "fp8", "hif8", "mxfp4", "nvfp4", BF16], ids=str
+)
+def test_the_tiles_of_large_models(card, kind, m, monkeypatch):
+    """Aligned, and deep enough for a card to fill its pipeline of loads."""
+    monkeypatch.setattr("qmoe.kernels.triton._tiles.ENOUGH_PROGRAMS", 1)
+    x, weight = torch.randn(m, 1024).bfloat16(), random_weight((128, 1024), kind)
+    results = card.and_definition(functional.linear, x, weight, out_dtype=FP32)
+    assert relative_error(*results) < (2**-11 if uses_e4m3(card, kind, BF16) else 1e-5)
 
 
 @pytest.mark.parametrize("m", [FEW, MANY])

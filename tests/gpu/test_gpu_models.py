@@ -80,6 +80,13 @@ def test_a_graph_follows_the_cache_and_the_model(running, monkeypatch):
     assert cache.lengths == [5, 9]
 
 
+def test_graphs_can_be_switched_off(running, monkeypatch):
+    monkeypatch.setenv("QMOE_CUDA_GRAPHS", "0")
+    model, ids = decoder("qwen", "w8a16").to(running.device), running.put(torch.randint(50, (1, 3)))
+    assert relative_error(in_steps(model, ids, cache := qmoe.KVCache(), 1), model(ids)) < 1e-4
+    assert cache._recorded_step is None
+
+
 def capture(step):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
