@@ -212,3 +212,13 @@ def test_ctrl_c_at_the_prompt_keeps_the_conversation(tiny_folder, monkeypatch, c
     monkeypatch.setattr(sys, "stdin", mock.Mock(isatty=lambda: True))
     assert main(["chat", str(tiny_folder), "--max-new-tokens", "3"]) == 0
     assert "more were cached" in capsys.readouterr().err
+
+
+def test_device_and_dtype_reach_the_model(run, tiny_folder):
+    with mock.patch.object(qmoe, "load", wraps=qmoe.load) as load:
+        options = "--device", "cpu:0", "--dtype", "bfloat16", "--max-new-tokens", 2
+        assert run("generate", tiny_folder, "--prompt", "Hi", *options)[0] == 0
+    assert {"device": "cpu:0", "dtype": torch.bfloat16}.items() <= load.call_args.kwargs.items()
+    status, _, error = run("bench", "no/such-model", "--device", "cuda:99")
+    assert status == 1
+    assert error.startswith("qmoe: error: device: cuda:99 is unavailable because torch")

@@ -193,7 +193,7 @@ def test_ranks_that_disagree_about_the_model_all_say_so(world, tiny_folder, tmp_
     usual = {"name_or_folder": tiny_folder, "scheme": "w8a8"}
     for odd, complaint in (
         ({"name_or_folder": other[0]}, "disagree about top_k: rank 0 has 2, rank 1 has 3"),
-        ({"scheme": "w4a8"}, "disagree about layers.0.mlp.experts: rank 0 has float32 as w8a8"),
+        ({"scheme": "w4a8"}, "disagree about layers.0.mlp.experts.gate_up_proj"),
         ({"dtype": torch.bfloat16}, "disagree about layers.0.input_layernorm.weight"),
         ({"name_or_folder": other[1]}, "disagree about norm.weight: rank 0 has torch.float32 [64]"),
         ({"name_or_folder": other[3]}, "disagree about layers.1.mlp.experts"),

@@ -82,7 +82,7 @@ class Importer:
             )
 
     def describe_experts(self) -> dict[str, str]:
-        """By layer and whatever the share: how `down_proj` is stored, and what it will become."""
+        """For each stack, whatever the share: how it is stored, and what it will become."""
         return {
             name: f"{stack.storage} as {to or 'stored'}, checksum {stack.checksum():08x}"
             for name, (stack, to) in self._experts.items()
@@ -197,7 +197,8 @@ class Importer:
             )
         schemes = [self._scheme_to_give(name, layer, s.module, s.scheme) for s in stacks]
         self._claimed.update(layer.parameters())
-        self._experts[name] = stacks[1], schemes[1]
+        for matrix, stack, to in zip(PROJECTIONS, stacks, schemes, strict=True):
+            self._experts[f"{name}.{matrix}"] = stack, to
         if not share:
             return
 

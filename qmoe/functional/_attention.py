@@ -66,13 +66,14 @@ def cached_rotary_attention(
         starts: how many tokens each of the `B` sequences has in the cache already.
             A tensor on a GPU is read there, so a CUDA graph follows its values.
         slots: where in the cache each sequence lives; by default sequence `b` is in slot `b`.
+            They must differ, which is not checked with `starts` on a GPU.
     """
     if isinstance(starts, Tensor) and on_gpu(starts.device):
-        op, slots = (
-            _placed_op,
-            torch.arange(len(starts), device=q.device) if slots is None else slots,
-        )
-        slots = slots if isinstance(slots, Tensor) else index_tensor(slots, q.device)
+        op = _placed_op
+        if slots is None:
+            slots = torch.arange(len(starts), device=q.device)
+        elif not isinstance(slots, Tensor):
+            slots = index_tensor(slots, q.device)
     else:
         op, slots = _cached_op, list(range(len(starts)) if slots is None else slots)
         starts = list(starts)

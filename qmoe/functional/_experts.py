@@ -90,9 +90,8 @@ def _step_by_step(
     rows, ends, places = sort_by_expert(tokens, ids, weights[0].shape[0])
     rows = swiglu(grouped_linear(rows, weights[0], ends, biases[0]), clamp=clamp)
     rows = grouped_linear(rows, weights[1], ends, biases[1])
-    return (
-        unsort_and_mix(rows, places, mixing.where(places < ends[-1], 0)).to(x.dtype).view(x.shape)
-    )
+    y = unsort_and_mix(rows, places, mixing.where(places < ends[-1], 0))
+    return y.to(x.dtype).view(x.shape)
 
 
 def _split(rest: Sequence[Any]) -> tuple[Any, Any, Any, SwiGLUClamp | None]:

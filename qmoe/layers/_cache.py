@@ -119,8 +119,13 @@ class LayerCache:
 
     def _advance(self, length: int, replayed: bool = False) -> None:
         """A step that was `replayed` has moved the GPU's count itself."""
-        for row in self._batch.rows:
-            self._known[row] += length
+        rows = self._batch.rows
+        if torch.compiler.is_compiling():  # torch 2.11 cannot put a symbolic int into a list
+            chosen = [len([r for r in rows if r == i]) for i in range(len(self._known))]
+            self._known = [n + length * c for n, c in zip(self._known, chosen, strict=True)]
+        else:
+            for row in rows:
+                self._known[row] += length
         if self._on_card is None or replayed:
             return
         if self._batch.selected is None:
