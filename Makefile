@@ -68,7 +68,8 @@ sanitize: $(INSTALLED)
 	  $(BIN)/python setup.py --quiet build --build-base $(SANITIZED) --build-lib $(SANITIZED)/lib
 	cd $(SANITIZED)/lib && QMOE_BACKEND=$(FASTEST) ASAN_OPTIONS=detect_leaks=0 \
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	  $(abspath $(BIN))/python -m pytest --capture=sys $(abspath tests) -k "test_kernel_ or replay"
+	  $(abspath $(BIN))/python -m pytest --capture=sys $(abspath tests) --ignore $(abspath tests/gpu) \
+	  -k "test_kernel_ or replay"
 
 install: $(INSTALLED)
 

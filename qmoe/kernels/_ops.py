@@ -13,7 +13,8 @@ _Kernel = TypeVar("_Kernel", bound=Callable[..., None])
 
 def _on_gpu(name: str) -> Callable[..., None]:
     """Triton is optional and slow to import, so that waits for the first call."""
-    find = functools.cache(lambda: getattr(importlib.import_module("qmoe.kernels.triton"), name))
+    module = "qmoe.kernels.triton._ops"
+    find = functools.cache(lambda: getattr(importlib.import_module(module), name))
     return lambda *args, **options: find()(*args, **options)
 
 

@@ -87,6 +87,15 @@ def test_graphs_can_be_switched_off(running, monkeypatch):
     assert cache._recorded_step is None
 
 
+@pytest.mark.parametrize("form", ["gpt-oss", "sparse"])
+def test_the_torch_backend_serves_a_gpu_too(running, form):
+    model, ids = decoder(form, "w8a16").to(running.device), running.put(torch.randint(50, (2, 5)))
+    with qmoe.use_backend("torch"):
+        assert relative_error(in_steps(model, ids, qmoe.KVCache()), model(ids)) < 1e-4
+        with pytest.raises(ValueError, match="input_ids: expected ids from 0 to 49"):
+            model(ids + 50)
+
+
 def capture(step):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

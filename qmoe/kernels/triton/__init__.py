@@ -1,36 +1,3 @@
-"""The Triton kernels, under the names and signatures of the C++ ones. Importing this needs triton.
+"""The Triton kernels, for NVIDIA GPUs. `_ops.py` lists them."""
 
-Shapes, dtypes and devices have been checked by `qmoe.functional`. Values have not, since the host
-would have to wait for them: a kernel skips a bad pick, and answers other bad indices with NaN.
-"""
-
-from qmoe.kernels.triton._attention import attention
-from qmoe.kernels.triton._experts import experts
-from qmoe.kernels.triton._indexer import indexer
-from qmoe.kernels.triton._linear import linear, window_product
-from qmoe.kernels.triton._outer import outer
-from qmoe.kernels.triton._paging import write_paged
-from qmoe.kernels.triton._quantize import quantize
-from qmoe.kernels.triton._route import route
-from qmoe.kernels.triton._rows import add_scaled, embedding, gate, rms_norm
-from qmoe.kernels.triton._sort import mix, sort
-from qmoe.kernels.triton._sparse_attention import sparse_attention
-
-__all__ = [
-    "add_scaled",
-    "attention",
-    "embedding",
-    "experts",
-    "gate",
-    "indexer",
-    "linear",
-    "mix",
-    "outer",
-    "quantize",
-    "rms_norm",
-    "route",
-    "sort",
-    "sparse_attention",
-    "window_product",
-    "write_paged",
-]
+__all__: list[str] = []
