@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from qmoe.distributed import _own, _shared
-from qmoe.functional._checks import can_read, check, check_expert_ids, check_picks
+from qmoe.functional._checks import can_read, check, check_expert_ids, picks_as_rows
 from qmoe.functional._refusal import without_gradient
 
 if TYPE_CHECKING:
@@ -62,11 +61,11 @@ class ParallelExperts(nn.Module):
         return without_gradient(y.to(x.dtype).reshape(x.shape), _NO_GRADIENT, *sources)
 
     def _as_rows(self, x: Tensor, ids: Tensor, mixing: Tensor) -> list[Tensor]:
-        check_picks(x, ids, mixing)
+        rows = picks_as_rows(x, ids, mixing)
         check("x", x, (*x.shape[:-1], self.hidden_size), (x.dtype,), x.device)
         if can_read(ids):
             check_expert_ids(ids)
-        return [t.detach().reshape(math.prod(x.shape[:-1]), t.shape[-1]) for t in (x, ids, mixing)]
+        return [t.detach() for t in rows]
 
     def _compute(self, x: Tensor, ids: Tensor, mixing: Tensor) -> Tensor:
         if (local := self.local) is None or not len(x):

@@ -1,6 +1,7 @@
 """Argument checks. Every error names the argument and says what was expected."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -108,6 +109,13 @@ def check_picks(x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> None:
     picks = *check_rows("x", x)[:-1], expert_ids.shape[-1] if expert_ids.ndim else 1
     check("expert_ids", expert_ids, picks, INDICES, x.device)
     check("expert_weights", expert_weights, picks, FLOATS, x.device)
+
+
+def picks_as_rows(x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> list[Tensor]:
+    """`check_picks`, and then all three as ``[T, ...]``."""
+    check_picks(x, expert_ids, expert_weights)
+    tokens = math.prod(x.shape[:-1])
+    return [t.reshape(tokens, t.shape[-1]) for t in (x, expert_ids, expert_weights)]
 
 
 def check_expert_ids(expert_ids: Tensor) -> None:

@@ -9,7 +9,14 @@ from torch import Tensor
 from qmoe.formats._device import on_gpu
 from qmoe.formats._memory import new_result
 from qmoe.formats._weight import maps_input
-from qmoe.functional._checks import FLOATS, check, check_expert_ids, check_picks, check_rank
+from qmoe.functional._checks import (
+    FLOATS,
+    check,
+    check_expert_ids,
+    check_picks,
+    check_rank,
+    picks_as_rows,
+)
 from qmoe.functional._grouped import grouped_linear
 from qmoe.functional._input_map import check_map, map_schema, mapped, split_map
 from qmoe.functional._op import define_op
@@ -84,10 +91,8 @@ def _step_by_step(
     clamp: SwiGLUClamp | None,
 ) -> Tensor:
     """The GPU's fused pass knows no input maps."""
-    check_picks(x, ids, mixing)
-    tokens = x.reshape(-1, x.shape[-1]).float()
-    ids, mixing = (t.reshape(len(tokens), t.shape[-1]) for t in (ids, mixing))
-    rows, ends, places = sort_by_expert(tokens, ids, weights[0].shape[0])
+    tokens, ids, mixing = picks_as_rows(x, ids, mixing)
+    rows, ends, places = sort_by_expert(tokens.float(), ids, weights[0].shape[0])
     rows = swiglu(grouped_linear(rows, weights[0], ends, biases[0]), clamp=clamp)
     rows = grouped_linear(rows, weights[1], ends, biases[1])
     y = unsort_and_mix(rows, places, mixing.where(places < ends[-1], 0))

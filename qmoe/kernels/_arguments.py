@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qmoe.formats._scheme import Scheme
+
 # A weight as ops take it: codes or floats, scale, offset, and the scheme's name or "" for floats.
 # nvfp4 has no offset, and its row scale takes that place.
 FlatWeight = tuple[Tensor, Tensor | None, Tensor | None, str]
@@ -23,6 +25,19 @@ class SequenceLayout(NamedTuple):
     key_lengths: Tensor | None
     block_table: Tensor | None
     causal: bool
+
+
+def take_apart(weight: FlatWeight, k: int) -> tuple[str, int, Tensor | None, Tensor | None]:
+    """How it is coded, or "float"; the columns that share a scale; its offset; its row scale."""
+    codes, _, third, name = weight
+    if not name:
+        return "float", k, None, None
+    scheme = Scheme.parse(name)
+    coding = "fp4" if scheme.weights in ("mxfp4", "nvfp4") else scheme.weights
+    if codes.dtype == torch.int32 and coding == "int4":
+        coding = "int4_signed"
+    offset, row_scale = (None, third) if scheme.weights == "nvfp4" else (third, None)
+    return coding, min(scheme.group_size or k, k), offset, row_scale
 
 
 def sums_exactly(weight: FlatWeight, k: int) -> bool:

@@ -41,7 +41,7 @@ class LayerCache:
         form = k.shape[2], k.shape[3:], self._batch.dtype or k.dtype
         self._make_room(max([0, *starts]) + k.shape[1], [form, form], k.device)
         if on_gpu(k.device):
-            index, places = self._rows_and_starts(len(k), k.device)
+            index, places = self._places_on_card(k.device)
             return self._tensors[0], self._tensors[1], places, index
         return self._tensors[0], self._tensors[1], starts, rows
 
@@ -52,18 +52,22 @@ class LayerCache:
         lengths = self._lengths
         return rows, [lengths[row] for row in rows]
 
-    # To latent attention these three make it a paged cache with one block for each sequence.
-    def _rows_and_starts(self, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        known = self._admit(count)
-        if not on_gpu(device):
-            rows, starts = torch.tensor(known, dtype=torch.int64, device=device)
-            return rows, starts
+    def _places_on_card(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The rows that were admitted, and their lengths."""
         if self._on_card is None:
             check_not_capturing()
             with outside_inference_mode():
                 self._on_card = index_tensor(self._known, device)
         index = self._batch.index(device)
         return index, self._on_card[index]
+
+    # To latent attention these three make it a paged cache with one block for each sequence.
+    def _rows_and_starts(self, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        known = self._admit(count)
+        if on_gpu(device):
+            return self._places_on_card(device)
+        rows, starts = torch.tensor(known, dtype=torch.int64, device=device)
+        return rows, starts
 
     def _write(
         self,

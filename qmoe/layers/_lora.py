@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qmoe import functional
-from qmoe.functional._checks import check_picks, check_positive
+from qmoe.functional._checks import check_positive, picks_as_rows
 from qmoe.functional._residual import add_scaled
 from qmoe.functional._weights import Weight
 from qmoe.layers._batch import outside_inference_mode
@@ -87,10 +87,7 @@ class LoRAExperts(LoRA):
 
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         """As the base's, but step by step, since the adapters act between the steps."""
-        check_picks(x, expert_ids, expert_weights)
-        tokens, ids, mixing = (
-            t.reshape(math.prod(t.shape[:-1]), t.shape[-1]) for t in (x, expert_ids, expert_weights)
-        )
+        tokens, ids, mixing = picks_as_rows(x, expert_ids, expert_weights)
         rows, ends, places = functional.sort_by_expert(tokens.float(), ids, self.num_experts)
         weights, biases = self.base._weights(), self.base._biases()
         both = self._project(rows, ends, weights[0], biases[0], self.gate_up_A, self.gate_up_B)

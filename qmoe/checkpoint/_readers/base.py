@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qmoe.checkpoint._tensors import TensorFiles
-from qmoe.formats._packing import pack_int4, unpack_int4, words_to_bytes
+from qmoe.formats._packing import ceil_div, pack_int4, unpack_int4, words_to_bytes
 from qmoe.formats._scheme import Scheme
 from qmoe.formats._weight import QuantWeight, tensor_specs
 from qmoe.functional._checks import FLOATS
@@ -124,10 +124,6 @@ def block_size(sizes: Any) -> tuple[int, int]:
     ):
         raise ValueError(f"quantization has blocks of {sizes!r}; expected two positive ints")
     return sizes[0], sizes[1]
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def words_for(count: int, scheme: Scheme) -> int:

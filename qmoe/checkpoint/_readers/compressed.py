@@ -9,7 +9,7 @@ import torch
 
 from qmoe.checkpoint._readers import base
 from qmoe.checkpoint._readers.base import SCALAR, Reader, Spec, Stored, Tensors, option
-from qmoe.formats._packing import pack_int4
+from qmoe.formats._packing import ceil_div, pack_int4
 from qmoe.formats._scheme import BLOCK, Scheme
 from qmoe.formats._weight import QuantWeight, layout
 from qmoe.functional._checks import FLOATS, INDICES
@@ -71,7 +71,7 @@ class CompressedTensors(Reader):
 
     def specs(self, stored: Stored, scheme: Scheme, n: int, k: int) -> dict[str, Spec]:
         rows, (dtype, width, groups) = self._group(stored).rows, layout(scheme, k)
-        scale = Spec((base.ceil_div(n, rows), groups), [scheme.scale_dtype]) if rows else SCALAR
+        scale = Spec((ceil_div(n, rows), groups), [scheme.scale_dtype]) if rows else SCALAR
         specs = {"weight_scale": scale}
         # llm-compressor leaves a fused stack of 8-bit codes in the dtype of the model.
         widened = FLOATS if stored.fused else ()

@@ -5,6 +5,7 @@ import torch
 from qmoe.checkpoint._readers import base
 from qmoe.checkpoint._readers.base import SCALAR, Reader, Spec, Stored, Tensors, option
 from qmoe.formats._minifloats import decode_e8m0
+from qmoe.formats._packing import ceil_div
 from qmoe.formats._scheme import Scheme
 from qmoe.formats._weight import QuantWeight
 from qmoe.functional._checks import FLOATS
@@ -43,7 +44,7 @@ class Fp8(Reader):
                     f"{stored.module}: blocks of {self._rows} rows do not divide "
                     f"the gate's {n // 2}, so the file does not tell where those of up begin"
                 )
-            blocks = base.ceil_div(n, self._rows), base.ceil_div(k, self._columns)
+            blocks = ceil_div(n, self._rows), ceil_div(k, self._columns)
             scale = Spec(blocks, (*FLOATS, *_EXPONENTS))
         return {"weight": Spec((n, k), [torch.float8_e4m3fn]), _scale_suffix(stored): scale}
 

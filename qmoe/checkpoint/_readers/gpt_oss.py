@@ -2,7 +2,8 @@
 
 import torch
 
-from qmoe.checkpoint._readers.base import Reader, Spec, Stored, Tensors, ceil_div
+from qmoe.checkpoint._readers.base import Reader, Spec, Stored, Tensors
+from qmoe.formats._packing import ceil_div
 from qmoe.formats._scheme import Scheme
 from qmoe.formats._weight import QuantWeight
 from qmoe.models._family import Json

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qmoe.formats._scheme import Scheme
 from qmoe.formats._weight import out_features, packed_along_outputs
-from qmoe.kernels._arguments import ACTIVATIONS, FlatMap, FlatWeight, sums_exactly
+from qmoe.kernels._arguments import ACTIVATIONS, FlatMap, FlatWeight, sums_exactly, take_apart
 from qmoe.kernels.cpu._call import DTYPES, Call
 
 _FLOATING, _INT8_PER_BLOCK, _INT8_PER_TOKEN = range(3)
@@ -25,18 +25,10 @@ def _add_weight(
     may_turn: bool = False,
 ) -> bool:
     """Append a struct Weight. Returns whether it describes ``W.T``, which is how it is stored."""
-    codes, scale, offset, name = weight
-    n, group, dtype = out_features(codes, k), k, codes.dtype
-    coding: torch.dtype | str = dtype
-    row_scale = None
+    codes, scale, _, name = weight
+    n, (coding, group, offset, row_scale) = out_features(codes, k), take_apart(weight, k)
     if name:
         scheme = Scheme.parse(name)
-        group = min(scheme.group_size or k, k)
-        coding = "fp4" if scheme.weights in ("mxfp4", "nvfp4") else scheme.weights
-        if scheme.weights == "nvfp4":
-            offset, row_scale = None, offset
-        if dtype == torch.int32 and coding == "int4":
-            coding = "int4_signed"
         if activations is None and scheme.activations == "int8":
             activations = _INT8_PER_TOKEN if scheme.per_token else _INT8_PER_BLOCK
     activations = activations or _FLOATING
@@ -46,7 +38,7 @@ def _add_weight(
         exact = activations == _INT8_PER_TOKEN and sums_exactly(weight, k)
         whole_bytes = not name or scheme.bits == 8
         turned |= whole_bytes and codes.mT.is_contiguous() and (activations == _FLOATING or exact)
-    call.array(codes.mT if turned else codes, coding)
+    call.array(codes.mT if turned else codes, coding if name else codes.dtype)
     call.arrays([t.mT if turned and t is not None else t for t in (scale, offset)], "e8m0")
     sizes = (n, k, group, 1) if not turned else (k, n, 1, group) if name else (k, n, n, 1)
     call.fields += (*sizes, activations, DTYPES[rounding])

@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qmoe.formats._packing import ceil_div
 from qmoe.kernels._arguments import SequenceLayout
-from qmoe.kernels.triton._launch import Constants, as_bytes, block_for, ceil_div, dense, launch
+from qmoe.kernels.triton._launch import Constants, as_bytes, block_for, dense, launch
 from qmoe.kernels.triton._numbers import INFINITY, LOWEST_RANK, decode, dot, rank
 from qmoe.kernels.triton._sequences import Sequences, describe_sequences, key_rows, locate
 

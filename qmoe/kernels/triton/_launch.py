@@ -52,10 +52,6 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def block_for(size: int, least: int = 1, most: int = 1 << 20) -> int:
     """The power of two that covers `size`, within bounds."""
     return max(least, min(1 << max(size - 1, 0).bit_length(), most))

@@ -10,8 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qmoe.formats._packing import ceil_div
 from qmoe.kernels.triton._groups import group_bounds
-from qmoe.kernels.triton._launch import Constants, block_for, ceil_div, dense, launch
+from qmoe.kernels.triton._launch import Constants, block_for, dense, launch
 from qmoe.kernels.triton._numbers import (
     INFINITY_BITS,
     int8_scales,

@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qmoe.kernels.triton._launch import ENOUGH_PROGRAMS, block_for, ceil_div, dense, launch
+from qmoe.formats._packing import ceil_div
+from qmoe.kernels.triton._launch import ENOUGH_PROGRAMS, block_for, dense, launch
 from qmoe.kernels.triton._numbers import INFINITY, dot, nan_where
 
 _MOST_SPLITS = 16

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qmoe.kernels.triton._launch import block_for, ceil_div, launch
+from qmoe.formats._packing import ceil_div
+from qmoe.kernels.triton._launch import block_for, launch
 
 
 def sort(out: tuple[Tensor, Tensor, Tensor], ids: Tensor, num_experts: int) -> None:

@@ -6,8 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qmoe.formats._packing import ceil_div
 from qmoe.kernels._arguments import SequenceLayout
-from qmoe.kernels.triton._launch import Constants, block_for, ceil_div, dense, launch
+from qmoe.kernels.triton._launch import Constants, block_for, dense, launch
 from qmoe.kernels.triton._numbers import INFINITY
 from qmoe.kernels.triton._sequences import Sequences, describe_sequences, key_rows, locate
 from qmoe.kernels.triton._softmax import (

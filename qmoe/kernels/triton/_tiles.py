@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import torch
 import triton.language as tl
 
+from qmoe.formats._packing import ceil_div
 from qmoe.kernels._arguments import DEEPEST_EXACT
 from qmoe.kernels.triton._groups import most_tiles
 from qmoe.kernels.triton._inputs import Rows, block_of
-from qmoe.kernels.triton._launch import ENOUGH_PROGRAMS, Constants, block_for, ceil_div
+from qmoe.kernels.triton._launch import ENOUGH_PROGRAMS, Constants, block_for
 from qmoe.kernels.triton._weights import Form, Stack
 
 FEW_ROWS = 16  # for each matrix. Up to here a matmul only streams its weights.

@@ -8,10 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qmoe.formats._packing import ceil_div, words_to_bytes
 from qmoe.formats._scheme import Scheme
 from qmoe.formats._weight import out_features, packed_along_outputs
-from qmoe.kernels._arguments import FlatWeight
-from qmoe.kernels.triton._launch import Constants, as_bytes, ceil_div, dense
+from qmoe.kernels._arguments import FlatWeight, take_apart
+from qmoe.kernels.triton._launch import Constants, as_bytes, dense
 from qmoe.kernels.triton._numbers import decode
 
 _SCALE_CODINGS = {"mxfp4": "e8m0", "nvfp4": "fp8"}
@@ -44,21 +45,13 @@ class Form(Constants):
 
 def describe(weight: FlatWeight, k: int) -> tuple[Stack, Form]:
     """A matrix counts as a stack of one."""
-    codes, scale, offset, name = weight
+    codes, scale, _, name = weight
     codes = codes if codes.ndim == 3 else codes[None]
     n, packed_rows = out_features(codes, k), packed_along_outputs(codes, k)
-    coding, scale_coding, group, row_scale = "float", "float", k, None
-    if name:
-        scheme = Scheme.parse(name)
-        coding = "fp4" if scheme.weights in _SCALE_CODINGS else scheme.weights
-        scale_coding = _SCALE_CODINGS.get(scheme.weights, "float")
-        group = min(scheme.group_size or k, k)
-        if scheme.weights == "nvfp4":
-            offset, row_scale = None, offset
+    coding, group, offset, row_scale = take_apart(weight, k)
+    scale_coding = _SCALE_CODINGS[Scheme.parse(name).weights] if coding == "fp4" else "float"
     if codes.dtype == torch.int32:
-        coding = "int4_signed" if coding == "int4" else coding
-        words = (codes.mT if packed_rows else codes).contiguous()
-        codes = words.flatten().view(torch.uint8).view(*words.shape[:2], -1)
+        codes = words_to_bytes(codes.mT if packed_rows else codes, signed=False)
         codes = codes.mT if packed_rows else codes
     scale = None if scale is None else as_bytes(scale)
     stack = Stack(as_bytes(codes), dense(scale), dense(offset), dense(row_scale))
