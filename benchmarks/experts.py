@@ -9,7 +9,7 @@ from machine import Limits, seconds
 from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
-from qmoe.formats._memory import allocate
+from qmoe._runtime.memory import allocate
 from qmoe.kernels.cpu._tape import Tape
 from qmoe.layers import QuantGroupedExperts
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from qmoe.formats._memory import allocate
+from qmoe._runtime.memory import allocate
 from qmoe.kernels.cpu._call import Call
 
 # Places read side by side, and bytes prefetched ahead. Which is fastest depends on the processor.

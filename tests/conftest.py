@@ -1,11 +1,11 @@
 import os
 import shutil
 
-import emulation
 import pytest
 import torch
-from helpers import FIXTURES
 from hypothesis import HealthCheck, settings
+from support import emulation
+from support.helpers import FIXTURES
 
 import qmoe
 
@@ -67,6 +67,6 @@ def copy(tmp_path):
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     """A float GraniteMoE checkpoint with a tokenizer, as transformers writes it. Read only."""
-    from tiny import write_checkpoint
+    from support.tiny import write_checkpoint
 
     return write_checkpoint(tmp_path_factory.mktemp("tiny"))

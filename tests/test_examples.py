@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import needs_kernels
+from support.helpers import needs_kernels
 
 import qmoe
 

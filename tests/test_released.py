@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from samples.make import INPUT_IDS, LoneLayers, OwnModel, SparseModel
+from samples.pickles import MORE
 
 import qmoe
 
@@ -74,3 +75,12 @@ def test_saved_folders_of_each_kind_open_whole(version, kind, backend):
     model, expected = qmoe.load(folder / kind), load_file(folder / "outputs.safetensors")[kind]
     qmoe.load_weights(again := qmoe.models.Decoder(model.config), folder / f"{kind}.safetensors")
     torch.testing.assert_close([model(INPUT_IDS), again(INPUT_IDS)], [expected] * 2)
+
+
+@pytest.mark.parametrize("case", ["rotary", "latent", "paged"])
+def test_pickled_models_and_caches_open_whole(case):
+    model, cache, expected = torch.load(SAMPLES / "v1/pickles.pt", weights_only=False)[case]
+    assert cache.lengths == [3, 2]
+    steps = [model(ids, cache) for ids in MORE.split(1, 1)]
+    torch.testing.assert_close(torch.cat(steps, 1), expected)
+    assert repr(model)

@@ -7,14 +7,15 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from qmoe._runtime.aliases import PathLike
+from qmoe._runtime.checks import FLOATS
+from qmoe._runtime.modules import uncompiled
 from qmoe.checkpoint._profile import differs, profile
-from qmoe.checkpoint._source import PathLike, check_format_version, parse_json
+from qmoe.checkpoint._source import check_format_version, parse_json
 from qmoe.checkpoint._staging import file_target, staged_file, write_tensors
 from qmoe.checkpoint._tensors import TensorFiles, name_some
-from qmoe.functional._checks import FLOATS
-from qmoe.layers._base import uncompiled
-from qmoe.layers._lora import LoRA
-from qmoe.quantization._adapt import adaptable, adapter_for, adapters_of, install
+from qmoe.layers import LoRA
+from qmoe.quantization import adaptable, adapter_for, adapters_of, install
 
 FORMAT_VERSION = 2  # 1 has no profiles
 _KEY = "qmoe_lora"

@@ -6,14 +6,13 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from qmoe._runtime.aliases import Json, PathLike, Progress
 from qmoe.checkpoint._readers import find_reader
 from qmoe.checkpoint._readers.base import Stored
-from qmoe.checkpoint._source import CONFIG, PathLike, check_format_version, find_folder, read_json
+from qmoe.checkpoint._source import CONFIG, check_format_version, find_folder, read_json
 from qmoe.checkpoint._tensors import TensorFiles, weight_files
-from qmoe.formats._scheme import Scheme
-from qmoe.models._families import FAMILIES, family_of
-from qmoe.models._family import Json
-from qmoe.models._generation import Progress
+from qmoe.formats import Scheme
+from qmoe.models import FAMILIES, family_of
 
 FORMAT_VERSION = 1
 

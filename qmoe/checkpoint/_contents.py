@@ -6,21 +6,20 @@ import torch
 from torch import Tensor, nn
 
 from qmoe.checkpoint._tensors import name_some
-from qmoe.formats._weight import QuantWeight, restacked
-from qmoe.functional._weights import Weight
+from qmoe.formats import QuantWeight, restacked
+from qmoe.functional import Weight
 from qmoe.layers import (
+    PROJECTIONS,
+    Experts,
     GroupedExperts,
     Linear,
     LinearWeightQuant,
     QuantEmbedding,
     QuantGroupedExperts,
     QuantGroupedLinear,
+    QuantModule,
 )
-from qmoe.layers._base import QuantModule
-from qmoe.layers._experts import PROJECTIONS, Experts
-from qmoe.models import Decoder
-from qmoe.models._families import family_of
-from qmoe.models._family import Family
+from qmoe.models import Decoder, Family, family_of
 
 Contents = dict[str, Weight]  # float tensors by their names, quantized ones by their modules'
 

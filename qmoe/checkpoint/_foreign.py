@@ -7,9 +7,9 @@ from pathlib import Path
 
 from torch import nn
 
+from qmoe._runtime.aliases import PathLike
 from qmoe.checkpoint._checkpoint import Checkpoint, find_checkpoint
 from qmoe.checkpoint._importer import Importer
-from qmoe.checkpoint._source import PathLike
 
 NameMap = Mapping[str, str] | Callable[[str], str]
 

@@ -9,21 +9,33 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qmoe._runtime.checks import FLOATS, check_choice
+from qmoe._runtime.memory import Device
 from qmoe.checkpoint._checkpoint import Checkpoint
 from qmoe.checkpoint._matrix import Affine, Matrix, blaming
 from qmoe.checkpoint._readers.base import Stored
 from qmoe.checkpoint._stacks import ExpertStack, Names, locate, stacked
-from qmoe.formats._memory import Device
-from qmoe.formats._scheme import BLOCK, Scheme
-from qmoe.formats._weight import QuantWeight, map_tensors, maps_input, tensors_of
-from qmoe.functional._checks import FLOATS, check_choice
-from qmoe.functional._weights import Weight
-from qmoe.layers import GroupedExperts, LinearWeightQuant, QuantEmbedding, QuantGroupedExperts
-from qmoe.layers._base import ExactModule, QuantModule, as_parameters
-from qmoe.layers._experts import PROJECTIONS
-from qmoe.quantization._convert import quantized_layer, swap_modules
-from qmoe.quantization._matrices import rounded
-from qmoe.quantization._plan import HEAD_WEIGHTS, ROUTER, convertible, reasons_to_leave
+from qmoe.formats import BLOCK, QuantWeight, Scheme, map_tensors, maps_input, tensors_of
+from qmoe.functional import Weight
+from qmoe.layers import (
+    PROJECTIONS,
+    ExactModule,
+    GroupedExperts,
+    LinearWeightQuant,
+    QuantEmbedding,
+    QuantGroupedExperts,
+    QuantModule,
+    as_parameters,
+)
+from qmoe.quantization import (
+    HEAD_WEIGHTS,
+    ROUTER,
+    convertible,
+    quantized_layer,
+    reasons_to_leave,
+    rounded,
+    swap_modules,
+)
 
 
 def with_activations(scheme: Scheme, activations: str | None) -> Scheme:

@@ -9,34 +9,31 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from qmoe._runtime.aliases import Json, PathLike, Progress
+from qmoe._runtime.checks import FLOATS, check_dtype
+from qmoe._runtime.devices import usable_device
+from qmoe._runtime.memory import Device
 from qmoe.checkpoint._checkpoint import Checkpoint, find_model, read_config
 from qmoe.checkpoint._importer import Importer, with_activations
-from qmoe.checkpoint._source import CONFIG, GENERATION_CONFIG, SIDE_FILES, PathLike, parse_json
-from qmoe.distributed import ExpertParallel
-from qmoe.distributed._facts import describe
-from qmoe.formats._device import usable_device
-from qmoe.formats._memory import Device
-from qmoe.formats._scheme import Scheme
-from qmoe.functional._checks import FLOATS, check_dtype
+from qmoe.checkpoint._source import CONFIG, GENERATION_CONFIG, SIDE_FILES, parse_json
+from qmoe.distributed import ExpertParallel, describe
+from qmoe.formats import Scheme
 from qmoe.layers import Linear, RMSNorm
-from qmoe.models import Decoder, DecoderConfig
-from qmoe.models._decoder import part_of
-from qmoe.models._families import family_of
-from qmoe.models._family import Json
-from qmoe.models._generation import Progress
-from qmoe.quantization._calibration.data import Calibration, as_calibration
-from qmoe.quantization._calibration.passes import fit_decoder
-from qmoe.quantization._convert import carry_out_fit
-from qmoe.quantization._plan import (
+from qmoe.models import Decoder, DecoderConfig, family_of, part_of
+from qmoe.quantization import (
     REQUESTED,
+    Calibration,
     Overrides,
     Plan,
+    as_calibration,
+    carry_out_fit,
     check_roundable,
     convertible,
+    fit_decoder,
     make_plan,
     parse_overrides,
 )
-from qmoe.text._windows import Text
+from qmoe.text import Text
 
 LARGEST_HEAD = 1024  # rotary tables and the indexer's rotation are built before any check of sizes
 

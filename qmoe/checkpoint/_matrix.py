@@ -8,13 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qmoe._runtime.checks import FLOATS, prefixed
 from qmoe.checkpoint._checkpoint import Checkpoint
 from qmoe.checkpoint._readers.base import Spec, Stored
 from qmoe.checkpoint._tensors import is_finite
-from qmoe.formats._weight import QuantWeight, map_tensors
-from qmoe.functional._checks import FLOATS, prefixed
-from qmoe.functional._swiglu import gate_first
-from qmoe.functional._weights import Weight
+from qmoe.formats import QuantWeight, map_tensors
+from qmoe.functional import Weight, gate_first
 
 _LARGEST_E8M0 = 252  # times a larger one, fp4's 6 is beyond fp32
 

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qmoe.formats._weight import QuantWeight
-from qmoe.functional._weights import Weight
-from qmoe.layers._base import QuantModule
-from qmoe.layers._experts import Experts
+from qmoe.formats import QuantWeight
+from qmoe.functional import Weight
+from qmoe.layers import Experts, QuantModule
 
 _BUCKETS = 13  # a prime, so that it does not fall in step with attention's heads
 _EXPERTS = 2  # stand for all

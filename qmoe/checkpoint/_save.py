@@ -10,27 +10,18 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
+from qmoe._runtime.aliases import Json, PathLike, Progress
 from qmoe.checkpoint._checkpoint import FORMAT_VERSION
 from qmoe.checkpoint._contents import Contents, contents_of, expert_names
-from qmoe.checkpoint._source import (
-    CONFIG,
-    GENERATION_CONFIG,
-    SIDE_FILES,
-    PathLike,
-    parse_json,
-    read_json,
-)
+from qmoe.checkpoint._source import CONFIG, GENERATION_CONFIG, SIDE_FILES, parse_json, read_json
 from qmoe.checkpoint._staging import staged_folder, write_tensors
 from qmoe.checkpoint._tensors import INDEX, SINGLE, TensorFiles, name_some
 from qmoe.checkpoint._writer import Writer
 from qmoe.distributed import ParallelExperts
-from qmoe.formats._weight import QuantWeight
+from qmoe.formats import QuantWeight
 from qmoe.layers import GroupedExperts, TopKRouter
-from qmoe.models import Decoder
-from qmoe.models._families import family_of
-from qmoe.models._family import Json
-from qmoe.models._generation import Progress, token_list
-from qmoe.quantization._adapt import adapters_of
+from qmoe.models import Decoder, family_of, token_list
+from qmoe.quantization import adapters_of
 
 # int8 codes change on the way out, so a shard is a copy; small ones keep the peak memory low.
 _SHARD_BYTES = 256 * 10**6

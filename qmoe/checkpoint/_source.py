@@ -1,15 +1,12 @@
 """Finding a checkpoint: a folder, or a model on huggingface.co."""
 
 import json
-import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from qmoe.models._family import Json
-
-PathLike = str | os.PathLike[str]
+from qmoe._runtime.aliases import Json, PathLike
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"

@@ -9,15 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qmoe._runtime.memory import allocate
 from qmoe.checkpoint._checkpoint import Checkpoint
 from qmoe.checkpoint._matrix import Affine, Matrix, blaming
 from qmoe.checkpoint._readers.base import Stored
-from qmoe.formats._memory import allocate
-from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import QuantWeight, restacked, tensors_of
-from qmoe.functional._weights import Weight
-from qmoe.layers._experts import Experts
-from qmoe.quantization._matrices import rounded
+from qmoe.formats import QuantWeight, Scheme, restacked, tensors_of
+from qmoe.functional import Weight
+from qmoe.layers import Experts
+from qmoe.quantization import rounded
 
 Names = Callable[[str], list[str]]  # a name in the model -> those it may have in the checkpoint
 

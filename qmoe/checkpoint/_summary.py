@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from qmoe.checkpoint._checkpoint import Checkpoint
 from qmoe.checkpoint._readers.base import Stored
-from qmoe.formats._scheme import Scheme
+from qmoe.formats import Scheme
 
 _FUSED = re.compile(r"(.*experts\.(gate_up|down)_proj)([._]|$)")
 # The first match wins.

@@ -13,9 +13,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from qmoe._runtime.aliases import Progress
+from qmoe._runtime.checks import first_few
 from qmoe.checkpoint._source import read_json, refuse_lfs_pointer
-from qmoe.functional._checks import first_few
-from qmoe.models._generation import Progress
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"

@@ -9,20 +9,25 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from qmoe._runtime.aliases import Json, PathLike
+from qmoe._runtime.modules import uncompiled
 from qmoe.checkpoint._foreign import NameMap, load_checkpoint
-from qmoe.checkpoint._source import CONFIG, PathLike, check_format_version, parse_json
+from qmoe.checkpoint._source import CONFIG, check_format_version, parse_json
 from qmoe.checkpoint._staging import file_target, staged_file, write_tensors
 from qmoe.checkpoint._tensors import TensorFiles, name_some
-from qmoe.formats._scheme import Scheme
-from qmoe.functional._ascend import HIFLOAT8
-from qmoe.layers import LinearWeightQuant, QuantEmbedding, QuantGroupedExperts, SwiGLUQuant
-from qmoe.layers._base import ExactModule, QuantModule, uncompiled
-from qmoe.layers._lora import LoRA
-from qmoe.layers._stepwise_experts import QuantStepwiseExperts
-from qmoe.models._family import Json
-from qmoe.quantization._convert import converted, swap_modules
-from qmoe.quantization._matrices import blank
-from qmoe.quantization._plan import convertible
+from qmoe.formats import Scheme
+from qmoe.functional import HIFLOAT8
+from qmoe.layers import (
+    ExactModule,
+    LinearWeightQuant,
+    LoRA,
+    QuantEmbedding,
+    QuantGroupedExperts,
+    QuantModule,
+    QuantStepwiseExperts,
+    SwiGLUQuant,
+)
+from qmoe.quantization import blank, converted, convertible, swap_modules
 
 FORMAT_VERSION = 1
 _SLOTS = ("_parameters", "_buffers", "_modules", "_state_dict_pre_hooks")

@@ -8,10 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qmoe.formats._packing import pack_int4, words_to_bytes
-from qmoe.formats._scheme import BLOCK, Scheme
-from qmoe.formats._weight import QuantWeight, map_tensors, tensor_specs, tensors_of
-from qmoe.models._family import Json
+from qmoe._runtime.aliases import Json
+from qmoe.formats import (
+    BLOCK,
+    QuantWeight,
+    Scheme,
+    map_tensors,
+    pack_int4,
+    tensor_specs,
+    tensors_of,
+    words_to_bytes,
+)
 
 _FORMATS = {"fp8": "float", "mxfp4": "mxfp4-pack", "nvfp4": "nvfp4-pack"}
 

@@ -11,10 +11,9 @@ from pathlib import Path
 import torch
 
 import qmoe
-from qmoe.checkpoint._checkpoint import find_model
-from qmoe.checkpoint._importer import with_activations
+from qmoe._runtime.aliases import Progress
+from qmoe.checkpoint import find_model, with_activations
 from qmoe.models import Decoder
-from qmoe.models._generation import Progress
 
 _SECONDS_BETWEEN_LINES = 15
 

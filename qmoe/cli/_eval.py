@@ -6,12 +6,10 @@ import math
 from argparse import Namespace
 
 import qmoe
-from qmoe.checkpoint._checkpoint import find_model
-from qmoe.checkpoint._load import open_decoder
+from qmoe.checkpoint import find_model, open_decoder
 from qmoe.cli._console import load, note, progress_bar
-from qmoe.evaluation._evaluate import check_options, open_text
-from qmoe.evaluation._plot import new_figure
-from qmoe.text._windows import check_same_tokens
+from qmoe.evaluation import check_options, new_figure, open_text
+from qmoe.text import check_same_tokens
 
 
 def evaluate(args: Namespace) -> None:

@@ -4,12 +4,10 @@ from argparse import Namespace
 from pathlib import Path
 
 import qmoe
-from qmoe.checkpoint._checkpoint import Checkpoint, find_checkpoint
-from qmoe.checkpoint._save import check_target
-from qmoe.checkpoint._summary import Part, summarize
+from qmoe._runtime.tables import format_table
+from qmoe.checkpoint import Checkpoint, Part, check_target, find_checkpoint, summarize
 from qmoe.cli._console import load, progress_bar, suggest_activations
-from qmoe.quantization._report import format_bytes
-from qmoe.text._table import format_table
+from qmoe.quantization import format_bytes
 
 
 def quantize(args: Namespace) -> None:

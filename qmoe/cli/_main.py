@@ -11,9 +11,9 @@ from typing import NoReturn
 import torch
 
 import qmoe
+from qmoe._runtime.devices import usable_device
 from qmoe.cli import _bench, _eval, _files, _text
-from qmoe.formats._device import usable_device
-from qmoe.kernels._backend import BACKENDS
+from qmoe.kernels import BACKENDS
 
 
 class _Parser(argparse.ArgumentParser):

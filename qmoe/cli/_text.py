@@ -10,11 +10,10 @@ from collections.abc import Iterator
 import torch
 
 import qmoe
-from qmoe.checkpoint._checkpoint import find_model, read_config
+from qmoe.checkpoint import find_model, read_config
 from qmoe.cli._console import load, note, progress_bar
-from qmoe.models._families import family_of
-from qmoe.models._sampling import Sampler
-from qmoe.text._tokenizer import Messages, Tokenizer
+from qmoe.models import Sampler, family_of
+from qmoe.text import Messages, Tokenizer
 
 
 def generate(args: Namespace) -> None:

@@ -4,4 +4,8 @@ from qmoe.distributed._experts import ParallelExperts
 from qmoe.distributed._parallel import ExpertParallel
 from qmoe.distributed._ranks import ParallelError
 
+# isort: split
+# For qmoe's other packages. Only `__all__` is public.
+from qmoe.distributed._facts import describe
+
 __all__ = ["ExpertParallel", "ParallelError", "ParallelExperts"]

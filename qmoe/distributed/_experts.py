@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from qmoe._runtime.checks import can_read, check
 from qmoe.distributed import _own, _shared
-from qmoe.functional._checks import can_read, check, check_expert_ids, picks_as_rows
-from qmoe.functional._refusal import without_gradient
+from qmoe.functional import check_expert_ids, picks_as_rows, without_gradient
 
 if TYPE_CHECKING:
     from qmoe.distributed._parallel import ExpertParallel

@@ -5,7 +5,7 @@ import zlib
 import torch
 from torch import Tensor, nn
 
-from qmoe.layers._experts import Experts
+from qmoe.layers import Experts
 
 _BYTES_AT_ONCE = 1 << 26  # that a GPU hands to the host
 

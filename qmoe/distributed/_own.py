@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qmoe._runtime.checks import FLOATS
 from qmoe.distributed._ranks import ParallelError, Ranks, as_bytes
 from qmoe.distributed._shared import FAILED, Compute
-from qmoe.functional._checks import FLOATS
 
 IDLE = -2  # in place of a layer's number
 

@@ -12,15 +12,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from qmoe._runtime.checks import check_choice
+from qmoe._runtime.modules import is_hooked
 from qmoe.distributed import _own
 from qmoe.distributed._experts import ParallelExperts
 from qmoe.distributed._facts import describe
 from qmoe.distributed._ranks import ParallelError, Ranks
-from qmoe.functional._checks import check_choice
-from qmoe.layers._base import is_hooked
-from qmoe.layers._experts import Experts, GroupedExperts, QuantGroupedExperts
-from qmoe.layers._grouped_linear import QuantGroupedLinear
-from qmoe.layers._lora import LoRAExperts
+from qmoe.layers import (
+    Experts,
+    GroupedExperts,
+    LoRAExperts,
+    QuantGroupedExperts,
+    QuantGroupedLinear,
+)
 
 
 class ExpertParallel:

@@ -7,17 +7,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qmoe.checkpoint._checkpoint import find_model
-from qmoe.checkpoint._load import open_decoder
-from qmoe.checkpoint._source import PathLike
+from qmoe._runtime.aliases import PathLike, Progress
+from qmoe._runtime.checks import check_positive
+from qmoe._runtime.modules import evaluating, uncompiled
+from qmoe.checkpoint import find_model, open_decoder
 from qmoe.evaluation._layers import LayerComparison
 from qmoe.evaluation._results import Evaluation
 from qmoe.evaluation._scores import Scores, bits_per_weight
-from qmoe.functional._checks import check_positive
-from qmoe.layers._base import evaluating, uncompiled
 from qmoe.models import Decoder
-from qmoe.models._generation import Progress
-from qmoe.text._windows import Text, Windows, check_same_tokens
+from qmoe.text import Text, Windows, check_same_tokens
 
 _TOKENS_AT_ONCE = 16384  # whose hidden states are kept. A reference is read once for each lot.
 

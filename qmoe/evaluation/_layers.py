@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qmoe.evaluation._results import LayerError
-from qmoe.functional._residual import add_scaled
+from qmoe.functional import add_scaled
 from qmoe.layers import MoEBlock
 from qmoe.models import Decoder
 

@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from qmoe._runtime.tables import format_table
 from qmoe.evaluation._plot import plot_layers
-from qmoe.text._table import format_table
 
 
 class LayerError(NamedTuple):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from qmoe.distributed import ParallelExperts
-from qmoe.layers._base import QuantModule
+from qmoe.layers import QuantModule
 
 _ROWS = 64  # of logits at once, since they are widened to fp64
 # Divergences are counted in bins that are 0.1% wide, from 1e-16 to 1e8.

@@ -5,6 +5,28 @@ from qmoe.formats._packing import pack_int4, unpack_int4
 from qmoe.formats._scheme import Scheme
 from qmoe.formats._weight import QuantWeight
 
+# isort: split
+# For qmoe's other packages. Only `__all__` is public.
+from qmoe.formats._compensation import compensate
+from qmoe.formats._minifloats import FP8_MAX, HIFLOAT8_FINEST, decode_e8m0
+from qmoe.formats._packing import words_to_bytes
+from qmoe.formats._rounding import round_into
+from qmoe.formats._scheme import BLOCK
+from qmoe.formats._weight import (
+    TENSORS,
+    channel_scales,
+    copy_into,
+    layout,
+    map_tensors,
+    maps_input,
+    out_features,
+    packed_along_outputs,
+    restacked,
+    shifted_codes,
+    tensor_specs,
+    tensors_of,
+)
+
 __all__ = [
     "QuantWeight",
     "Scheme",

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qmoe.formats._device import constant_on
+from qmoe._runtime.devices import constant_on
 
 FP8_MAX = 448.0
 FP4_MAX = 6.0

@@ -6,10 +6,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def pack_int4(values: Tensor) -> Tensor:
     """Integers in [-8, 7], ``[..., K]`` -> uint8 ``[..., ceil(K / 2)]``."""
     if values.is_floating_point():

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qmoe.formats._memory import Device, allocate
+from qmoe._runtime.memory import Device, allocate
 from qmoe.formats._minifloats import decode_e2m1, decode_e8m0, decode_hifloat8
 from qmoe.formats._packing import unpack_int4, words_to_bytes
 from qmoe.formats._scheme import Scheme

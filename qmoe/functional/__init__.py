@@ -21,6 +21,25 @@ from qmoe.functional._sort import sort_by_expert, unsort_and_mix
 from qmoe.functional._sparse_attention import SparseAttentionResult, sparse_attention
 from qmoe.functional._swiglu import SwiGLUClamp, swiglu, swiglu_quant
 
+# isort: split
+# For qmoe's other packages. Only `__all__` is public.
+from qmoe.functional import _ascend as ascend
+from qmoe.functional._ascend import HIFLOAT8
+from qmoe.functional._attention import NO_CACHE_GRADIENT
+from qmoe.functional._checks import check_expert_ids, picks_as_rows
+from qmoe.functional._gate import gate
+from qmoe.functional._input_map import split_map
+from qmoe.functional._outer import divert_weight_gradient
+from qmoe.functional._paging import UNASSIGNED, CacheFullError, checked_lengths, reserve_blocks
+from qmoe.functional._quantize import saturate_int8
+from qmoe.functional._refusal import without_gradient
+from qmoe.functional._residual import add_scaled
+from qmoe.functional._round import check_data_free, quantize_gate_up
+from qmoe.functional._route import Rule
+from qmoe.functional._swiglu import NO_CLAMP, check_form, gate_first, quantize_fused
+from qmoe.functional._weights import Weight, as_stack, flatten
+from qmoe.functional._window import window_product
+
 __all__ = [
     "SparseAttentionResult",
     "SwiGLUClamp",

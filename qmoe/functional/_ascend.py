@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import QuantWeight, layout, out_features
-from qmoe.functional._checks import FLOATS, check_choice, check_dtype
+from qmoe._runtime.checks import FLOATS, check_choice, check_dtype
+from qmoe.formats import QuantWeight, Scheme, layout, out_features
 from qmoe.functional._quantize import saturate_int8
 
 HIFLOAT8 = 290  # torch has no such dtype; this is torch_npu's number for it

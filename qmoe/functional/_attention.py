@@ -8,12 +8,12 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from qmoe.formats._device import constant_on, index_tensor, on_gpu
-from qmoe.formats._memory import new_result
-from qmoe.functional._checks import FLOATS, INDICES, check, check_dtype, check_rank
+from qmoe._runtime.checks import FLOATS, INDICES, check, check_dtype, check_rank
+from qmoe._runtime.devices import constant_on, index_tensor, on_gpu
+from qmoe._runtime.memory import new_result
 from qmoe.functional._op import define_op
 from qmoe.functional._refusal import without_gradient
-from qmoe.kernels import _ops as ops
+from qmoe.kernels import ops
 
 NO_CACHE_GRADIENT = "attention over a KV cache has no gradient: train with cache=None"
 

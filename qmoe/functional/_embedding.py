@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qmoe.formats._memory import new_result
-from qmoe.formats._weight import QuantWeight
-from qmoe.functional._checks import FLOATS, INDICES, check_dtype, check_rank
+from qmoe._runtime.checks import FLOATS, INDICES, check_dtype, check_rank
+from qmoe._runtime.memory import new_result
+from qmoe.formats import QuantWeight
 from qmoe.functional._op import define_op
 from qmoe.functional._weights import (
     Weight,
@@ -17,7 +17,7 @@ from qmoe.functional._weights import (
     unflatten,
     weight_schema,
 )
-from qmoe.kernels import _ops as ops
+from qmoe.kernels import ops
 
 
 def embedding(input_ids: Tensor, weight: Weight, *, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -6,17 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qmoe.formats._device import on_gpu
-from qmoe.formats._memory import new_result
-from qmoe.formats._weight import maps_input
-from qmoe.functional._checks import (
-    FLOATS,
-    check,
-    check_expert_ids,
-    check_picks,
-    check_rank,
-    picks_as_rows,
-)
+from qmoe._runtime.checks import FLOATS, check, check_rank
+from qmoe._runtime.devices import on_gpu
+from qmoe._runtime.memory import new_result
+from qmoe.formats import maps_input
+from qmoe.functional._checks import check_expert_ids, check_picks, picks_as_rows
 from qmoe.functional._grouped import grouped_linear
 from qmoe.functional._input_map import check_map, map_schema, mapped, split_map
 from qmoe.functional._op import define_op
@@ -36,7 +30,7 @@ from qmoe.functional._weights import (
     weight_schema,
 )
 from qmoe.functional._window import window_product
-from qmoe.kernels import _ops as ops
+from qmoe.kernels import ops
 
 
 def experts(

@@ -6,10 +6,10 @@ They are a kernel so that a whole decoder layer can be replayed.
 from torch import Tensor
 from torch.nn.functional import silu
 
-from qmoe.formats._memory import new_result
-from qmoe.functional._checks import FLOATS, check, check_rows
+from qmoe._runtime.checks import FLOATS, check, check_rows
+from qmoe._runtime.memory import new_result
 from qmoe.functional._op import define_op
-from qmoe.kernels import _ops as ops
+from qmoe.kernels import ops
 
 
 def _outputs(x: Tensor, by: Tensor, per_row: bool) -> Tensor:

@@ -8,17 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, pad, silu
 
-from qmoe.formats._memory import new_result
-from qmoe.formats._packing import unpack_int4
-from qmoe.formats._scheme import BLOCK, Scheme
-from qmoe.formats._weight import (
-    QuantWeight,
-    maps_input,
-    out_features,
-    packed_along_outputs,
-    restacked,
-)
-from qmoe.functional._checks import (
+from qmoe._runtime.checks import (
     FLOATS,
     INDICES,
     can_read,
@@ -27,8 +17,19 @@ from qmoe.functional._checks import (
     check_dtype,
     check_rank,
     check_rows,
-    group_slices,
 )
+from qmoe._runtime.memory import new_result
+from qmoe.formats import (
+    BLOCK,
+    QuantWeight,
+    Scheme,
+    maps_input,
+    out_features,
+    packed_along_outputs,
+    restacked,
+    unpack_int4,
+)
+from qmoe.functional._checks import group_slices
 from qmoe.functional._input_map import check_map, mapped, split_map
 from qmoe.functional._linear import rounding_of
 from qmoe.functional._op import define_op
@@ -48,8 +49,7 @@ from qmoe.functional._weights import (
     weight_schema,
 )
 from qmoe.functional._window import window_product
-from qmoe.kernels import _ops as ops
-from qmoe.kernels._arguments import ACTIVATIONS, FlatWeight, sums_exactly
+from qmoe.kernels import ACTIVATIONS, FlatWeight, ops, sums_exactly
 
 _ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda z: z,

@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qmoe.formats._minifloats import decode_hifloat8
-from qmoe.functional._checks import FLOATS, check, check_dtype
+from qmoe._runtime.checks import FLOATS, check, check_dtype
+from qmoe.formats import decode_hifloat8
 from qmoe.functional._op import define_op
 from qmoe.functional._sequences import SCHEMA, check_layout, each_queries
-from qmoe.kernels import _ops as ops
-from qmoe.kernels._arguments import SequenceLayout
+from qmoe.kernels import SequenceLayout, ops
 
 _CODES = (torch.int8, torch.float8_e4m3fn, torch.uint8, *FLOATS)
 

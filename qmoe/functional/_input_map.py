@@ -6,13 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qmoe.formats._memory import new_result
-from qmoe.formats._weight import QuantWeight, maps_input
-from qmoe.functional._checks import can_read, check, check_rows
+from qmoe._runtime.checks import can_read, check, check_rows
+from qmoe._runtime.memory import new_result
+from qmoe.formats import QuantWeight, maps_input
 from qmoe.functional._op import define_op
 from qmoe.functional._weights import Weight
-from qmoe.kernels import _ops as ops
-from qmoe.kernels._arguments import FlatMap
+from qmoe.kernels import FlatMap, ops
 
 _NO_MAP = None, None, None
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qmoe.formats._memory import new_result
-from qmoe.formats._weight import QuantWeight, maps_input, out_features
-from qmoe.functional._checks import FLOATS, check, check_dtype, check_rank, check_rows
+from qmoe._runtime.checks import FLOATS, check, check_dtype, check_rank, check_rows
+from qmoe._runtime.memory import new_result
+from qmoe.formats import QuantWeight, maps_input, out_features
 from qmoe.functional._input_map import map_input, split_map
 from qmoe.functional._op import define_op
 from qmoe.functional._outer import grouped_outer
@@ -23,7 +23,7 @@ from qmoe.functional._weights import (
     weight_schema,
 )
 from qmoe.functional._window import window_product
-from qmoe.kernels import _ops as ops
+from qmoe.kernels import ops
 
 
 def linear(

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from qmoe.formats._memory import new_result
-from qmoe.functional._checks import FLOATS, check, check_rows
+from qmoe._runtime.checks import FLOATS, check, check_rows
+from qmoe._runtime.memory import new_result
 from qmoe.functional._op import define_op
 from qmoe.functional._weights import check_width
-from qmoe.kernels import _ops as ops
+from qmoe.kernels import ops
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:

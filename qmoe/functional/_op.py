@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from qmoe.formats._device import on_gpu
+from qmoe._runtime.devices import on_gpu
 from qmoe.functional._refusal import without_gradient
-from qmoe.kernels._backend import get_backend
-from qmoe.kernels.cpu._library import BadValueError
+from qmoe.kernels import BadValueError, get_backend
 
 _LIBRARY = torch.library.Library("qmoe", "DEF")
 _CPU = torch.device("cpu")

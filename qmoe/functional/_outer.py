@@ -6,17 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qmoe.formats._memory import new_result
-from qmoe.functional._checks import (
-    FLOATS,
-    check,
-    check_dtype,
-    check_groups,
-    check_rank,
-    group_slices,
-)
+from qmoe._runtime.checks import FLOATS, check, check_dtype, check_rank
+from qmoe._runtime.memory import new_result
+from qmoe.functional._checks import check_groups, group_slices
 from qmoe.functional._op import define_op
-from qmoe.kernels import _ops as ops
+from qmoe.kernels import ops
 
 
 def grouped_outer(

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qmoe.formats._device import capturing
-from qmoe.functional._checks import FLOATS, INDICES, check, check_rank
+from qmoe._runtime.checks import FLOATS, INDICES, check, check_rank
+from qmoe._runtime.devices import capturing
 from qmoe.functional._op import define_op
 from qmoe.functional._sequences import check_blocks, check_table
-from qmoe.kernels import _ops as ops
+from qmoe.kernels import ops
 
 UNASSIGNED = -1
 

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qmoe.formats._scheme import BLOCK
-from qmoe.functional._checks import check_rows
+from qmoe._runtime.checks import check_rows
+from qmoe.formats import BLOCK
 from qmoe.functional._op import define_op
-from qmoe.kernels import _ops as ops
+from qmoe.kernels import ops
 
 
 def quantize_activations(x: Tensor, *, per_token: bool = True) -> tuple[Tensor, Tensor]:

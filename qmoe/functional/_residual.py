@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from qmoe.formats._memory import new_result
-from qmoe.functional._checks import FLOATS, check, check_dtype
+from qmoe._runtime.checks import FLOATS, check, check_dtype
+from qmoe._runtime.memory import new_result
 from qmoe.functional._op import define_op
-from qmoe.kernels import _ops as ops
+from qmoe.kernels import ops
 
 
 def _outputs(x: Tensor | None, y: Tensor, alpha: float) -> Tensor:

@@ -5,14 +5,10 @@ import contextlib
 import torch
 from torch import Tensor
 
-from qmoe.formats._rounding import round_into
-from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import QuantWeight, restacked
-from qmoe.functional._checks import FLOATS
+from qmoe._runtime.checks import FLOATS
+from qmoe.formats import QuantWeight, Scheme, restacked, round_into
 from qmoe.functional._weights import flatten
-from qmoe.kernels import get_backend
-from qmoe.kernels.cpu import _matmuls as ops
-from qmoe.kernels.cpu._library import BadValueError
+from qmoe.kernels import BadValueError, get_backend, ops
 
 
 @torch.no_grad()

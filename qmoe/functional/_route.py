@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qmoe.functional._checks import FLOATS, check, check_choice, check_rank, check_rows
+from qmoe._runtime.checks import FLOATS, check, check_choice, check_rank, check_rows
 from qmoe.functional._op import define_op
 from qmoe.functional._weights import check_weight, check_width, flatten, project
-from qmoe.kernels import _ops as ops
+from qmoe.kernels import ops
 
 
 def route(

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qmoe.functional._checks import INDICES, check, check_rank
-from qmoe.kernels._arguments import SequenceLayout
+from qmoe._runtime.checks import INDICES, check, check_rank
+from qmoe.kernels import SequenceLayout
 
 SCHEMA = "Tensor? query_lengths, Tensor? key_lengths, Tensor? block_table, bool causal"
 

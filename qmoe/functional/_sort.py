@@ -3,16 +3,10 @@
 import torch
 from torch import Tensor
 
-from qmoe.functional._checks import (
-    FLOATS,
-    INDICES,
-    check,
-    check_dtype,
-    check_expert_ids,
-    check_rank,
-)
+from qmoe._runtime.checks import FLOATS, INDICES, check, check_dtype, check_rank
+from qmoe.functional._checks import check_expert_ids
 from qmoe.functional._op import define_op
-from qmoe.kernels import _ops as ops
+from qmoe.kernels import ops
 
 
 def sort_by_expert(

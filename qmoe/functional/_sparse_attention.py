@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qmoe.formats._memory import new_result
-from qmoe.functional._checks import FLOATS, INDICES, check, check_dtype, check_rows
+from qmoe._runtime.checks import FLOATS, INDICES, check, check_dtype, check_rows
+from qmoe._runtime.memory import new_result
 from qmoe.functional._op import define_op
 from qmoe.functional._sequences import SCHEMA, check_layout, each_queries
-from qmoe.kernels import _ops as ops
-from qmoe.kernels._arguments import SequenceLayout
+from qmoe.kernels import SequenceLayout, ops
 
 
 class SparseAttentionResult(NamedTuple):

@@ -7,19 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from qmoe.formats._memory import new_result
-from qmoe.formats._packing import pack_int4
-from qmoe.functional._checks import (
-    FLOATS,
-    check,
-    check_choice,
-    check_groups,
-    check_rows,
-    group_slices,
-)
+from qmoe._runtime.checks import FLOATS, check, check_choice, check_rows
+from qmoe._runtime.memory import new_result
+from qmoe.formats import pack_int4
+from qmoe.functional._checks import check_groups, group_slices
 from qmoe.functional._op import define_op
 from qmoe.functional._quantize import quantize_rows
-from qmoe.kernels import _ops as ops
+from qmoe.kernels import ops
 
 GATES = ("first", "second", "even")
 

@@ -3,18 +3,18 @@
 import torch
 from torch import Tensor
 
-from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import (
+from qmoe._runtime.checks import FLOATS, check
+from qmoe.formats import (
     QuantWeight,
+    Scheme,
     channel_scales,
     layout,
     maps_input,
     packed_along_outputs,
     shifted_codes,
 )
-from qmoe.functional._checks import FLOATS, check
 from qmoe.functional._quantize import round_activations
-from qmoe.kernels._arguments import FlatWeight
+from qmoe.kernels import FlatWeight
 
 Weight = Tensor | QuantWeight
 

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qmoe.formats._memory import new_result
-from qmoe.formats._weight import out_features
-from qmoe.functional._checks import FLOATS, INDICES, check, check_rank, group_slices
+from qmoe._runtime.checks import FLOATS, INDICES, check, check_rank
+from qmoe._runtime.memory import new_result
+from qmoe.formats import out_features
+from qmoe.functional._checks import group_slices
 from qmoe.functional._op import define_op
 from qmoe.functional._weights import as_float, check_weight, unflatten, unstack, weight_schema
-from qmoe.kernels import _ops as ops
-from qmoe.kernels._arguments import FlatWeight
+from qmoe.kernels import FlatWeight, ops
 
 
 def window_product(

@@ -5,8 +5,8 @@ from typing import Any
 
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from qmoe.formats._scheme import Scheme
-from qmoe.quantization._plan import Overrides, parse_overrides
+from qmoe.formats import Scheme
+from qmoe.quantization import Overrides, parse_overrides
 
 METHOD = "qmoe"
 ALREADY_QUANTIZED = (

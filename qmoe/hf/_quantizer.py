@@ -16,13 +16,18 @@ from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 
-from qmoe.formats._weight import QuantWeight
+from qmoe.formats import QuantWeight
 from qmoe.hf._config import ALREADY_QUANTIZED, METHOD, QmoeConfig
-from qmoe.quantization._convert import carry_out
-from qmoe.quantization._hf_models import refuse_to_save
-from qmoe.quantization._matrices import laid_out, matrices, rounded
-from qmoe.quantization._plan import Plan, make_plan
-from qmoe.quantization._report import QuantizeReport
+from qmoe.quantization import (
+    Plan,
+    QuantizeReport,
+    carry_out,
+    laid_out,
+    make_plan,
+    matrices,
+    refuse_to_save,
+    rounded,
+)
 
 
 class RoundOnArrival(ConversionOps):  # type: ignore[misc]

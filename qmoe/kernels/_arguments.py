@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qmoe.formats._scheme import Scheme
+from qmoe.formats import Scheme
 
 # A weight as ops take it: codes or floats, scale, offset, and the scheme's name or "" for floats.
 # nvfp4 has no offset, and its row scale takes that place.

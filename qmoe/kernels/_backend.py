@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import torch
 
-from qmoe.formats._device import on_gpu
+from qmoe._runtime.devices import on_gpu
 from qmoe.kernels.cpu import _library as library
 
 BACKENDS = (*library.INSTRUCTION_SETS, "torch")

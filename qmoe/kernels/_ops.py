@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from qmoe.formats._device import on_gpu
+from qmoe._runtime.devices import on_gpu
 from qmoe.kernels.cpu import _matmuls, _ops
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., None])
@@ -44,6 +44,7 @@ window_product = _on_either(_matmuls.window_product)
 
 # The PyTorch definitions of these serve the other device as they are.
 map_input = _matmuls.map_input
+round_weight = _matmuls.round_weight
 mix = _on_gpu("mix")
 sort = _on_gpu("sort")
 write_paged = _on_gpu("write_paged")

@@ -1,7 +1,6 @@
 """nn.Modules that own parameters and call `qmoe.functional`."""
 
-from qmoe.functional._paging import CacheFullError
-from qmoe.functional._swiglu import SwiGLUClamp
+from qmoe.functional import CacheFullError, SwiGLUClamp
 from qmoe.layers._attention import RotaryAttention
 from qmoe.layers._cache import KVCache, LayerCache
 from qmoe.layers._embedding import QuantEmbedding
@@ -17,6 +16,16 @@ from qmoe.layers._norm import RMSNorm
 from qmoe.layers._paged_cache import PagedKVCache, PagedLayerCache
 from qmoe.layers._rope import YaRN
 from qmoe.layers._swiglu import SwiGLUQuant
+
+# isort: split
+# For qmoe's other packages. Only `__all__` is public.
+from qmoe.layers._base import ExactModule, QuantModule, as_parameters
+from qmoe.layers._experts import PROJECTIONS, Experts
+from qmoe.layers._indexer import LightningIndexer
+from qmoe.layers._latent_attention import AnyLayerCache
+from qmoe.layers._lora import LoRA
+from qmoe.layers._rope import read_rope
+from qmoe.layers._stepwise_experts import QuantStepwiseExperts
 
 __all__ = [
     "CacheFullError",

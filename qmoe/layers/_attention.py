@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from qmoe import functional
-from qmoe.formats._device import constant_on
-from qmoe.formats._memory import Device
-from qmoe.formats._scheme import Scheme
-from qmoe.functional._checks import check_choice, check_positive, check_rank
+from qmoe._runtime.checks import check_choice, check_positive, check_rank
+from qmoe._runtime.devices import constant_on
+from qmoe._runtime.memory import Device
+from qmoe.formats import Scheme
 from qmoe.layers._cache import LayerCache
 from qmoe.layers._linear import copy_projections, make_linear
 from qmoe.layers._norm import RMSNorm

@@ -1,15 +1,13 @@
 """What the quantized layers share: parameters that no cast may damage."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import TENSORS, QuantWeight, map_tensors
-from qmoe.functional._checks import FLOATS
+from qmoe._runtime.checks import FLOATS
+from qmoe.formats import TENSORS, QuantWeight, Scheme, map_tensors
 
 
 def frozen(tensor: Tensor | None) -> nn.Parameter | None:
@@ -109,26 +107,3 @@ class QuantModule(ExactModule):
         first = own["weight"], own["antiquant_scale"], own["antiquant_offset"]
         rest = own["row_scale"], own["order"], own["input_scale"], own["input_offset"]
         return QuantWeight(*first, self._scheme, self._width, *rest)
-
-
-def is_hooked(module: nn.Module) -> bool:
-    """Whether calling it may do other than its class says."""
-    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
-
-
-def uncompiled(module: nn.Module) -> nn.Module:
-    """See through torch.compile's wrapper, which would put its own name before all others."""
-    return getattr(module, "_orig_mod", module)
-
-
-@contextlib.contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    """Without dropout or gradients. Each part gets its own mode back."""
-    modes = {part: part.training for part in module.modules()}
-    try:
-        module.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for part, mode in modes.items():
-            part.training = mode

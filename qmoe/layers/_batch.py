@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qmoe.formats._device import capturing, index_tensor, on_gpu
-from qmoe.functional._checks import FLOATS, check_dtype, check_positive
+from qmoe._runtime.checks import FLOATS, check_dtype, check_positive
+from qmoe._runtime.devices import capturing, index_tensor, on_gpu
+from qmoe._runtime.memory import outside_inference_mode
 
 
 @dataclass
@@ -64,13 +65,6 @@ def check_not_capturing() -> None:
             "cache: cannot be made or grow inside a CUDA graph; run a step before capturing, and "
             "give a KVCache the capacity it will need"
         )
-
-
-def outside_inference_mode() -> contextlib.AbstractContextManager[object]:
-    """For allocating: an inference tensor could not be written to once that mode has ended."""
-    return (
-        contextlib.nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False)
-    )
 
 
 class Cache(ABC):

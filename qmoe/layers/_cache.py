@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from qmoe import functional
-from qmoe.formats._device import capturing, index_tensor, on_gpu
-from qmoe.formats._memory import allocate
-from qmoe.functional._checks import check_positive
-from qmoe.functional._paging import CacheFullError, checked_lengths
-from qmoe.layers._batch import Batch, Cache, check_not_capturing, outside_inference_mode
+from qmoe._runtime.checks import check_positive
+from qmoe._runtime.devices import capturing, index_tensor, on_gpu
+from qmoe._runtime.memory import allocate, outside_inference_mode
+from qmoe.functional import CacheFullError, checked_lengths
+from qmoe.layers._batch import Batch, Cache, check_not_capturing
 
 _GRANULE = 256  # tokens; capacity is a multiple of this
 _Form = tuple[int, Sequence[int], torch.dtype]  # heads, the shape of one entry, and its dtype

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from qmoe import functional
-from qmoe.formats._memory import Device
-from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import QuantWeight
-from qmoe.functional._checks import check_positive
-from qmoe.functional._round import quantize_weight
+from qmoe._runtime.checks import check_positive
+from qmoe._runtime.memory import Device
+from qmoe.formats import QuantWeight, Scheme
+from qmoe.functional import quantize_weight
 from qmoe.layers._base import QuantModule
 from qmoe.layers._linear import LinearWeightQuant
 

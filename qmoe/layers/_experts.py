@@ -6,13 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from qmoe import functional
-from qmoe.formats._memory import Device
-from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import QuantWeight
-from qmoe.functional._checks import FLOATS, check, check_positive, check_rank
-from qmoe.functional._round import quantize_gate_up, quantize_weight
-from qmoe.functional._swiglu import SwiGLUClamp, check_form
-from qmoe.functional._weights import Weight
+from qmoe._runtime.checks import FLOATS, check, check_positive, check_rank
+from qmoe._runtime.memory import Device
+from qmoe.formats import QuantWeight, Scheme
+from qmoe.functional import SwiGLUClamp, Weight, check_form, quantize_gate_up, quantize_weight
 from qmoe.layers._base import copy_of, frozen
 from qmoe.layers._grouped_linear import QuantGroupedLinear
 

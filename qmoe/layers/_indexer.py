@@ -9,11 +9,10 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm
 
 from qmoe import functional
-from qmoe.formats._device import constant_on
-from qmoe.formats._memory import Device
-from qmoe.formats._minifloats import FP8_MAX, HIFLOAT8_FINEST, encode_hifloat8
-from qmoe.formats._scheme import Scheme
-from qmoe.functional._checks import check_choice
+from qmoe._runtime.checks import check_choice
+from qmoe._runtime.devices import constant_on
+from qmoe._runtime.memory import Device
+from qmoe.formats import FP8_MAX, HIFLOAT8_FINEST, Scheme, encode_hifloat8
 from qmoe.layers._latent_config import IndexerAttentionConfig
 from qmoe.layers._linear import Linear, make_linear
 from qmoe.layers._rope import rotate

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from qmoe.formats._memory import Device
-from qmoe.formats._scheme import Scheme
+from qmoe._runtime.memory import Device
+from qmoe.formats import Scheme
 from qmoe.layers._base import copy_of
 from qmoe.layers._indexer import LightningIndexer
 from qmoe.layers._latent_attention import Context, LatentAttention, Lengths, check_config

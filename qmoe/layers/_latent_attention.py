@@ -9,14 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from qmoe import functional
-from qmoe.formats._memory import Device
-from qmoe.formats._scheme import Scheme
-from qmoe.functional._attention import NO_CACHE_GRADIENT
-from qmoe.functional._checks import FLOATS, INDICES, check, check_rank
-from qmoe.functional._input_map import split_map
-from qmoe.functional._refusal import without_gradient
-from qmoe.functional._weights import as_stack, flatten
-from qmoe.functional._window import window_product
+from qmoe._runtime.checks import FLOATS, INDICES, check, check_rank
+from qmoe._runtime.memory import Device
+from qmoe.formats import Scheme
+from qmoe.functional import (
+    NO_CACHE_GRADIENT,
+    as_stack,
+    flatten,
+    split_map,
+    window_product,
+    without_gradient,
+)
 from qmoe.layers._cache import LayerCache
 from qmoe.layers._latent_config import LatentAttentionConfig
 from qmoe.layers._linear import Linear, LinearWeightQuant, make_linear

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
-from qmoe.functional._checks import check_positive
+from qmoe._runtime.checks import check_positive
 from qmoe.layers._rope import YaRN, read_rope
 
 _Config = TypeVar("_Config", bound="LatentAttentionConfig")

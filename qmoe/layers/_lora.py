@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from qmoe import functional
-from qmoe.functional._checks import check_positive, picks_as_rows
-from qmoe.functional._residual import add_scaled
-from qmoe.functional._weights import Weight
-from qmoe.layers._batch import outside_inference_mode
+from qmoe._runtime.checks import check_positive
+from qmoe._runtime.memory import outside_inference_mode
+from qmoe.functional import Weight, add_scaled, picks_as_rows
 from qmoe.layers._experts import GroupedExperts, QuantGroupedExperts
 from qmoe.layers._linear import LinearWeightQuant
 

@@ -6,12 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from qmoe import functional
-from qmoe.formats._memory import Device
-from qmoe.formats._scheme import Scheme
-from qmoe.functional._checks import check_choice, check_positive, check_rank
-from qmoe.functional._gate import gate
-from qmoe.functional._residual import add_scaled
-from qmoe.functional._route import Rule
+from qmoe._runtime.checks import check_choice, check_positive, check_rank
+from qmoe._runtime.memory import Device
+from qmoe.formats import Scheme
+from qmoe.functional import Rule, add_scaled, gate
 from qmoe.layers._base import ExactModule, copy_of, frozen
 from qmoe.layers._linear import copy_projections, make_linear
 

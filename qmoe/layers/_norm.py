@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from qmoe import functional
-from qmoe.formats._memory import Device
-from qmoe.functional._checks import check_positive, check_rank
+from qmoe._runtime.checks import check_positive, check_rank
+from qmoe._runtime.memory import Device
 from qmoe.layers._base import copy_of
 
 

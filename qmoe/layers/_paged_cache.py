@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from qmoe import functional
-from qmoe.formats._memory import allocate
-from qmoe.functional._checks import FLOATS, check_positive
-from qmoe.functional._paging import UNASSIGNED, reserve_blocks
-from qmoe.layers._batch import Cache, check_not_capturing, outside_inference_mode
+from qmoe._runtime.checks import FLOATS, check_positive
+from qmoe._runtime.memory import allocate, outside_inference_mode
+from qmoe.functional import UNASSIGNED, reserve_blocks
+from qmoe.layers._batch import Cache, check_not_capturing
 
 
 def _per_row(counts: Tensor | int, rows: Tensor) -> Tensor:

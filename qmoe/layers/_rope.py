@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qmoe.formats._device import constant_on
+from qmoe._runtime.devices import constant_on
 
 
 @dataclass(frozen=True, kw_only=True)

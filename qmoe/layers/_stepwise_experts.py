@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from qmoe import functional
-from qmoe.formats._scheme import Scheme
+from qmoe.formats import Scheme
 from qmoe.layers._grouped_linear import QuantGroupedLinear
 
 

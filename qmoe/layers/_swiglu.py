@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from qmoe import functional
-from qmoe.formats._memory import Device
-from qmoe.functional._checks import FLOATS, check, check_choice, check_positive, check_rank
-from qmoe.functional._swiglu import SwiGLUClamp, check_form
+from qmoe._runtime.checks import FLOATS, check, check_choice, check_positive, check_rank
+from qmoe._runtime.memory import Device
+from qmoe.functional import SwiGLUClamp, check_form
 from qmoe.layers._base import ExactModule, copy_of, frozen
 
 

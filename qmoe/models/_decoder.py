@@ -6,13 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from qmoe import functional, layers
-from qmoe.formats._device import on_gpu
-from qmoe.functional._checks import check_positive, check_rank
-from qmoe.functional._residual import add_scaled
-from qmoe.functional._weights import Weight
-from qmoe.layers import KVCache, Linear, PagedKVCache, QuantEmbedding, RMSNorm
-from qmoe.layers._base import is_hooked
-from qmoe.layers._latent_attention import AnyLayerCache
+from qmoe._runtime.checks import check_positive, check_rank
+from qmoe._runtime.devices import on_gpu
+from qmoe._runtime.modules import is_hooked
+from qmoe.functional import Weight, add_scaled
+from qmoe.layers import AnyLayerCache, KVCache, Linear, PagedKVCache, QuantEmbedding, RMSNorm
 from qmoe.models._config import DecoderConfig
 from qmoe.models._replay import with_replay
 

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import asdict, fields, replace
 
+from qmoe._runtime.aliases import Json
 from qmoe.layers import IndexerAttentionConfig, LatentAttentionConfig, SwiGLUClamp, YaRN
 from qmoe.models._config import DecoderConfig
-from qmoe.models._family import Family, Json, number
+from qmoe.models._family import Family, number
 
 _HEADS = {"num_kv_heads": "num_key_value_heads", "head_dim": "head_dim"}
 _BIAS = {"attention_bias": "attention_bias"}

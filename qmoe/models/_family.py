@@ -5,10 +5,9 @@ from collections.abc import Callable
 from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from typing import Any
 
-from qmoe.layers._rope import read_rope
+from qmoe._runtime.aliases import Json
+from qmoe.layers import read_rope
 from qmoe.models._config import DecoderConfig
-
-Json = dict[str, Any]
 
 MOST_LAYERS = 4096
 LARGEST_SIZE = 2**24  # of any one dimension

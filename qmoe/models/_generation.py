@@ -1,18 +1,18 @@
 """Streaming generation, for any model that follows a small protocol."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from qmoe.formats._device import on_gpu
-from qmoe.functional._checks import INDICES, check_dtype, check_positive
+from qmoe._runtime.aliases import Progress
+from qmoe._runtime.checks import INDICES, check_dtype, check_positive
+from qmoe._runtime.devices import on_gpu
+from qmoe._runtime.modules import uncompiled
 from qmoe.layers import KVCache, PagedKVCache
-from qmoe.layers._base import uncompiled
 from qmoe.models._sampling import Sampler
 
-Progress = Callable[[int, int], None]  # called with how much is done, and how much there is
 Prompts = Tensor | Sequence[Tensor] | Sequence[Sequence[int]] | Sequence[int]
 
 FINISHED = -1

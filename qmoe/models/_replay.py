@@ -18,10 +18,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from qmoe.formats._device import capturing, on_gpu
-from qmoe.kernels import get_backend
-from qmoe.kernels.cpu._library import BadValueError
-from qmoe.kernels.cpu._tape import Tape
+from qmoe._runtime.devices import capturing, on_gpu
+from qmoe.kernels import BadValueError, Tape, get_backend
 from qmoe.layers import KVCache
 
 Run = Callable[[Tensor, KVCache], Tensor]

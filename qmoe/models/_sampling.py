@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from qmoe.functional._checks import check_positive
+from qmoe._runtime.checks import check_positive
 
 
 class Sampler:

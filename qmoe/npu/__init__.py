@@ -3,7 +3,7 @@
 Weights are ``[K, N]`` here, and a group list holds ends unless its function says counts.
 """
 
-from qmoe.functional._ascend import HIFLOAT8 as hifloat8
+from qmoe.functional import HIFLOAT8 as hifloat8
 from qmoe.layers import LinearWeightQuant
 from qmoe.npu._attention import npu_quant_lightning_indexer, npu_sparse_flash_attention
 from qmoe.npu._packing import npu_convert_weight_to_int4pack, npu_trans_quant_param

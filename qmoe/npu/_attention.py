@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from qmoe import functional
-from qmoe.functional._ascend import HIFLOAT8
-from qmoe.functional._checks import check_choice, check_dtype, check_rank
+from qmoe._runtime.checks import check_choice, check_dtype, check_rank
+from qmoe.functional import HIFLOAT8
 from qmoe.npu._common import renaming
 
 _UNLIMITED = 2**63 - 1

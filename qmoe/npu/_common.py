@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from qmoe.functional._checks import INDICES, check_choice, check_dtype, check_rank
+from qmoe._runtime.checks import INDICES, check_choice, check_dtype, check_rank
 
 GroupList = Tensor | Sequence[int] | None
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from qmoe.formats._packing import pack_int4
-from qmoe.functional._checks import FLOATS, check_choice, check_dtype
+from qmoe._runtime.checks import FLOATS, check_choice, check_dtype
+from qmoe.formats import pack_int4
 from qmoe.npu._common import renaming
 
 _DROPPED_BITS = 13  # of a scale's mantissa

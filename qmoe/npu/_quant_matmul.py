@@ -6,12 +6,10 @@ import torch
 from torch import Tensor
 
 from qmoe import functional
-from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import QuantWeight, map_tensors, out_features
-from qmoe.functional import _ascend as ascend
-from qmoe.functional._checks import FLOATS, check, check_choice, check_dtype, check_rank, check_rows
-from qmoe.functional._quantize import saturate_int8
-from qmoe.kernels._arguments import ACTIVATIONS
+from qmoe._runtime.checks import FLOATS, check, check_choice, check_dtype, check_rank, check_rows
+from qmoe.formats import QuantWeight, Scheme, map_tensors, out_features
+from qmoe.functional import ascend, saturate_int8
+from qmoe.kernels import ACTIVATIONS
 from qmoe.npu._common import GroupList, ends_of, renaming
 
 _INT8 = Scheme.parse("w8a16")

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from qmoe.functional._checks import FLOATS, check_choice, check_rows
-from qmoe.functional._swiglu import SwiGLUClamp, check_form, quantize_fused
+from qmoe._runtime.checks import FLOATS, check_choice, check_rows
+from qmoe.functional import SwiGLUClamp, check_form, quantize_fused
 from qmoe.npu._common import ends_of, renaming
 
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from qmoe import functional
-from qmoe.functional._checks import FLOATS, check, check_choice, check_rank
-from qmoe.functional._outer import divert_weight_gradient
+from qmoe._runtime.checks import FLOATS, check, check_choice, check_rank
+from qmoe.functional import divert_weight_gradient
 from qmoe.npu._common import GroupList, ends_of, renaming
 
 

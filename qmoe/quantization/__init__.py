@@ -5,6 +5,34 @@ from qmoe.quantization._calibration.data import Calibration
 from qmoe.quantization._convert import quantize
 from qmoe.quantization._report import CalibrationReport, QuantizeReport
 
+# isort: split
+# For qmoe's other packages. Only `__all__` is public.
+from qmoe.quantization._adapt import adaptable, adapter_for, adapters_of, install
+from qmoe.quantization._calibration.data import as_calibration
+from qmoe.quantization._calibration.passes import fit_decoder
+from qmoe.quantization._convert import (
+    carry_out,
+    carry_out_fit,
+    converted,
+    quantized_layer,
+    swap_modules,
+)
+from qmoe.quantization._hf_models import refuse_to_save
+from qmoe.quantization._matrices import blank, laid_out, matrices, rounded
+from qmoe.quantization._plan import (
+    HEAD_WEIGHTS,
+    REQUESTED,
+    ROUTER,
+    Overrides,
+    Plan,
+    check_roundable,
+    convertible,
+    make_plan,
+    parse_overrides,
+    reasons_to_leave,
+)
+from qmoe.quantization._report import format_bytes
+
 __all__ = [
     "Calibration",
     "CalibrationReport",

@@ -6,19 +6,19 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
+from qmoe._runtime.modules import uncompiled
 from qmoe.layers import (
     GroupedExperts,
     LatentAttention,
+    LightningIndexer,
     Linear,
     LinearWeightQuant,
+    LoRA,
     LoRAExperts,
     LoRALinear,
     MoEBlock,
     QuantGroupedExperts,
 )
-from qmoe.layers._base import uncompiled
-from qmoe.layers._indexer import LightningIndexer
-from qmoe.layers._lora import LoRA
 from qmoe.quantization._convert import swap_modules
 
 _EXPERTS = (QuantGroupedExperts, GroupedExperts)

@@ -6,16 +6,22 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
+from qmoe._runtime.aliases import Progress
+from qmoe._runtime.checks import prefixed
+from qmoe._runtime.modules import uncompiled
 from qmoe.distributed import ParallelExperts
-from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import QuantWeight
-from qmoe.functional._checks import prefixed
-from qmoe.layers import LinearWeightQuant, QuantEmbedding, QuantGroupedExperts, SwiGLUQuant
-from qmoe.layers._base import QuantModule, as_parameters, uncompiled
-from qmoe.layers._experts import Experts
-from qmoe.layers._lora import LoRA
+from qmoe.formats import QuantWeight, Scheme
+from qmoe.layers import (
+    Experts,
+    LinearWeightQuant,
+    LoRA,
+    QuantEmbedding,
+    QuantGroupedExperts,
+    QuantModule,
+    SwiGLUQuant,
+    as_parameters,
+)
 from qmoe.models import Decoder
-from qmoe.models._generation import Progress
 from qmoe.quantization._calibration.data import Calibration, as_calibration
 from qmoe.quantization._calibration.fit import Fit
 from qmoe.quantization._calibration.passes import fit_decoder, fit_module
@@ -24,7 +30,7 @@ from qmoe.quantization._hf_models import hf_models_adjusted
 from qmoe.quantization._matrices import laid_out, matrices, rounded
 from qmoe.quantization._plan import Overrides, Plan, check_roundable, make_plan
 from qmoe.quantization._report import QuantizeReport, parameter_bytes
-from qmoe.text._windows import Text
+from qmoe.text import Text
 
 
 def quantize(

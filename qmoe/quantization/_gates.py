@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from qmoe.functional._swiglu import NO_CLAMP, SwiGLUClamp, swiglu
+from qmoe.functional import NO_CLAMP, SwiGLUClamp, swiglu
 
 Gate = Callable[[Tensor, Tensor], Tensor]
 _FAR = 1e9  # beyond any limit, and any activation

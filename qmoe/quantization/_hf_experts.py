@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qmoe.formats._weight import QuantWeight
-from qmoe.functional._checks import FLOATS
-from qmoe.functional._swiglu import NO_CLAMP, SwiGLUClamp, gate_first
-from qmoe.layers import QuantGroupedExperts, QuantGroupedLinear
-from qmoe.layers._stepwise_experts import QuantStepwiseExperts
+from qmoe._runtime.checks import FLOATS
+from qmoe.formats import QuantWeight
+from qmoe.functional import NO_CLAMP, SwiGLUClamp, gate_first
+from qmoe.layers import QuantGroupedExperts, QuantGroupedLinear, QuantStepwiseExperts
 from qmoe.quantization._gates import swiglu_form
 
 _INTERFACE = ("has_gate", "has_bias", "is_transposed", "is_concatenated", "_apply_gate")

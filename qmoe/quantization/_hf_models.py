@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from qmoe.layers._base import QuantModule
+from qmoe.layers import QuantModule
 
 
 @contextlib.contextmanager

@@ -2,10 +2,9 @@
 
 from torch import Tensor, nn
 
-from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import QuantWeight
-from qmoe.functional._round import quantize_gate_up, quantize_weight
-from qmoe.layers._experts import PROJECTIONS, Experts
+from qmoe.formats import QuantWeight, Scheme
+from qmoe.functional import quantize_gate_up, quantize_weight
+from qmoe.layers import PROJECTIONS, Experts
 from qmoe.quantization._hf_experts import in_qmoe_layout, is_hf_experts, projections
 
 

@@ -8,11 +8,17 @@ from typing import NamedTuple
 
 from torch import nn
 
-from qmoe.formats._scheme import Scheme
-from qmoe.functional._round import check_data_free
-from qmoe.layers import GroupedExperts, Linear, MoEBlock, QuantIndexerAttention, TopKRouter
-from qmoe.layers._experts import Experts
-from qmoe.layers._stepwise_experts import QuantStepwiseExperts
+from qmoe.formats import Scheme
+from qmoe.functional import check_data_free
+from qmoe.layers import (
+    Experts,
+    GroupedExperts,
+    Linear,
+    MoEBlock,
+    QuantIndexerAttention,
+    QuantStepwiseExperts,
+    TopKRouter,
+)
 from qmoe.quantization._hf_experts import is_hf_experts
 from qmoe.quantization._reads import direct_reads
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from qmoe.formats._scheme import Scheme
-from qmoe.functional._checks import first_few
+from qmoe._runtime.checks import first_few
+from qmoe.formats import Scheme
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qmoe.functional._checks import INDICES, check_dtype
+from qmoe._runtime.checks import INDICES, check_dtype
 from qmoe.models import Decoder
 from qmoe.text._files import joined, read_text
 from qmoe.text._tokenizer import TOKENIZER_FILES, Tokenizer

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.backends.compiler import GPUTarget
 
 import qmoe
-from qmoe.formats import _device
+from qmoe._runtime import devices
 from qmoe.kernels import _backend
 from qmoe.kernels.triton import _launch
 
@@ -61,7 +61,7 @@ class Interpreter(Real):
     def pretending(self):
         capability = self.generation, 0
         with (
-            mock.patch.object(_device, "GPU_TYPES", {"cpu", "meta"}),
+            mock.patch.object(devices, "GPU_TYPES", {"cpu", "meta"}),
             mock.patch.object(_backend, "_default_on_gpu", return_value="triton"),
             mock.patch.object(torch.cuda, "get_device_capability", return_value=capability),
         ):

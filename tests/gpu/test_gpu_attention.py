@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from helpers import assert_near, relative_error, strided
-from sequences import CODERS, Layout
+from support.helpers import assert_near, relative_error, strided
+from support.sequences import CODERS, Layout
 
 from qmoe import functional
 from qmoe.kernels.triton import _indexer

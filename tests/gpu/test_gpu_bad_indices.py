@@ -5,7 +5,7 @@ The interpreter checks every access for bounds as well.
 
 import pytest
 import torch
-from helpers import random_weight
+from support.helpers import random_weight
 
 from qmoe import functional
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import (
+from support.helpers import (
     FLOAT_SCHEMES,
     FLOATS,
     PRESETS,
@@ -17,8 +17,8 @@ from helpers import (
 )
 
 from qmoe import functional
+from qmoe._runtime.memory import allocate
 from qmoe.formats import QuantWeight, Scheme, pack_int4
-from qmoe.formats._memory import allocate
 from qmoe.formats._weight import map_tensors
 from qmoe.functional._weights import flatten
 from qmoe.functional._window import window_product

@@ -5,8 +5,8 @@ import importlib
 
 import pytest
 import torch
-from helpers import FIXTURES, relative_error
 from samples.make import INPUT_IDS
+from support.helpers import FIXTURES, relative_error
 
 import qmoe
 from qmoe.layers import IndexerAttentionConfig, LatentAttentionConfig, SwiGLUClamp, YaRN

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import FLOATS, assert_near, random_weight, strided
+from support.helpers import FLOATS, assert_near, random_weight, strided
 
 from qmoe import functional
 from qmoe.formats import unpack_int4

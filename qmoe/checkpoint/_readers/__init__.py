@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from qmoe._runtime.aliases import Json
 from qmoe.checkpoint._readers.awq import Awq
 from qmoe.checkpoint._readers.base import Reader, option
 from qmoe.checkpoint._readers.compressed import CompressedTensors
@@ -14,7 +15,6 @@ from qmoe.checkpoint._readers.modelopt import ModelOpt
 from qmoe.checkpoint._readers.modelslim import ModelSlim
 from qmoe.checkpoint._readers.native import Native
 from qmoe.checkpoint._source import CONFIG, QUANTIZATION_FILES, read_json
-from qmoe.models._family import Json
 
 
 def _auto_round(options: Json) -> Reader:

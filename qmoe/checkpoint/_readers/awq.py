@@ -4,12 +4,11 @@ import torch
 from einops import rearrange
 from torch.nn.functional import pad
 
+from qmoe._runtime.aliases import Json
 from qmoe.checkpoint._readers import base
 from qmoe.checkpoint._readers.base import Spec, Stored, Tensors, option
 from qmoe.checkpoint._readers.grouped import GroupedIntegers
-from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import QuantWeight
-from qmoe.models._family import Json
+from qmoe.formats import QuantWeight, Scheme
 
 
 class Awq(GroupedIntegers):

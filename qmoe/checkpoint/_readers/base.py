@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from qmoe._runtime.aliases import Json
+from qmoe._runtime.checks import FLOATS
+from qmoe._runtime.sizes import ceil_div
 from qmoe.checkpoint._tensors import TensorFiles
-from qmoe.formats._packing import ceil_div, pack_int4, unpack_int4, words_to_bytes
-from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import QuantWeight, tensor_specs
-from qmoe.functional._checks import FLOATS
-from qmoe.models._family import Json
+from qmoe.formats import QuantWeight, Scheme, pack_int4, tensor_specs, unpack_int4, words_to_bytes
 
 Tensors = dict[str, Tensor]  # by suffix
 

@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 import torch
 
+from qmoe._runtime.aliases import Json
+from qmoe._runtime.checks import FLOATS, INDICES
+from qmoe._runtime.sizes import ceil_div
 from qmoe.checkpoint._readers import base
 from qmoe.checkpoint._readers.base import SCALAR, Reader, Spec, Stored, Tensors, option
-from qmoe.formats._packing import ceil_div, pack_int4
-from qmoe.formats._scheme import BLOCK, Scheme
-from qmoe.formats._weight import QuantWeight, layout
-from qmoe.functional._checks import FLOATS, INDICES
-from qmoe.models._family import Json
+from qmoe.formats import BLOCK, QuantWeight, Scheme, layout, pack_int4
 
 _FORMATS = [
     f"{word}-quantized" for word in ("pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack")

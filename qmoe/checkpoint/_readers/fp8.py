@@ -2,14 +2,12 @@
 
 import torch
 
+from qmoe._runtime.aliases import Json
+from qmoe._runtime.checks import FLOATS
+from qmoe._runtime.sizes import ceil_div
 from qmoe.checkpoint._readers import base
 from qmoe.checkpoint._readers.base import SCALAR, Reader, Spec, Stored, Tensors, option
-from qmoe.formats._minifloats import decode_e8m0
-from qmoe.formats._packing import ceil_div
-from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import QuantWeight
-from qmoe.functional._checks import FLOATS
-from qmoe.models._family import Json
+from qmoe.formats import QuantWeight, Scheme, decode_e8m0
 
 _EXPONENTS = (torch.float8_e8m0fnu, torch.uint8)
 

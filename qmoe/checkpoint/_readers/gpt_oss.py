@@ -2,11 +2,10 @@
 
 import torch
 
+from qmoe._runtime.aliases import Json
+from qmoe._runtime.sizes import ceil_div
 from qmoe.checkpoint._readers.base import Reader, Spec, Stored, Tensors
-from qmoe.formats._packing import ceil_div
-from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import QuantWeight
-from qmoe.models._family import Json
+from qmoe.formats import QuantWeight, Scheme
 
 
 class GptOssMxfp4(Reader):

@@ -2,13 +2,12 @@
 
 import torch
 
+from qmoe._runtime.aliases import Json
+from qmoe._runtime.checks import INDICES
 from qmoe.checkpoint._readers import base
 from qmoe.checkpoint._readers.base import Spec, Stored, Tensors, option
 from qmoe.checkpoint._readers.grouped import GroupedIntegers
-from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import QuantWeight
-from qmoe.functional._checks import INDICES
-from qmoe.models._family import Json
+from qmoe.formats import QuantWeight, Scheme
 
 
 class Gptq(GroupedIntegers):

@@ -5,11 +5,10 @@ from dataclasses import replace
 
 import torch
 
+from qmoe._runtime.aliases import Json
 from qmoe.checkpoint._readers import base
 from qmoe.checkpoint._readers.base import Reader, Spec, Stored, option
-from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import layout
-from qmoe.models._family import Json
+from qmoe.formats import Scheme, layout
 
 
 class GroupedIntegers(Reader):

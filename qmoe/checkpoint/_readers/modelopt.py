@@ -2,10 +2,9 @@
 
 import torch
 
+from qmoe._runtime.aliases import Json
 from qmoe.checkpoint._readers.base import SCALAR, Reader, Spec, Stored, Tensors, option, spread_rows
-from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import QuantWeight, layout
-from qmoe.models._family import Json
+from qmoe.formats import QuantWeight, Scheme, layout
 
 
 class ModelOpt(Reader):

@@ -7,13 +7,11 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from qmoe._runtime.aliases import Json
+from qmoe._runtime.checks import FLOATS
 from qmoe.checkpoint._readers import base
 from qmoe.checkpoint._readers.base import SCALAR, Reader, Spec, Stored, Tensors, option
-from qmoe.formats._packing import pack_int4
-from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import QuantWeight
-from qmoe.functional._checks import FLOATS
-from qmoe.models._family import Json
+from qmoe.formats import QuantWeight, Scheme, pack_int4
 
 _LABELS = ("W8A8", "W8A8_DYNAMIC", "W4A8_DYNAMIC")
 

@@ -3,11 +3,10 @@
 import re
 from typing import Any
 
+from qmoe._runtime.aliases import Json
+from qmoe._runtime.checks import FLOATS
 from qmoe.checkpoint._readers.base import Reader, Spec, Stored, Tensors
-from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import QuantWeight, tensor_specs
-from qmoe.functional._checks import FLOATS
-from qmoe.models._family import Json
+from qmoe.formats import QuantWeight, Scheme, tensor_specs
 
 
 class Native(Reader):

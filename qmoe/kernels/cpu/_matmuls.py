@@ -8,8 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import out_features, packed_along_outputs
+from qmoe.formats import Scheme, out_features, packed_along_outputs
 from qmoe.kernels._arguments import ACTIVATIONS, FlatMap, FlatWeight, sums_exactly, take_apart
 from qmoe.kernels.cpu._call import DTYPES, Call
 

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qmoe.formats._device import index_tensor
-from qmoe.formats._packing import ceil_div
+from qmoe._runtime.devices import index_tensor
+from qmoe._runtime.sizes import ceil_div
 from qmoe.kernels.triton._launch import Constants, block_for, dense, launch
 from qmoe.kernels.triton._numbers import INFINITY
 from qmoe.kernels.triton._softmax import (

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qmoe.formats._scheme import BLOCK, Scheme
+from qmoe.formats import BLOCK, Scheme
 from qmoe.kernels._arguments import FlatWeight
 from qmoe.kernels.triton._groups import find_tile
 from qmoe.kernels.triton._inputs import Rows, empty_blocks, int8_blocks, prepare, wants_blocks

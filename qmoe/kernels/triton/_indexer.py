@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qmoe.formats._packing import ceil_div
+from qmoe._runtime.sizes import ceil_div
 from qmoe.kernels._arguments import SequenceLayout
 from qmoe.kernels.triton._launch import Constants, as_bytes, block_for, dense, launch
 from qmoe.kernels.triton._numbers import INFINITY, LOWEST_RANK, decode, dot, rank

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qmoe.formats._packing import ceil_div
-from qmoe.formats._scheme import BLOCK, Scheme
+from qmoe._runtime.sizes import ceil_div
+from qmoe.formats import BLOCK, Scheme
 from qmoe.kernels.triton._launch import generation, launch
 from qmoe.kernels.triton._numbers import (
     INFINITY_BITS,

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qmoe.formats._packing import unpack_int4
+from qmoe.formats import unpack_int4
 from qmoe.kernels._arguments import FlatWeight
 from qmoe.kernels.triton._groups import find_tile
 from qmoe.kernels.triton._inputs import Rows, prepare

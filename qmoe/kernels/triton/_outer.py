@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qmoe.formats._packing import ceil_div
+from qmoe._runtime.sizes import ceil_div
 from qmoe.kernels.triton._groups import entry, group_bounds
 from qmoe.kernels.triton._launch import dense, launch
 from qmoe.kernels.triton._numbers import dot, nan_where

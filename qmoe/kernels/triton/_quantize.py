@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qmoe.formats._packing import ceil_div
+from qmoe._runtime.sizes import ceil_div
 from qmoe.kernels.triton._groups import group_bounds
 from qmoe.kernels.triton._launch import Constants, block_for, dense, launch
 from qmoe.kernels.triton._numbers import (

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qmoe.formats._packing import ceil_div
+from qmoe._runtime.sizes import ceil_div
 from qmoe.kernels._arguments import FlatWeight
 from qmoe.kernels.triton._launch import block_for, dense, launch
 from qmoe.kernels.triton._numbers import nan_where

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qmoe.formats._packing import ceil_div
+from qmoe._runtime.sizes import ceil_div
 from qmoe.kernels.triton._launch import ENOUGH_PROGRAMS, block_for, dense, launch
 from qmoe.kernels.triton._numbers import INFINITY, dot, nan_where
 

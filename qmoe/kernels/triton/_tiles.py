@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 import triton.language as tl
 
-from qmoe.formats._packing import ceil_div
+from qmoe._runtime.sizes import ceil_div
 from qmoe.kernels._arguments import DEEPEST_EXACT
 from qmoe.kernels.triton._groups import most_tiles
 from qmoe.kernels.triton._inputs import Rows, block_of

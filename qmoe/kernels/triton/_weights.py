@@ -8,9 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qmoe.formats._packing import ceil_div, words_to_bytes
-from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import out_features, packed_along_outputs
+from qmoe._runtime.sizes import ceil_div
+from qmoe.formats import Scheme, out_features, packed_along_outputs, words_to_bytes
 from qmoe.kernels._arguments import FlatWeight, take_apart
 from qmoe.kernels.triton._launch import Constants, as_bytes, dense
 from qmoe.kernels.triton._numbers import decode

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qmoe.functional._checks import check_flag, check_positive
+from qmoe._runtime.checks import check_flag, check_positive
 from qmoe.models import Decoder
-from qmoe.text._windows import Text, Windows
+from qmoe.text import Text, Windows
 
 FEWEST_TOKENS = 32  # with fewer, a matrix is rounded as if there were no data
 

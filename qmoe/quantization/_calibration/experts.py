@@ -8,12 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from qmoe import functional
-from qmoe.formats._compensation import compensate
-from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import QuantWeight, copy_into
-from qmoe.functional._gate import gate
-from qmoe.functional._swiglu import NO_CLAMP
-from qmoe.layers._experts import Experts
+from qmoe.formats import QuantWeight, Scheme, compensate, copy_into
+from qmoe.functional import NO_CLAMP, gate
+from qmoe.layers import Experts
 from qmoe.quantization._calibration.data import FEWEST_TOKENS
 from qmoe.quantization._calibration.inputs import Inputs, RoutedInputs
 from qmoe.quantization._calibration.smoothing import smoothing_scales

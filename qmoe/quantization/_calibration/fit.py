@@ -7,10 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qmoe.formats._compensation import compensate
-from qmoe.formats._scheme import Scheme
-from qmoe.formats._weight import QuantWeight
-from qmoe.functional._checks import prefixed
+from qmoe._runtime.checks import prefixed
+from qmoe.formats import QuantWeight, Scheme, compensate
 from qmoe.quantization._calibration.data import FEWEST_TOKENS
 from qmoe.quantization._calibration.experts import fit_experts
 from qmoe.quantization._calibration.inputs import Inputs, Record, RoutedInputs

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qmoe import functional
-from qmoe.functional._checks import prefixed
+from qmoe._runtime.checks import prefixed
 
 _SAMPLE = 512  # rows that are kept whole
 _GOLDEN = 0.5 * (5**0.5 - 1)  # its multiples stand in for random fractions

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from qmoe import layers
-from qmoe.layers._base import is_hooked
-from qmoe.models import Decoder
-from qmoe.models._decoder import DecoderLayer
+from qmoe._runtime.modules import is_hooked
+from qmoe.models import Decoder, DecoderLayer
 
 _KNOWN = nn.Linear, layers.Linear, layers.RMSNorm, layers.TopKRouter, layers.GroupedExperts
 

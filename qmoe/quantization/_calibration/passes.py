@@ -9,12 +9,11 @@ from collections.abc import Callable, Iterator, Mapping
 
 from torch import nn
 
-from qmoe.formats._scheme import Scheme
+from qmoe._runtime.aliases import Progress
+from qmoe._runtime.modules import evaluating
+from qmoe.formats import Scheme
 from qmoe.layers import LatentAttention
-from qmoe.layers._base import evaluating
-from qmoe.models import Decoder
-from qmoe.models._decoder import part_of
-from qmoe.models._generation import Progress
+from qmoe.models import Decoder, part_of
 from qmoe.quantization._calibration.data import Calibration, batches, call, token_windows
 from qmoe.quantization._calibration.fit import Fit, fit_layers
 from qmoe.quantization._calibration.inputs import recording

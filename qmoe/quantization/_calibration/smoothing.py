@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qmoe.formats._scheme import BLOCK, Scheme
+from qmoe.formats import BLOCK, Scheme
 from qmoe.quantization._calibration.inputs import Inputs, typical
 
 _POWERS = (0.125, 0.25, 0.375, 0.5, 0.625, 0.75)

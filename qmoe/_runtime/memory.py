@@ -1,0 +1,71 @@
+"""Memory for large CPU tensors.
+
+torch takes it from posix_memalign, and glibc cannot fit such a block into the hole that an equal
+one has left. Left at that, the holes make a run of Granite up to a quarter larger.
+"""
+
+import contextlib
+import functools
+import math
+import mmap
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+Device = torch.device | str | None
+
+_LARGE = 1 << 18
+_MAPPED_BY_MALLOC = 1 << 25  # from here on glibc leaves no holes
+_CACHE_LINE = 64
+
+
+def allocate(
+    shape: Sequence[int], dtype: torch.dtype, device: Device, *, huge_pages: bool = False
+) -> Tensor:
+    """An empty tensor that will live long, such as a weight or a cache: a mapping of its own.
+
+    Args:
+        huge_pages: for a tensor that will be filled. It then loads and streams faster.
+    """
+    probe = torch.empty(0, dtype=dtype, device=device)
+    if torch.compiler.is_compiling() or type(probe) is not Tensor or not probe.is_cpu:
+        return probe.new_empty(shape)
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < _LARGE or not hasattr(mmap, "MAP_PRIVATE"):
+        return probe.new_empty(shape)
+
+    pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # only Linux takes this advice
+        pages.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype).resize_(shape)
+
+
+def new_result(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """``like.new_empty``, for what an op returns: from plain malloc, which reuses its holes."""
+    dtype = dtype or like.dtype
+    if type(like) is Tensor and like.is_cpu:
+        count = math.prod(shape)
+        if _LARGE <= (nbytes := count * dtype.itemsize) < _MAPPED_BY_MALLOC:
+            _keep_holes()
+            block = bytearray(nbytes + _CACHE_LINE)
+            skip = -torch.frombuffer(block, dtype=torch.uint8).data_ptr() % _CACHE_LINE
+            # resize_ rather than view, since autograd restricts what may be done to a view.
+            return torch.frombuffer(block, dtype=dtype, count=count, offset=skip).resize_(shape)
+    return like.new_empty(shape, dtype=dtype)
+
+
+@functools.cache
+def _keep_holes() -> None:
+    """glibc gives free memory back once it is twice the largest block that was ever freed.
+
+    Each layer's results would then be paged in anew, which costs a tenth of Granite's prefill.
+    """
+    bytes(_MAPPED_BY_MALLOC // 2)  # never touched
+
+
+def outside_inference_mode() -> contextlib.AbstractContextManager[object]:
+    """For allocating: an inference tensor could not be written to once that mode has ended."""
+    return (
+        contextlib.nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False)
+    )

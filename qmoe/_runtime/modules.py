@@ -1,0 +1,30 @@
+"""Helpers for any nn.Module."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether calling it may do other than its class says."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """See through torch.compile's wrapper, which would put its own name before all others."""
+    return getattr(module, "_orig_mod", module)
+
+
+@contextlib.contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Without dropout or gradients. Each part gets its own mode back."""
+    modes = {part: part.training for part in module.modules()}
+    try:
+        module.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode

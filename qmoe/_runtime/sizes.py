@@ -1,0 +1,5 @@
+"""Arithmetic on sizes."""
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

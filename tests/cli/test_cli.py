@@ -1,0 +1,224 @@
+import io
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import huggingface_hub
+import pytest
+import torch
+from support.tiny import reference_model
+from transformers import AutoTokenizer
+
+import qmoe
+from qmoe.cli import main
+from qmoe.text._tokenizer import Tokenizer
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    def run(*arguments, stdin=""):
+        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
+        try:
+            status = main(list(map(str, arguments)))
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def continuation(folder, text, count):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    ids = torch.tensor([tokenizer.encode(text)])
+    tokens = reference_model().generate(ids, max_new_tokens=count, do_sample=False)
+    return tokenizer.decode(tokens[0, ids.shape[1] :], skip_special_tokens=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "prompt"),
+    [
+        (["--prompt", "Hi"], "[user]Hi<end>[assistant]"),
+        (
+            ["--prompt", "-", "--system", "Be brief"],
+            "[system]Be brief<end>[user]Piped<end>[assistant]",
+        ),
+        (["--prompt", "Hi", "--raw", "--backend", "torch"], "Hi"),
+    ],
+)
+def test_generate(options, prompt, run, tiny_folder):
+    status, out, err = run("generate", tiny_folder, "--max-new-tokens", 9, *options, stdin="Piped")
+    assert (status, out) == (0, continuation(tiny_folder, prompt, 9) + "\n")
+    assert re.search(r"wrote \d at [\d.]+ tokens/s", err)
+
+
+def test_a_seed_repeats(run, tiny_folder):
+    options = "generate", tiny_folder, "--prompt", "Hi", "--max-new-tokens", 9, "--top-p", 0.9
+    texts = [run(*options, "--seed", seed)[1] for seed in (1, 1, 2)]
+    assert texts[0] == texts[1] != texts[2]
+
+
+def test_chat_keeps_its_cache_and_answers_as_if_it_had_not(run, tiny_folder):
+    status, out, err = run(
+        "chat", tiny_folder, "--max-new-tokens", 6, stdin="One\n\nTwo\n/clear\nTwo\n/exit\nNo\n"
+    )
+    opening = "[user]One<end>[assistant]"
+    first = continuation(tiny_folder, opening, 6)
+    second = continuation(tiny_folder, f"{opening}{first}<end>[user]Two<end>[assistant]", 6)
+    third = continuation(tiny_folder, "[user]Two<end>[assistant]", 6)
+    assert (status, out) == (0, f"{first}\n{second}\n{third}\n")
+    assert int(re.search(r"(\d+) more were cached", err.splitlines()[1])[1]) >= 21
+
+
+def test_streaming_waits_for_whole_characters(tiny_folder):
+    tokenizer, text = Tokenizer(tiny_folder, "granitemoe"), "naïve , 日本 🙂"
+    assert [piece for piece in tokenizer.stream(tokenizer.encode(text)) if piece] == list(text)
+
+
+def test_quantize_inspect_and_bench(run, tiny_folder, tmp_path, monkeypatch):
+    assert run("quantize", tiny_folder, tmp_path / "q", "--scheme", "w4a8")[0] == 0
+    sizes = "--prompt-tokens", 8, "--new-tokens", 2, "--repeats", 2
+    assert "tokens/s" in run("bench", tmp_path / "q", *sizes)[1]
+    assert len(json.loads(run("bench", tmp_path / "q", *sizes, "--json")[1])["decode"]) == 2
+    assert (
+        "decode      6 tokens"
+        in run("bench", tmp_path / "q", *sizes, "--context", 9, "--batch", 3)[1]
+    )
+    assert run("generate", tmp_path / "q", "--prompt", "Hi", "--max-new-tokens", 2)[0] == 0
+
+    monkeypatch.delattr(qmoe, "load")
+    total = f"{reference_model().num_parameters():,}"
+    out = run("inspect", tmp_path / "q")[1]
+    assert re.search(r"experts +w4a8 +184,320 +4\.52 +104\.2 kB", out)
+    assert re.search(rf"routers +float32 +640 +32\.00.*total +{total} ", out, re.DOTALL)
+    assert re.search(rf"total +{total} +32\.00", run("inspect", tiny_folder)[1])
+
+
+def test_calibrate_then_eval(run, tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("qmoe.cli._console._SECONDS_BETWEEN_LINES", 0)
+    (text := tmp_path / "text.jsonl").write_text(
+        json.dumps({"body": Path(__file__).read_text("utf-8")[:3000]})
+    )
+    overrides = "--override", "layers.0.self_attn=float", "--override", "*.o_proj=fp8"
+    making = "--scheme", "w4a8", *overrides, "--calibrate", text, "--calibration-tokens", 1024
+    status, out, err = run("quantize", tiny_folder, tmp_path / "q", *making, "--field", "body")
+    assert (status, "Calibrating: 100%" in err, "on 1,024 tokens" in err) == (0, True, True)
+    assert re.search(r"attention +float32, fp8, w8a8 ", out)
+
+    scoring = "--text", text, "--field", "body", "--window", 64, "--max-windows", 3
+    saved = "eval", tmp_path / "q", *scoring, "--reference", tiny_folder
+    figures = json.loads(run(*saved, "--json", "--layers")[1])
+    assert (
+        json.loads(run("eval", tiny_folder, *scoring, *making, "--json", "--layers")[1]) == figures
+    )
+    assert (figures["tokens"], len(figures["layers"])) == (93, 2)
+    out = run(*saved, "--plot", tmp_path / "layers.svg")[1]
+    assert f"mean KL divergence    {figures['mean_kl']:.3g}" in out
+    assert f"{figures['layers'][1]['routing_changed']:.2%}\n" in out
+    assert "<svg" in (tmp_path / "layers.svg").read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("generate /no/such/folder --prompt Hi", "/no/such/folder: no such folder"),
+        ("inspect owner/model", "owner/model: no such folder, and it could not be fetched"),
+        ("inspect {empty}", "has no config.json"),
+        ("generate {tiny} --prompt Hi --scheme w3a8", "unknown scheme 'w3a8'"),
+        ("generate {tiny} --prompt Hi --top-p 2", "top_p: expected"),
+        ("generate {tiny} --prompt -", "--prompt: expected some text"),
+        ("generate {tiny}", "required: --prompt"),
+        ("bench {tiny} --threads 0", "expected a positive integer"),
+        ("chat {bare}", "has no tokenizer files"),
+        ("bench {llama}", "model_type 'llama' is not supported"),
+        ("generate {llama} --prompt Hi", "model_type 'llama' is not supported"),
+        ("quantize {tiny} {bare}", "is not empty"),
+        ("quantize {tiny} {empty} --calibrate /no/such", "/no/such: no such file"),
+        ("quantize {tiny} {empty} --no-smoothing", "need --calibrate"),
+        ("quantize {tiny} {empty} --override w8a8", "expected PATTERN=SCHEME"),
+        ("bench {tiny} --override mlp=w8a8", "'mlp' matches no layer"),
+        ("eval {tiny} --text {tiny}/chat_template.jinja", "is too short"),
+        ("eval {tiny} --text {tiny}/config.json", "line 1: is not JSON"),
+        ("eval {tiny} --text {tiny}/config.json --layers", "needs --reference or --scheme"),
+        ("eval {tiny} --text {tiny}/config.json --scheme fp8 --plot a.doc", "name of an image"),
+    ],
+)
+def test_a_failure_is_one_line(arguments, message, run, tiny_folder, tmp_path, monkeypatch):
+    def not_found(*_):
+        raise OSError("404 Client Error\n\nwith more lines")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", not_found)
+    folders = {name: tmp_path / name for name in ("empty", "bare", "llama")}
+    for folder in folders.values():
+        folder.mkdir()
+    shutil.copy(tiny_folder / "config.json", folders["bare"])
+    (folders["llama"] / "config.json").write_text('{"model_type": "llama"}')
+    status, out, err = run(
+        *(word.format(tiny=tiny_folder, **folders) for word in arguments.split())
+    )
+    assert status != 0
+    assert (out, err.count("\n")) == ("", 1)
+    assert err.startswith("qmoe: error: ")
+    assert message in err
+
+
+def test_python_dash_m():
+    done = subprocess.run(
+        [sys.executable, "-m", "qmoe", "inspect", "/no/such"], capture_output=True
+    )
+    assert (done.returncode, done.stderr.count(b"\n")) == (1, 1)
+
+
+def test_quantize_does_not_replace_its_source(run, tiny_folder, tmp_path):
+    qmoe.save(qmoe.load(tiny_folder), tmp_path)
+    status, _, err = run("quantize", tmp_path, tmp_path)
+    assert (status, "is the model itself" in err) == (1, True)
+    assert "quantization_config" not in (tmp_path / "config.json").read_text()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_what_windows_writes_is_read(encoding, tiny_folder, tmp_path, monkeypatch, capsys):
+    config = shutil.copytree(tiny_folder, tmp_path / "model") / "config.json"
+    config.write_text(config.read_text(), encoding)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("naïve".encode(encoding))))
+    assert (
+        main(["generate", str(config.parent), "--prompt", "-", "--raw", "--max-new-tokens", "5"])
+        == 0
+    )
+    assert capsys.readouterr().out == continuation(tiny_folder, "naïve", 5) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt", "message"),
+    [
+        ("tokenizer_config.json", "Hi", "tokenizer files could not be read"),
+        ("chat_template.jinja", "Hi", "chat template failed"),
+        ("notes.txt", "na\udcefve", "not UTF-8 at character 3"),
+    ],
+)
+def test_damaged_text_is_named(name, prompt, message, run, tiny_folder, tmp_path):
+    folder = shutil.copytree(tiny_folder, tmp_path / "model")
+    (folder / name).write_text("{%")
+    status, _, err = run("generate", folder, "--prompt", prompt)
+    assert (status, message in err) == (1, True)
+
+
+def test_ctrl_c_at_the_prompt_keeps_the_conversation(tiny_folder, monkeypatch, capsys):
+    typed = mock.Mock(side_effect=["One", KeyboardInterrupt, "Two", EOFError])
+    monkeypatch.setattr("builtins.input", typed)
+    monkeypatch.setattr(sys, "stdin", mock.Mock(isatty=lambda: True))
+    assert main(["chat", str(tiny_folder), "--max-new-tokens", "3"]) == 0
+    assert "more were cached" in capsys.readouterr().err
+
+
+def test_device_and_dtype_reach_the_model(run, tiny_folder):
+    with mock.patch.object(qmoe, "load", wraps=qmoe.load) as load:
+        options = "--device", "cpu:0", "--dtype", "bfloat16", "--max-new-tokens", 2
+        assert run("generate", tiny_folder, "--prompt", "Hi", *options)[0] == 0
+    assert {"device": "cpu:0", "dtype": torch.bfloat16}.items() <= load.call_args.kwargs.items()
+    status, _, error = run("bench", "no/such-model", "--device", "cuda:99")
+    assert status == 1
+    assert error.startswith("qmoe: error: device: cuda:99 is unavailable because torch")

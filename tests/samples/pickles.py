@@ -1,0 +1,48 @@
+"""Writes pickled models and caches: python tests/samples/pickles.py tests/samples/v3/pickles.pt"""
+
+import sys
+
+import torch
+
+import qmoe
+from qmoe import layers
+
+PROMPT, MORE = torch.tensor([[3, 1, 4], [1, 5, 9]]), torch.tensor([[2, 6, 5], [3, 5, 8]])
+
+
+def decoder(**options):
+    sizes = {"hidden_size": 8, "intermediate_size": 4, "num_layers": 2, "num_heads": 2}
+    config = qmoe.models.DecoderConfig(vocab_size=12, num_experts=2, top_k=2, **sizes, **options)
+    return qmoe.models.Decoder(config)
+
+
+def main(path):
+    torch.manual_seed(0)
+    sizes = ["hidden_size", "q_lora_rank", "kv_lora_rank", "index_head_dim"]
+    sizes = dict.fromkeys(sizes, 8) | {"qk_nope_head_dim": 4, "qk_rope_head_dim": 4}
+    sparse = layers.IndexerAttentionConfig(
+        num_attention_heads=2, v_head_dim=4, index_n_heads=2, index_topk=3, **sizes
+    )
+    yarn = layers.YaRN(factor=4, original_max_position_embeddings=16)
+    rotary = decoder(yarn=yarn, num_kv_heads=1, windows=(2, None), qk_norm="head", shared_size=4)
+    qmoe.quantize(rotary, "w8a16")
+    for parameter in qmoe.add_lora(rotary, 1, targets=["*.experts", "*.o_proj"]):
+        parameter.data.normal_(std=0.3)
+    latent = decoder(latent_attention=sparse)
+    cases = {
+        "rotary": (rotary, qmoe.KVCache()),
+        "latent": (latent, qmoe.KVCache(dtype=torch.float16)),
+        "paged": (latent, qmoe.PagedKVCache(8, 2)),
+    }
+    saved = {}
+    for name, (model, cache) in cases.items():
+        model.requires_grad_(False)(PROMPT, cache)
+        cache.truncate([3, 2])
+        logits = model(MORE, cache)
+        cache.truncate([3, 2])
+        saved[name] = model, cache, logits
+    torch.save(saved, path)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
