@@ -1,17 +1,22 @@
-"""What earlier releases promised: their files still open, and their names still exist."""
+"""What earlier releases promised: their files open, and their names, arguments and flags work."""
 
 import importlib
+import itertools
+import json
+import re
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from samples import surface
 from samples.make import INPUT_IDS, LoneLayers, OwnModel, SparseModel
 from samples.pickles import MORE
 
 import qmoe
 
 SAMPLES = Path(__file__).parent / "samples"
+RELEASED = json.loads((SAMPLES / "v1/surface.json").read_text())
 
 PUBLIC = {
     "qmoe": """KVCache QuantizeReport Scheme SlowPathWarning available_backends formats functional
@@ -45,6 +50,76 @@ def test_the_public_surface(name):
     module = importlib.import_module(name)
     assert sorted(module.__all__) == sorted(PUBLIC[name].split())
     assert all(hasattr(module, public) for public in module.__all__)
+
+
+def positional(words):
+    return list(itertools.takewhile(lambda word: not word.startswith("*"), words))
+
+
+def accepts_the_same_calls(old, new):
+    """Whether every call that fitted the `old` parameters means the same to the `new`."""
+    before, after = (
+        {word.partition("=")[0]: word for word in words if word != "*"} for words in (old, new)
+    )
+    in_order = [[word.partition("=")[0] for word in positional(words)] for words in (old, new)]
+    variadic = any(re.match(r"\*\w", word) for word in old)
+    return (
+        in_order[0] == in_order[1][: None if variadic else len(in_order[0])]
+        and before.keys() <= after.keys()
+        and all(after[name] == word for name, word in before.items() if "=" in word)
+        and all("=" in after[name] or name[0] == "*" for name in after.keys() - before.keys())
+    )
+
+
+@pytest.mark.parametrize(
+    ("new", "compatible"),
+    [
+        ("x y=1 * z=2", True),
+        ("x=0 y=1 w=3 * v=4 z=2 **more", True),
+        ("x y=1 z=2", True),
+        ("x w=3 y=1 * z=2", False),
+        ("x y=2 * z=2", False),
+        ("x y * z=2", False),
+        ("x * y=1 z=2", False),
+        ("x y=1 * w z=2", False),
+        ("x y=1", False),
+        ("input y=1 * z=2", False),
+    ],
+)
+def test_only_additions_count_as_compatible(new, compatible):
+    assert accepts_the_same_calls(["x", "y=1", "*", "z=2"], new.split()) == compatible
+
+
+def test_released_signatures_accept_the_same_calls():
+    broken = {}
+    for name, old in RELEASED["signatures"].items():
+        new = surface.describe(surface.resolve(name))
+        if (old is None) != (new is None) or (
+            old is not None and not accepts_the_same_calls(old, new)
+        ):
+            broken[name] = old, new
+    assert not broken
+
+
+def test_released_fields_keep_their_places():
+    for name, old in RELEASED["fields"].items():
+        new = surface.fields(cls := surface.resolve(name))
+        # Users unpack a tuple, so it cannot even grow.
+        assert (new if issubclass(cls, tuple) else new[: len(old)]) == old, name
+
+
+def test_released_flags_keep_their_meaning():
+    flags = surface.flags()
+    for name, old in RELEASED["flags"].items():
+        new = flags[name]
+        assert (new["default"], new["nargs"]) == (old["default"], old["nargs"]), name
+        assert new["required"] <= old["required"], name
+        if new["choices"] is not None:
+            assert old["choices"], name
+            assert set(old["choices"]) <= set(new["choices"]), name
+    commands = {name.split()[0] for name in RELEASED["flags"]}
+    added = flags.keys() - RELEASED["flags"].keys()
+    assert not [name for name in added if name.split()[0] in commands and flags[name]["required"]]
 
 
 @pytest.mark.parametrize("version", ["v1"])
