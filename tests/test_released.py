@@ -28,7 +28,8 @@ PUBLIC = {
     "qmoe.functional": """cached_rotary_attention embedding experts grouped_linear linear
         quantize_activations quantize_weight rms_norm rotary_attention route sort_by_expert swiglu
         swiglu_quant unsort_and_mix SparseAttentionResult SwiGLUClamp add_grouped_outer_
-        grouped_outer lightning_indexer sparse_attention write_paged""",
+        grouped_outer lightning_indexer sparse_attention write_paged
+        load_balancing_loss router_z_loss""",
     "qmoe.layers": """GroupedExperts KVCache LayerCache Linear LinearWeightQuant MoEBlock
         QuantEmbedding QuantGroupedExperts QuantGroupedLinear RMSNorm RotaryAttention SwiGLUMLP
         SwiGLUQuant TopKRouter CacheFullError IndexerAttentionConfig LoRAExperts LoRALinear

@@ -11,6 +11,7 @@ from qmoe.functional._experts import experts
 from qmoe.functional._grouped import grouped_linear
 from qmoe.functional._indexer import lightning_indexer
 from qmoe.functional._linear import linear
+from qmoe.functional._losses import load_balancing_loss, router_z_loss
 from qmoe.functional._norm import rms_norm
 from qmoe.functional._outer import add_grouped_outer_, grouped_outer
 from qmoe.functional._paging import write_paged
@@ -24,6 +25,7 @@ from qmoe.functional._swiglu import SwiGLUClamp, swiglu, swiglu_quant
 # isort: split
 # For qmoe's other packages. Only `__all__` is public.
 from qmoe.functional import _ascend as ascend
+from qmoe.functional._activation import EXPERT_ACTIVATIONS, activate, check_activation
 from qmoe.functional._ascend import HIFLOAT8
 from qmoe.functional._attention import NO_CACHE_GRADIENT
 from qmoe.functional._checks import check_expert_ids, picks_as_rows
@@ -36,6 +38,7 @@ from qmoe.functional._refusal import without_gradient
 from qmoe.functional._residual import add_scaled
 from qmoe.functional._round import check_data_free, quantize_gate_up
 from qmoe.functional._route import Rule
+from qmoe.functional._stepwise import stepwise_experts
 from qmoe.functional._swiglu import NO_CLAMP, check_form, gate_first, quantize_fused
 from qmoe.functional._weights import Weight, as_stack, flatten
 from qmoe.functional._window import window_product
@@ -51,11 +54,13 @@ __all__ = [
     "grouped_outer",
     "lightning_indexer",
     "linear",
+    "load_balancing_loss",
     "quantize_activations",
     "quantize_weight",
     "rms_norm",
     "rotary_attention",
     "route",
+    "router_z_loss",
     "sort_by_expert",
     "sparse_attention",
     "swiglu",

@@ -1,12 +1,11 @@
 """The grouped linear map: rows sorted by group, and a matrix for each group."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, pad, silu
+from torch.nn.functional import pad
 
 from qmoe._runtime.checks import (
     FLOATS,
@@ -29,6 +28,7 @@ from qmoe.formats import (
     restacked,
     unpack_int4,
 )
+from qmoe.functional._activation import FUNCTIONS
 from qmoe.functional._checks import group_slices
 from qmoe.functional._input_map import check_map, mapped, split_map
 from qmoe.functional._linear import rounding_of
@@ -50,15 +50,6 @@ from qmoe.functional._weights import (
 )
 from qmoe.functional._window import window_product
 from qmoe.kernels import ACTIVATIONS, FlatWeight, ops, sums_exactly
-
-_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
-    None: lambda z: z,
-    "relu": torch.relu,
-    "gelu": gelu,
-    "gelu_tanh": functools.partial(gelu, approximate="tanh"),
-    "fast_gelu": lambda z: z * torch.sigmoid(1.702 * z),
-    "silu": silu,
-}
 
 
 def grouped_linear(
@@ -83,7 +74,8 @@ def grouped_linear(
         group_list: ``[G]``, where each group ends. Rows after the last group give zeros.
         bias: ``[G, N]``: floats, or int32 to add to exact sums before they are scaled.
         x_scale: ``[M]``, the dequant scale of each row of codes.
-        activation: "relu", "gelu", "gelu_tanh", "fast_gelu" (``z * sigmoid(1.702 * z)``) or "silu".
+        activation: "relu", "relu2" (its square), "gelu", "gelu_tanh", "silu" or "fast_gelu"
+            (``z * sigmoid(1.702 * z)``).
         out_dtype: by default that of `x`, or fp32 for codes. int8 rounds and saturates.
         round_weight: as for `linear`.
         main_grad: fp32 ``[G, N, K]``. The backward pass adds a float weight's gradient to it,
@@ -220,7 +212,7 @@ def _definition(*arguments: Any) -> Tensor:
             part = sums.float() * a.scale[g].T * a.x_scale[rows, None]
         else:
             part = x[rows].float() @ as_float(matrices[g]).T * a.x_scale[rows, None]
-        y[rows] = _ACTIVATIONS[a.activation](part if bias is None else part + bias)
+        y[rows] = FUNCTIONS[a.activation](part if bias is None else part + bias)
     return saturate_int8(y) if a.dtype == torch.int8 else y
 
 
@@ -233,7 +225,7 @@ def _gradient(grad: Tensor, wanted: Sequence[int], *arguments: Any) -> dict[int,
     a, found = _Arguments(*arguments), {}
     if a.activation is not None:
         before = _op(*a._replace(activation=None, dtype=torch.float32))
-        (grad,) = torch.func.vjp(_ACTIVATIONS[a.activation], before)[1](grad.float())
+        (grad,) = torch.func.vjp(FUNCTIONS[a.activation], before)[1](grad.float())
     if 0 in wanted:
         found[0] = window_product(grad, a.ends, a.weight, a.k, transposed=True, rounding=a.rounding)
     if 2 in wanted:

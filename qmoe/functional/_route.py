@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from qmoe._runtime.checks import FLOATS, check, check_choice, check_rank, check_rows
+from qmoe.functional._linear import linear
 from qmoe.functional._op import define_op
 from qmoe.functional._weights import check_weight, check_width, flatten, project
 from qmoe.kernels import ops
@@ -23,7 +24,8 @@ def route(
     num_groups: int = 1,
     top_groups: int = 1,
     scale: float = 1.0,
-) -> tuple[Tensor, Tensor]:
+    return_logits: bool = False,
+) -> tuple[Tensor, ...]:
     """The `top_k` largest entries of ``softmax(x @ weight.T + bias)``, computed in fp32.
 
     Args:
@@ -35,15 +37,19 @@ def route(
         num_groups, top_groups: the experts are in equal groups, and only those of the `top_groups`
             best can be chosen. A group counts by the sum of its two best.
         scale: multiplies the weights.
+        return_logits: also return ``x @ weight.T + bias``, for `load_balancing_loss` and
+            `router_z_loss`.
 
     Returns:
         int64 expert ids and fp32 weights, both ``[..., top_k]``: best first, and of equals the
-        lower id first.
+        lower id first. With `return_logits`, fp32 logits ``[..., E]`` follow them.
     """
     check_width(x, weight)
     check_choice("scoring", scoring, ("softmax", "sigmoid"))
     rule = top_k, renormalize, scoring == "sigmoid", num_groups, top_groups
     mixing, ids = _op(x, weight, bias, correction_bias, scale, *rule)
+    if return_logits:
+        return ids, mixing, linear(x, weight, bias, out_dtype=torch.float32)
     return ids, mixing
 
 

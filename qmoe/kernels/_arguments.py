@@ -14,7 +14,7 @@ FlatWeight = tuple[Tensor, Tensor | None, Tensor | None, str]
 # An input map as ops take it: order, scale and offset, each [..., parts, 1 or K] or None.
 FlatMap = Sequence[Tensor | None]
 
-ACTIVATIONS = (None, "relu", "gelu_tanh", "gelu", "fast_gelu", "silu")
+ACTIVATIONS = (None, "relu", "gelu_tanh", "gelu", "fast_gelu", "silu", "relu2")
 DEEPEST_EXACT = 2**17 - 1  # that many int8 products always fit an int32
 
 

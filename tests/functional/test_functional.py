@@ -113,6 +113,8 @@ def op_arguments():
             1.7,
             1.0,
             *[None] * 6,
+            "silu",
+            True,
         ),
         "map_input": (leaf(6, 40), torch.randperm(40)[None].int(), *torch.rand(2, 1, 1)),
         "gate": (leaf(6, 40), leaf(6, 1), True),

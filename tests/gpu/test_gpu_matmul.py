@@ -223,6 +223,27 @@ def test_experts_with_input_maps(card, scheme, parts):
     assert_near(*card.and_definition(functional.experts, *arguments))
 
 
+@pytest.mark.parametrize(
+    ("activation", "gated", "kind", "tokens"),
+    [
+        ("gelu", True, "w4a8", 2),
+        ("gelu_tanh", True, "w8a16", 40),
+        ("relu2", True, FP32, 2),
+        ("relu2", False, "w4a8", 2),
+        ("relu2", False, "w8a8", 90),
+        ("gelu", False, "w8a8-token", 2),
+        ("silu", False, "nvfp4", 40),
+        ("gelu_tanh", False, "w4a16-ordered", 2),
+    ],
+    ids=str,
+)
+def test_experts_with_other_activations(card, activation, gated, kind, tokens):
+    weights = random_weight((5, (1 + gated) * 75, 70), kind), random_weight((5, 70, 75), kind)
+    arguments, form = (*routed(tokens, 70), *weights), {"activation": activation, "gated": gated}
+    actual, expected = card.and_definition(functional.experts, *arguments, **form)
+    assert_near(actual, expected, requantization_slack(*arguments, **form))
+
+
 @pytest.mark.parametrize(("tokens", "top_k"), [(0, 2), (3, 0)])
 def test_experts_with_nothing_to_do(card, tokens, top_k):
     picks = torch.zeros(tokens, top_k).long(), torch.ones(tokens, top_k)

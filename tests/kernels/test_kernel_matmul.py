@@ -231,10 +231,13 @@ def test_an_order_out_of_range_is_refused(channel):
     st.sampled_from(["random", "one expert", "some skipped", "all skipped"]),
     weight_kinds,
     dtypes,
+    st.fixed_dictionaries(
+        {"activation": st.sampled_from(functional.EXPERT_ACTIVATIONS), "gated": st.booleans()}
+    ),
 )
-@example(0, 1100, 40, 24, 2, "random", "w4a8", torch.float32)
-@example(0, 2, 1100, 600, 2, "random", "w4a8", torch.float32)
-def test_experts(seed, tokens, hidden, inner, top_k, routing, kind, dtype):
+@example(0, 1100, 40, 24, 2, "random", "w4a8", torch.float32, {"gated": True})
+@example(0, 2, 1100, 600, 2, "random", "w4a8", torch.float32, {"gated": True})
+def test_experts(seed, tokens, hidden, inner, top_k, routing, kind, dtype, form):
     torch.manual_seed(seed)
     count = 5
     low, high = {
@@ -247,11 +250,11 @@ def test_experts(seed, tokens, hidden, inner, top_k, routing, kind, dtype):
     x, mixing = torch.randn(tokens, hidden).to(dtype), torch.rand(tokens, top_k).to(dtype)
     x[1::3] = 0
     weights = (
-        random_weight((count, 2 * inner, hidden), kind),
+        random_weight((count, (1 + form["gated"]) * inner, hidden), kind),
         random_weight((count, hidden, inner), kind),
     )
-    actual, expected = kernel_and_definition(functional.experts, x, ids, mixing, *weights)
-    assert_near(actual, expected, requantization_slack(x, ids, mixing, *weights))
+    actual, expected = kernel_and_definition(functional.experts, x, ids, mixing, *weights, **form)
+    assert_near(actual, expected, requantization_slack(x, ids, mixing, *weights, **form))
 
 
 @pytest.mark.parametrize("tokens", [1, 20])

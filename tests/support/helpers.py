@@ -148,14 +148,14 @@ def assert_near(actual, expected, slack=0.0):
     assert (excess <= 0).all(), f"off by {excess.max()} more than allowed"
 
 
-def requantization_slack(x, ids, mixing, gate_up, down):
+def requantization_slack(x, ids, mixing, gate_up, down, **form):
     """How far the output can move if SwiGLU values on a rounding boundary fall the other way."""
     slack = torch.zeros(x.shape)
     if not isinstance(down, QuantWeight) or down.scheme.activations != "int8":
         return slack
     for e in range(down.shape[0]):
         token, pick = torch.where(ids == e)
-        h = functional.swiglu(functional.linear(x[token].float(), gate_up.select(e)))
+        h = functional.activate(functional.linear(x[token].float(), gate_up.select(e)), **form)
         step = functional.quantize_activations(h, per_token=down.scheme.per_token)[1]
         step = step[:, None] if step.ndim == 1 else step.repeat_interleave(32, 1)[:, : h.shape[1]]
         undecided = ((h / step).abs() % 1 - 0.5).abs() < 2e-3

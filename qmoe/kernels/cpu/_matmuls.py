@@ -105,15 +105,18 @@ def experts(
     biases: Sequence[Tensor | None],
     clamp: Sequence[float],
     maps: tuple[FlatMap, FlatMap],
+    activation: str,
+    gated: bool,
 ) -> None:
     hidden = x.shape[-1]
     count, both, _ = gate_up[0].shape
     call = Call(out, x, ids, mixing, *biases)
     _add_weight(call, gate_up, hidden)
-    _add_weight(call, down, both // 2)
+    _add_weight(call, down, both // (1 + gated))
     for tensors in maps:
         _add_map(call, tensors)
-    call.run("qmoe_experts", x.numel() // hidden, ids.shape[-1], count, reals=clamp)
+    sizes = x.numel() // hidden, ids.shape[-1], count, gated, ACTIVATIONS.index(activation)
+    call.run("qmoe_experts", *sizes, reals=clamp)
 
 
 def route(

@@ -1,4 +1,4 @@
-"""The expert pass: sort; gate and up with SwiGLU and requantization; down; the weighted sum."""
+"""The expert pass: sort; gate and up with activation and requantization; down; the weighted sum."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from qmoe.kernels.triton._groups import find_tile
 from qmoe.kernels.triton._inputs import Rows, empty_blocks, int8_blocks, prepare, wants_blocks
 from qmoe.kernels.triton._launch import dense, launch
 from qmoe.kernels.triton._linear import multiply
-from qmoe.kernels.triton._numbers import swiglu
+from qmoe.kernels.triton._numbers import activate, swiglu
 from qmoe.kernels.triton._product import product
 from qmoe.kernels.triton._quantize import Clamp
 from qmoe.kernels.triton._sort import mix, sort
@@ -33,11 +33,13 @@ def experts(
     biases: Sequence[Tensor | None],
     clamp: Sequence[float],
     maps: Sequence[Sequence[Tensor | None]],
+    activation: str,
+    gated: bool,
 ) -> None:
     assert all(t is None for tensors in maps for t in tensors), "these go step by step"
     hidden, picks = x.shape[-1], ids.numel()
     w, form = describe(gate_up, hidden)
-    inner = form.n // 2
+    inner = form.n // (1 + gated)
     tokens, ends, places = (
         x.new_empty(shape, dtype=torch.int64) for shape in (picks, form.count, ids.shape)
     )
@@ -52,8 +54,9 @@ def experts(
         h = Rows(x.new_empty((picks, inner), dtype=torch.float32 if rounded_later else between))
     rows = prepare(x.reshape(-1, hidden).contiguous(), gate_up[3], form)
     tile = choose_tile(rows, w, form, picks, least_outputs=2 * BLOCK if fused else 16)
-    arguments = h.scale, rows, tokens, w, dense(biases[0]), ends, picks, form, tile, Clamp(*clamp)
-    launch(_gate_up, tile.grid(picks, form.count), h.data, *arguments, **tile.options)
+    arguments = h.scale, rows, tokens, w, dense(biases[0]), ends, picks, form, tile
+    steps = activation, gated, Clamp(*clamp)
+    launch(_gate_up, tile.grid(picks, form.count), h.data, *arguments, *steps, **tile.options)
 
     w, form = describe(down, inner)
     h = h if fused else prepare(h.data, down[3], form)
@@ -74,28 +77,35 @@ def _gate_up(
     count: tl.tensor,
     W: tl.constexpr,
     T: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
     CLAMP: tl.constexpr,
 ) -> None:
     """A tile takes gate's and up's rows in turn, so that one product gives both operands."""
-    INNER: tl.constexpr = W.n // 2
-    HALF: tl.constexpr = T.outputs // 2
-    ACROSS: tl.constexpr = (INNER + HALF - 1) // HALF
+    PARTS: tl.constexpr = 2 if GATED else 1
+    INNER: tl.constexpr = W.n // PARTS
+    COLUMNS: tl.constexpr = T.outputs // PARTS
+    ACROSS: tl.constexpr = (INNER + COLUMNS - 1) // COLUMNS
     program = tl.program_id(0).to(tl.int64)
     g, first, stop, _ = find_tile(ends, count, program // ACROSS, W.count, T.rows)
     if first >= stop or g >= W.count:
         return
-    m, start = first + tl.arange(0, T.rows), program % ACROSS * HALF
+    m, start = first + tl.arange(0, T.rows), program % ACROSS * COLUMNS
     lane = tl.arange(0, T.outputs)
-    n = tl.minimum(start + lane // 2, INNER - 1) + lane % 2 * INNER
+    n = tl.minimum(start + lane // PARTS, INNER - 1) + lane % PARTS * INNER
     both = product(x, tl.load(tokens + tl.minimum(m, stop - 1)), w, bias, g, n, W, T)
-    gate, up = tl.split(tl.reshape(tl.trans(both), (T.rows, HALF, 2)))
+    if GATED:
+        gate, up = tl.split(tl.reshape(tl.trans(both), (T.rows, COLUMNS, 2)))
+        h = swiglu(gate, up, CLAMP) if ACTIVATION == "silu" else activate(gate, ACTIVATION) * up
+    else:
+        h = activate(tl.trans(both), ACTIVATION)
 
-    column, mine = (start + tl.arange(0, HALF))[None, :], (m < stop)[:, None]
-    h = tl.where(column < INNER, swiglu(gate, up, CLAMP), 0.0)
+    column, mine = (start + tl.arange(0, COLUMNS))[None, :], (m < stop)[:, None]
+    h = tl.where(column < INNER, h, 0.0)
     if out_scale is not None:
         BLOCKS: tl.constexpr = (INNER + _BLOCK - 1) // _BLOCK
-        codes, scale = int8_blocks(tl.reshape(h, (T.rows, HALF // _BLOCK, _BLOCK)))
-        block = (start // _BLOCK + tl.arange(0, HALF // _BLOCK))[None, :]
+        codes, scale = int8_blocks(tl.reshape(h, (T.rows, COLUMNS // _BLOCK, _BLOCK)))
+        block = (start // _BLOCK + tl.arange(0, COLUMNS // _BLOCK))[None, :]
         tl.store(out_scale + m[:, None] * BLOCKS + block, scale, mine & (block < BLOCKS))
-        h = tl.reshape(codes, (T.rows, HALF))
+        h = tl.reshape(codes, (T.rows, COLUMNS))
     tl.store(out + m[:, None] * INNER + column, h, mine & (column < INNER))

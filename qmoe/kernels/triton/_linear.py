@@ -10,7 +10,7 @@ from qmoe.kernels._arguments import FlatWeight
 from qmoe.kernels.triton._groups import find_tile
 from qmoe.kernels.triton._inputs import Rows, prepare
 from qmoe.kernels.triton._launch import dense, launch
-from qmoe.kernels.triton._numbers import nan_where, nearest_int8
+from qmoe.kernels.triton._numbers import activate, nan_where, nearest_int8
 from qmoe.kernels.triton._product import product
 from qmoe.kernels.triton._tiles import Tile, choose_tile
 from qmoe.kernels.triton._weights import Form, Stack, describe
@@ -70,21 +70,6 @@ def multiply(
     launch(_linear, grid, out, *arguments, form, tile, activation, **tile.options)
 
 
-@triton.jit
-def _activate(z: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == "relu":
-        z = tl.where(z < 0, 0.0, z)
-    elif ACTIVATION == "gelu":
-        z = 0.5 * z * (1 + tl.erf(z * 0.7071067811865476))
-    elif ACTIVATION == "gelu_tanh":
-        z *= tl.sigmoid(1.5957691216057308 * (z + 0.044715 * z * z * z))
-    elif ACTIVATION == "fast_gelu":
-        z *= tl.sigmoid(1.702 * z)
-    elif ACTIVATION == "silu":
-        z *= tl.sigmoid(z)
-    return z
-
-
 @triton.jit(do_not_specialize=["count"])
 def _linear(
     out: tl.tensor,
@@ -107,7 +92,7 @@ def _linear(
     if g < W.count:
         # What hangs over an edge repeats the last row, so that the loop needs no mask for it.
         inside = n if T.width % T.outputs == 0 else tl.minimum(n, T.width - 1)
-        y = _activate(product(x, tl.minimum(m, stop - 1), w, bias, g, inside, W, T), ACTIVATION)
+        y = activate(product(x, tl.minimum(m, stop - 1), w, bias, g, inside, W, T), ACTIVATION)
     else:
         y = nan_where(bad, tl.zeros((T.outputs, T.rows), tl.float32))
     mask = (m < stop)[None, :] & (n < T.width)[:, None]

@@ -48,6 +48,23 @@ def int8_scales(largest_bits: tl.tensor, LARGEST: tl.constexpr) -> tuple[tl.tens
 
 
 @triton.jit
+def activate(z: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "relu":
+        z = tl.where(z < 0, 0.0, z)
+    elif ACTIVATION == "relu2":
+        z = tl.where(z < 0, 0.0, z * z)
+    elif ACTIVATION == "gelu":
+        z = 0.5 * z * (1 + tl.erf(z * 0.7071067811865476))
+    elif ACTIVATION == "gelu_tanh":
+        z *= tl.sigmoid(1.5957691216057308 * (z + 0.044715 * z * z * z))
+    elif ACTIVATION == "fast_gelu":
+        z *= tl.sigmoid(1.702 * z)
+    elif ACTIVATION == "silu":
+        z *= tl.sigmoid(z)
+    return z
+
+
+@triton.jit
 def swiglu(gate: tl.tensor, up: tl.tensor, CLAMP: tl.constexpr) -> tl.tensor:
     gate = clip(gate, -INFINITY, CLAMP.limit)
     return (

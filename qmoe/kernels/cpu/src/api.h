@@ -54,7 +54,7 @@ struct Weight {
   Array row_scale{};  // [stack, n], multiplies each row's scales
 };
 
-enum class Activation : Index { none, relu, gelu_tanh, gelu, fast_gelu, silu };
+enum class Activation : Index { none, relu, gelu_tanh, gelu, fast_gelu, silu, relu2 };
 
 // With V the `window` rows of a group's matrix from `first_row` on: x V^T, or x V if `transposed`.
 struct LinearArgs {
@@ -103,7 +103,9 @@ struct ExpertsArgs {
   Weight gate_up, down;
   InputMap gate_up_map, down_map;
   Index tokens, top_k, experts;
-  Clamp clamp;
+  Index gated;  // gate_up has the gate's rows and then up's, or else only up's
+  Activation activation;
+  Clamp clamp;  // with gated SiLU
 };
 
 struct RouteArgs {

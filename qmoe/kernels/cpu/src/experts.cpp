@@ -1,6 +1,7 @@
-// The whole expert pass: quantize, sort, gate and up, SwiGLU, requantize, down, weighted sum.
+// The whole expert pass: quantize, sort, gate and up, activate, requantize, down, weighted sum.
 #include <numeric>
 
+#include "activation.h"
 #include "input_map.h"
 #include "matmul.h"
 
@@ -48,7 +49,7 @@ class Pass {
     Index each = picks / std::max<Index>(batches_.size(), 1);
     Index width = columns_per_task(inner, batches_.size(), each), splits = ceil_div(inner, width);
     parallel(batches_.size() * splits, work, [&](Index task) {
-      activate(batches_[task / splits], inputs, task % splits * width, width, activations);
+      project_up(batches_[task / splits], inputs, task % splits * width, width, activations);
     });
 
     Byte* inners = inner_scratch.get(picks * down_.token_bytes());
@@ -85,28 +86,34 @@ class Pass {
     batches_ = batches_of(next, 0, token_.size());  // each start has moved on to its end
   }
 
-  // Some columns of the SwiGLU for one batch of picks.
-  void activate(const Batch& batch, Byte* inputs, Index column, Index width, Array out) const {
+  // Some columns of the activated first projection, for one batch of picks.
+  void project_up(const Batch& batch, Byte* inputs, Index column, Index width, Array out) const {
     thread_local Scratch<float> scratch;
     float* gate = scratch.get(2 * batch.count * width);
     float* up = gate + batch.count * width;
     Index inner = a_.down.k, columns = std::min(width, inner - column);
 
-    for (Index half = 0, parts = a_.gate_up_map.parts; half < 2; ++half) {
+    Index halves = a_.gated ? 2 : 1;
+    for (Index half = 0, parts = a_.gate_up_map.parts; half < halves; ++half) {
       Byte* tokens[kTokenChunk];
       for (Index t = 0, pick = batch.first; t < batch.count; ++t, ++pick) {
         Index input = parts ? pick * parts + half % parts : token_[pick];
         tokens[t] = inputs + input * gate_up_.token_bytes();
       }
-      Index row = (2 * batch.group + half) * inner + column;
+      Index row = (halves * batch.group + half) * inner + column;
       gate_up_.multiply(row, columns, tokens, batch.count, half ? up : gate, width);
       add_bias(a_.gate_up_bias, row, columns, half ? up : gate, batch.count, width);
     }
 
     SwiGLU swiglu(a_.clamp);
     for (Index t = 0; t < batch.count; ++t, gate += width, up += width) {
-      for (Index j = 0; j < columns; j += kLanes) {
-        simd::store(gate + j, swiglu(simd::load(gate + j), simd::load(up + j)));
+      if (a_.gated && a_.activation == Activation::silu) {
+        for (Index j = 0; j < columns; j += kLanes) {
+          simd::store(gate + j, swiglu(simd::load(gate + j), simd::load(up + j)));
+        }
+      } else {
+        activate(a_.activation, gate, columns);
+        for (Index j = 0; a_.gated && j < columns; ++j) gate[j] *= up[j];
       }
       write(out, (batch.first + t) * inner + column, columns, gate);
     }

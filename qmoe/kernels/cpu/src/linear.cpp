@@ -1,34 +1,11 @@
 // The grouped linear map. A dense one is the case of a single group.
 #include <cmath>
 
+#include "activation.h"
 #include "matmul.h"
 
 namespace qmoe {
 namespace {
-
-void activate(Activation activation, float* y, Index count) {
-  using namespace simd;
-  auto each = [&](auto function) {
-    for (Index j = 0; j < count; j += kLanes) store(y + j, function(load(y + j)));
-  };
-  switch (activation) {
-    case Activation::none:
-      return;
-    case Activation::relu:
-      return each([](Floats z) { return max(splat(0), z); });
-    case Activation::silu:
-      return each([](Floats z) { return times_sigmoid(z, z); });
-    case Activation::fast_gelu:
-      return each([](Floats z) { return times_sigmoid(z, mul(z, splat(1.702f))); });
-    case Activation::gelu_tanh:  // (1 + tanh(u)) / 2 is sigmoid(2u)
-      return each([](Floats z) {
-        Floats cubic = simd::fma(mul(z, z), mul(z, splat(0.044715f)), z);
-        return times_sigmoid(z, mul(cubic, splat(1.59576912f)));
-      });
-    case Activation::gelu:
-      for (Index j = 0; j < count; ++j) y[j] *= std::erfc(y[j] * -0.707106781f) / 2;
-  }
-}
 
 // Bias, activation and the output's type, for some columns of a batch.
 void finish(const LinearArgs& a, Index outputs, const Batch& batch, Index column, Index columns,
