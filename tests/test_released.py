@@ -36,7 +36,7 @@ PUBLIC = {
         PagedKVCache PagedLayerCache QuantIndexerAttention SwiGLUClamp YaRN
         LatentAttention LatentAttentionConfig""",
     "qmoe.hf": "QmoeConfig",
-    "qmoe.models": "Decoder DecoderConfig generate",
+    "qmoe.models": "Decoder DecoderConfig generate GenerationStep",
     "qmoe.npu": """LinearWeightQuant hifloat8 npu_convert_weight_to_int4pack
         npu_dequant_swiglu_quant
         npu_dynamic_quant npu_gmm npu_gmm_v2 npu_grouped_matmul_add npu_grouped_matmul_add_

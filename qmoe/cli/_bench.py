@@ -44,19 +44,21 @@ def bench(args: Namespace) -> None:
 
 
 def _random_ids(model: Decoder, batch: int, length: int) -> torch.Tensor:
-    """Fed its own choices, a model would loop, and find the same experts in the CPU's cache."""
+    """Random tokens. Fed its own, a model would loop and find its experts in the CPU's cache."""
     random = torch.Generator().manual_seed(length)
     ids = torch.randint(model.config.vocab_size, (batch, length), generator=random)
     return ids.to(model.norm.weight.device)
 
 
 def prefill_rate(model: Decoder, tokens: int) -> float:
+    """Tokens per second for one prompt of this length."""
     ids, start = _random_ids(model, 1, tokens), time.perf_counter()
     next(qmoe.generate(model, ids, 1))
     return tokens / (time.perf_counter() - start)
 
 
 def warm_cache(model: Decoder, context: int | None, batch: int) -> qmoe.KVCache:
+    """A cache of `context` tokens a sequence, on which decoding has already run."""
     cache = qmoe.KVCache(batch)
     if context:
         next(qmoe.generate(model, _random_ids(model, batch, context), 1, cache=cache))
@@ -65,7 +67,7 @@ def warm_cache(model: Decoder, context: int | None, batch: int) -> qmoe.KVCache:
 
 
 def decode_rate(model: Decoder, steps: int, cache: qmoe.KVCache) -> float:
-    """As llama-bench does it: without sampling, on a cache that is cut back for the next run."""
+    """Tokens per second without sampling, as llama-bench measures. The cache is cut back after."""
     before = cache.lengths
     ids, start = _random_ids(model, len(before), steps), time.perf_counter()
     with torch.inference_mode():

@@ -59,6 +59,7 @@ def _progress_lines(label: str) -> Progress:
 
 
 def load(args: Namespace, folder: Path | None = None) -> Decoder:
+    """The model that the options describe. `folder` is where it lies, if that is known."""
     folder = folder or find_model(args.model)  # first, since a download draws its own bars
     overrides: dict[str, qmoe.Scheme | None] = {}
     for pattern, scheme in args.override or ():

@@ -23,12 +23,12 @@ def evaluate(args: Namespace) -> None:
     if args.plot:
         new_figure(args.plot)
     folder, reference = find_model(args.model), find_model(name) if name else None
-    with open_decoder(folder) as ours:
+    with open_decoder(folder) as opened:
         if reference and reference != folder:
-            with open_decoder(reference) as theirs:
-                check_same_tokens(ours.model, theirs.model)
+            with open_decoder(reference) as opened_reference:
+                check_same_tokens(opened.model, opened_reference.model)
     if args.calibrate and args.text.is_file():  # a pipe can be read only once
-        open_text(ours.model, args.text, args.window, args.max_windows, args.field).close()
+        open_text(opened.model, args.text, args.window, args.max_windows, args.field).close()
 
     model = load(args, folder)
     with progress_bar("Scoring", in_logs=True) as progress:
@@ -50,7 +50,7 @@ def evaluate(args: Namespace) -> None:
 
 
 def _as_json(result: qmoe.Evaluation) -> str:
-    """JSON has no infinity, so that is null."""
+    """The figures as JSON, with null for infinity, which JSON lacks."""
     fields = dataclasses.asdict(result) | {"layers": [layer._asdict() for layer in result.layers]}
     return json.dumps(
         {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields.items()}

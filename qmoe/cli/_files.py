@@ -1,9 +1,11 @@
 """`qmoe quantize` and `qmoe inspect`."""
 
+import json
 from argparse import Namespace
 from pathlib import Path
 
 import qmoe
+from qmoe._runtime.aliases import Json
 from qmoe._runtime.tables import format_table
 from qmoe.checkpoint import Checkpoint, Part, check_target, find_checkpoint, summarize
 from qmoe.cli._console import load, progress_bar, suggest_activations
@@ -18,35 +20,54 @@ def quantize(args: Namespace) -> None:
     model = load(args)
     with progress_bar("Saving") as progress:
         qmoe.save(model, target, progress=progress)
-    _describe(args.folder, target)
+    print(_as_table(_describe(args.folder, target)[0]))
 
 
 def inspect(args: Namespace) -> None:
     """Show a checkpoint's formats and sizes, without loading it."""
-    parts = _describe(args.model, find_checkpoint(args.model))
-    suggest_activations(scheme for part in parts.values() for scheme in part.formats)
+    report, parts = _describe(args.model, find_checkpoint(args.model))
+    print(json.dumps(report) if args.json else _as_table(report))
+    suggest_activations(scheme for part in parts for scheme in part.formats)
 
 
-def _describe(name: str, folder: Path) -> dict[str, Part]:
+def _describe(name: str, folder: Path) -> tuple[Json, list[Part]]:
+    """What ``--json`` prints, and the parts that it is made from."""
     with Checkpoint(folder) as files:
-        config, layout, parts = files.config, files.method or "not quantized", summarize(files)
-    parts["total"] = Part(
+        config, layout, parts = files.config, files.method, summarize(files)
+    total = Part(
         weights=sum(p.weights for p in parts.values()), nbytes=sum(p.nbytes for p in parts.values())
     )
+    report = {
+        "model": name,
+        "model_type": config.get("model_type"),
+        "layers": config.get("num_hidden_layers"),
+        "layout": layout or None,
+        "tied_head": bool(config.get("tie_word_embeddings")) and "head" not in parts,
+        "parts": {
+            kind: {"formats": sorted(map(str, part.formats)), **_sizes(part)}
+            for kind, part in parts.items()
+        },
+        "total": _sizes(total),
+    }
+    return report, list(parts.values())
+
+
+def _sizes(part: Part) -> Json:
+    bits = 8 * part.nbytes / max(part.weights, 1)
+    return {"weights": part.weights, "bits_per_weight": bits, "bytes": part.nbytes}
+
+
+def _as_table(report: Json) -> str:
     rows = [("part", "format", "weights", "bits/weight", "size")]
-    for kind, part in parts.items():
-        shared = kind == "embedding" and config.get("tie_word_embeddings") and "head" not in parts
+    for kind, part in (report["parts"] | {"total": report["total"]}).items():
         rows.append(
             (
-                "embedding and head" if shared else kind,
-                ", ".join(sorted(map(str, part.formats))),
-                f"{part.weights:,}",
-                f"{8 * part.nbytes / max(part.weights, 1):.2f}",
-                format_bytes(part.nbytes),
+                "embedding and head" if kind == "embedding" and report["tied_head"] else kind,
+                ", ".join(part.get("formats", ())),
+                f"{part['weights']:,}",
+                f"{part['bits_per_weight']:.2f}",
+                format_bytes(part["bytes"]),
             )
         )
-    print(
-        f"{name}: {config.get('model_type')}, {config.get('num_hidden_layers')} layers, {layout}\n"
-    )
-    print(format_table(rows, "<<>>>"))
-    return parts
+    title = "{model}: {model_type}, {layers} layers, ".format(**report)
+    return f"{title}{report['layout'] or 'not quantized'}\n\n{format_table(rows, '<<>>>')}"

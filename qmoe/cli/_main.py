@@ -12,7 +12,7 @@ import torch
 
 import qmoe
 from qmoe._runtime.devices import usable_device
-from qmoe.cli import _bench, _eval, _files, _text
+from qmoe.cli import _bench, _eval, _files, _generate
 from qmoe.kernels import BACKENDS
 
 
@@ -45,6 +45,39 @@ def _file(text: str) -> Path:
     if not (path := Path(text).expanduser()).exists() or path.is_dir():
         raise argparse.ArgumentTypeError(f"{text}: no such file")
     return path
+
+
+def _stop_string(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("expected some text")
+    return text
+
+
+def _add_generation(sub: argparse.ArgumentParser) -> None:
+    add = sub.add_argument
+    add("--system", metavar="TEXT", help="a system message")
+    add("--max-new-tokens", type=_positive, default=512, metavar="N", help="default: 512")
+    add(
+        "--stop",
+        type=_stop_string,
+        action="append",
+        metavar="TEXT",
+        help="end an answer before this text; may be repeated",
+    )
+    add("--temperature", type=float, metavar="T", help="default: greedy")
+    add("--top-k", type=_positive, metavar="K", help="sample among K tokens")
+    add("--top-p", type=float, metavar="P", help="sample within probability P")
+    add(
+        "--min-p", type=float, metavar="P", help="sample among tokens P times as likely as the best"
+    )
+    add(
+        "--repetition-penalty",
+        type=float,
+        default=1.0,
+        metavar="R",
+        help="above 1, tokens that the conversation already holds are less likely (default: 1)",
+    )
+    add("--seed", type=int, metavar="N", help="for repeatable sampling")
 
 
 def _add_evaluation(sub: argparse.ArgumentParser) -> None:
@@ -81,15 +114,19 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(run=run)
         return sub
 
-    generate = command("generate", _text.generate)
-    chat = command("chat", _text.chat)
+    generate = command("generate", _generate.generate)
+    chat = command("chat", _generate.chat)
     quantize = command("quantize", _files.quantize)
-    command("inspect", _files.inspect)
+    inspect = command("inspect", _files.inspect)
     evaluate = command("eval", _eval.evaluate)
     bench = command("bench", _bench.bench)
 
     generate.add_argument("--prompt", required=True, metavar="TEXT", help="or - for standard input")
     generate.add_argument("--raw", action="store_true", help="continue the text: no chat template")
+    generate.add_argument(
+        "--json", action="store_true", help="print the answer and figures as JSON"
+    )
+    inspect.add_argument("--json", action="store_true", help="print the figures as JSON")
     quantize.add_argument("folder", metavar="FOLDER", help="where to write the quantized model")
     _add_evaluation(evaluate)
     for sub in (generate, chat, quantize, evaluate, bench):
@@ -124,14 +161,7 @@ def _parser() -> argparse.ArgumentParser:
             help="int8 runs a weight-only checkpoint faster (default: as it was written)",
         )
     for sub in (generate, chat):
-        sub.add_argument("--system", metavar="TEXT", help="a system message")
-        sub.add_argument(
-            "--max-new-tokens", type=_positive, default=512, metavar="N", help="default: 512"
-        )
-        sub.add_argument("--temperature", type=float, metavar="T", help="default: greedy")
-        sub.add_argument("--top-k", type=_positive, metavar="K", help="sample among K tokens")
-        sub.add_argument("--top-p", type=float, metavar="P", help="sample within probability P")
-        sub.add_argument("--seed", type=int, metavar="N", help="for repeatable sampling")
+        _add_generation(sub)
     for flag, count in (("--prompt-tokens", 512), ("--new-tokens", 64), ("--repeats", 3)):
         bench.add_argument(
             flag, type=_positive, default=count, metavar="N", help=f"default: {count}"

@@ -2,14 +2,15 @@
 
 from qmoe.models._config import DecoderConfig
 from qmoe.models._decoder import Decoder
-from qmoe.models._generation import generate
+from qmoe.models._generation import GenerationStep, generate
 
 # isort: split
 # For qmoe's other packages. Only `__all__` is public.
+from qmoe.models._arguments import token_list
 from qmoe.models._decoder import DecoderLayer, part_of
 from qmoe.models._families import FAMILIES, family_of
 from qmoe.models._family import Family
-from qmoe.models._generation import token_list
+from qmoe.models._processors import RepetitionPenalty
 from qmoe.models._sampling import Sampler
 
-__all__ = ["Decoder", "DecoderConfig", "generate"]
+__all__ = ["Decoder", "DecoderConfig", "GenerationStep", "generate"]

@@ -1,144 +1,162 @@
 """Streaming generation, for any model that follows a small protocol."""
 
-import inspect
+import math
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from qmoe._runtime.aliases import Progress
-from qmoe._runtime.checks import INDICES, check_dtype, check_positive
-from qmoe._runtime.devices import on_gpu
-from qmoe._runtime.modules import uncompiled
 from qmoe.layers import KVCache, PagedKVCache
+from qmoe.models._arguments import Prompts, as_int, as_prompts, token_limits, token_list
+from qmoe.models._processors import LogitsProcessor, ProcessorChain, processor_list
+from qmoe.models._runner import Runner
 from qmoe.models._sampling import Sampler
 
-Prompts = Tensor | Sequence[Tensor] | Sequence[Sequence[int]] | Sequence[int]
-
 FINISHED = -1
+
+
+class GenerationStep(NamedTuple):
+    """What `generate` yields at each step when it is asked for log-probabilities.
+
+    They are natural logarithms, in fp32, of the model's own distribution: the softmax of its
+    logits before any processor, penalty, temperature or filter.
+
+    Attributes:
+        tokens: ``[B]``; -1 for a sequence that has finished.
+        logprobs: ``[B]``, of those tokens; 0 once finished, so a sum over steps scores a sequence.
+        top_tokens: ``[B, n]``, the likeliest tokens, best first; -1 once finished.
+        top_logprobs: ``[B, n]``, of those; -inf once finished.
+    """
+
+    tokens: Tensor
+    logprobs: Tensor
+    top_tokens: Tensor
+    top_logprobs: Tensor
 
 
 def generate(
     model: nn.Module,
     input_ids: Prompts,
-    max_new_tokens: int = 64,
+    max_new_tokens: int | Sequence[int] | Tensor = 64,
     *,
     temperature: float | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float | None = None,
+    logits_processor: LogitsProcessor | Iterable[LogitsProcessor] | None = None,
     seed: int | None = None,
     stop_tokens: int | Iterable[int] | None = None,
+    logprobs: bool = False,
+    top_logprobs: int = 0,
     cache: KVCache | PagedKVCache | None = None,
     chunk_size: int = 512,
     progress: Progress | None = None,
-) -> Iterator[Tensor]:
+) -> Iterator[Any]:
     """Yield the next token of every sequence, ``[B]``, step by step.
 
-    A sequence yields its stop token, then -1 until the others have finished too.
+    A sequence ends with its stop token or at its limit, then yields -1 until the others have ended
+    too. Logits pass through `repetition_penalty`, `logits_processor`, `temperature`, `top_k`,
+    `top_p` and `min_p` in that order, which is transformers'.
+
+    A step that fails or is interrupted leaves the cache as it was before that step. The first step
+    includes reading the prompts.
 
     Args:
         model: called as ``model(input_ids, cache=cache)`` for logits ``[B, S, V]``. It must hand
-            ``cache[i]`` to attention layer `i`. If it takes ``last_only``, that is set, and it
-            need only return the last position.
+            ``cache[i]`` to layer `i`. It saves work by taking ``last_only=True``, to return only
+            the last position, and ``logits_at``, int64 ``[B]``, to return ``[B, 1, V]`` at that
+            position of each row.
         input_ids: ``[B, S]`` without padding, a list of 1-D prompts of any lengths, or one prompt.
             They may stay on the CPU for a model on a GPU. The tokens come on their device.
-        temperature: 0 is greedy. The default is greedy too, or 1 if `top_k` or `top_p` is given.
+        max_new_tokens: one limit for all, or one for each sequence. A prompt whose limit is 0 is
+            not read.
+        temperature: 0 is greedy. The default is greedy too, or 1 if `top_k`, `top_p` or `min_p` is
+            given.
         top_k: sample among this many of the likeliest tokens.
         top_p: sample among the fewest likeliest tokens whose probabilities reach this sum.
+        min_p: sample among tokens with at least this share of the likeliest one's probability.
+        repetition_penalty: divides the positive logits, and multiplies the negative ones, of the
+            tokens in `input_ids` or generated since. Above 1 it discourages repeats.
+        logits_processor: a callable ``(input_ids, scores) -> scores`` or a list of them, such as
+            transformers' own. Each is called once a step with all sequences, in their order.
+            `scores` is fp32 ``[B, V]``, and may be changed in place; -inf rules a token out.
+            `input_ids` is int64 ``[B, T]``: the prompts and the tokens since, but not what a
+            continued cache held before. Shorter prompts are padded on the left with ``V``, which
+            is no token. A sequence that has ended repeats its last token, and its scores are
+            zeros that nothing reads.
         seed: makes sampling repeatable; without it, torch's global generator is used.
         stop_tokens: ``model.stop_tokens`` by default, if it has any. Pass ``()`` for none.
+        logprobs: yield a `GenerationStep`, which has the tokens' log-probabilities too.
+        top_logprobs: give that step this many of the likeliest tokens. It implies `logprobs`.
         cache: one to continue, in which case `input_ids` holds only what is new. Afterwards it has
             everything but each sequence's last token. By default it is a new `KVCache`.
         chunk_size: prompt tokens given to the model at once, which bounds its working memory.
         progress: called with the prompt tokens read so far, and their total.
     """
-    prompts = _as_prompts(input_ids)
-    check_positive(chunk_size=chunk_size)
-    if not isinstance(max_new_tokens, int) or max_new_tokens < 0:
-        raise ValueError(f"max_new_tokens: expected a non-negative int, got {max_new_tokens!r}")
-    if stop_tokens is None:
-        stop_tokens = getattr(model, "stop_tokens", ())
-    stops = set(token_list(stop_tokens))
-    sample = Sampler(temperature, top_k, top_p, seed)
-    runner = _Runner(model, KVCache() if cache is None else cache, len(prompts))
+    prompts = as_prompts(input_ids)
+    limits = token_limits(max_new_tokens, len(prompts))
+    chunk_size = as_int("chunk_size", chunk_size, 1)
+    stops = set(
+        token_list(getattr(model, "stop_tokens", ()) if stop_tokens is None else stop_tokens)
+    )
+    if not isinstance(logprobs, bool):
+        raise TypeError(
+            f"logprobs: expected True or False, got {logprobs!r}; top_logprobs takes a count"
+        )
+    top_logprobs = as_int("top_logprobs", top_logprobs, 0)
+    sample = Sampler(temperature, top_k, top_p, min_p, seed)
+    processors = processor_list(logits_processor, repetition_penalty)
+    chain = ProcessorChain(processors, prompts) if processors else None
+    runner = Runner(model, KVCache() if cache is None else cache, len(prompts))
+    device = prompts[0].device
+
+    def advance(rows: list[int], latest: list[int] | None) -> tuple[list[int], Any]:
+        """One step: the token of each of `rows`, and what to yield."""
+        if latest is None:
+            logits = runner.prefill({row: prompts[row] for row in rows}, chunk_size, progress)
+        else:
+            logits = runner.feed(rows, torch.tensor([[latest[row]] for row in rows], device=device))
+        chosen = sample(chain(rows, logits) if chain else logits)
+        if chain:
+            chain.append(rows, chosen)
+        tokens = [FINISHED] * len(prompts)
+        for row, token in zip(rows, chosen, strict=True):
+            tokens[row] = token
+        result = torch.tensor(tokens, device=device)
+        if logprobs or top_logprobs:
+            return tokens, _with_logprobs(result, rows, logits, top_logprobs)
+        return tokens, result
 
     # A generator of its own, so that the checks above run at the call and not at the first step.
-    def steps() -> Iterator[Tensor]:
-        rows, device = list(range(len(prompts))), prompts[0].device
-        chosen: dict[int, int] = {}
-        for step in range(max_new_tokens):
-            if step == 0:
-                logits = runner.prefill(prompts, chunk_size, progress)
-            else:
-                logits = runner.feed(rows, torch.tensor([[chosen[r]] for r in rows], device=device))
-            chosen = dict(zip(rows, sample(logits), strict=True))
-            yield torch.tensor(
-                [chosen.get(r, FINISHED) for r in range(len(prompts))], device=device
-            )
-            if not (rows := [r for r in rows if chosen[r] not in stops]):
-                return
+    def steps() -> Iterator[Any]:
+        rows, tokens, count = [row for row, limit in enumerate(limits) if limit], None, 0
+        while rows:
+            with runner.cache.atomic():
+                tokens, result = advance(rows, tokens)
+            yield result
+            count += 1
+            rows = [row for row in rows if count < limits[row] and tokens[row] not in stops]
 
     return steps()
 
 
-def token_list(tokens: int | Iterable[int]) -> list[int]:
-    return [tokens] if isinstance(tokens, int) else list(map(int, tokens))
+def _with_logprobs(tokens: Tensor, rows: list[int], logits: Tensor, count: int) -> GenerationStep:
+    """`logits` are those of `rows` alone, and `tokens` those of the whole batch."""
 
+    def whole_batch(values: Tensor, fill: float) -> Tensor:
+        whole = tokens.new_full((len(tokens), *values.shape[1:]), fill, dtype=values.dtype)
+        whole[rows] = values.to(tokens.device)
+        return whole
 
-def _as_prompts(input_ids: Prompts) -> list[Tensor]:
-    if isinstance(input_ids, str) or not isinstance(input_ids, Tensor | Sequence):
-        raise TypeError(f"input_ids: expected token ids, got {type(input_ids).__name__}")
-    prompts = [torch.as_tensor(prompt) for prompt in input_ids]
-    if prompts and all(prompt.ndim == 0 for prompt in prompts):
-        prompts = [torch.stack(prompts)]
-    if not prompts or any(prompt.ndim != 1 or not len(prompt) for prompt in prompts):
-        raise ValueError(
-            "input_ids: expected [B, S] or a list of 1-D prompts, none of them empty, "
-            f"got prompts of shapes {[list(prompt.shape) for prompt in prompts]}"
-        )
-    for prompt in prompts:
-        check_dtype("input_ids", prompt.dtype, INDICES)
-    return [prompt.long() for prompt in prompts]
-
-
-class _Runner:
-    """Feeds tokens to some of the sequences in a cache."""
-
-    def __init__(self, model: nn.Module, cache: KVCache | PagedKVCache, batch_size: int) -> None:
-        if cache._batch.size not in (None, batch_size):
-            raise ValueError(f"cache: expected {batch_size} sequences, got {cache._batch.size}")
-        cache._batch.size = batch_size
-        self.model, self.cache = model, cache
-        self.gpu = next((p.device for p in model.parameters() if on_gpu(p.device)), None)
-        forward = uncompiled(model).forward
-        takes_last_only = "last_only" in inspect.signature(forward).parameters
-        self.options = {"last_only": True} if takes_last_only else {}
-
-    def feed(self, rows: list[int], input_ids: Tensor) -> Tensor:
-        """The logits after the last token of each row."""
-        if self.gpu and input_ids.is_cpu:
-            input_ids = input_ids.to(self.gpu, non_blocking=True)
-        with torch.inference_mode(), self.cache.select(rows), self.cache.atomic():
-            before = self.cache.lengths
-            logits = self.model(input_ids, cache=self.cache, **self.options)
-            if self.cache.lengths != [length + input_ids.shape[1] for length in before]:
-                raise RuntimeError(
-                    "model: expected it to hand cache[i] to attention layer i, once each; "
-                    f"{input_ids.shape[1]} tokens took the cache from {before} "
-                    f"to {self.cache.lengths}"
-                )
-            return logits[:, -1]
-
-    def prefill(self, prompts: list[Tensor], chunk_size: int, progress: Progress | None) -> Tensor:
-        """Read all prompts side by side; each drops out of the batch when it ends."""
-        last: dict[int, Tensor] = {}
-        start, done, total = 0, 0, sum(map(len, prompts))
-        while rows := [r for r, prompt in enumerate(prompts) if len(prompt) > start]:
-            end = min(start + max(chunk_size // len(rows), 1), *(len(prompts[r]) for r in rows))
-            chunk = torch.stack([prompts[r][start:end] for r in rows])
-            logits = self.feed(rows, chunk)
-            last |= {r: logits[i].clone() for i, r in enumerate(rows) if len(prompts[r]) == end}
-            start, done = end, done + chunk.numel()
-            if progress:
-                progress(done, total)
-        return torch.stack([last[r] for r in range(len(prompts))])
+    logprobs = logits.detach().float().log_softmax(-1)
+    chosen = logprobs.gather(1, tokens[rows, None].to(logits.device))[:, 0]
+    best, best_tokens = logprobs.topk(min(count, logprobs.shape[1]))
+    return GenerationStep(
+        tokens,
+        whole_batch(chosen, 0),
+        whole_batch(best_tokens, FINISHED),
+        whole_batch(best, -math.inf),
+    )

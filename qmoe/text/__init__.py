@@ -1,7 +1,8 @@
-"""Text files, tokens and tables, for the rest of the library. Nothing here is public."""
+"""Text files and tokens, for the rest of the library. Nothing here is public."""
 
 # isort: split
 # For qmoe's other packages. Only `__all__` is public.
+from qmoe.text._stop_strings import StopStrings
 from qmoe.text._tokenizer import Messages, Tokenizer
 from qmoe.text._windows import Text, Windows, check_same_tokens
 

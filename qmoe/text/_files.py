@@ -10,7 +10,7 @@ from typing import Any
 
 from qmoe.text._tokenizer import Messages
 
-BETWEEN_DOCUMENTS = "\n\n"
+DOCUMENT_SEPARATOR = "\n\n"
 
 _FIELDS = ("text", "content", "messages")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -37,22 +37,24 @@ def _not_text(path: Path, reason: str) -> ValueError:
 def _pieces(
     path: Path, file: io.TextIOWrapper, field: str | None, render_chat: RenderChat
 ) -> Iterator[str]:
-    opening = [file.readline(_PIECE)]
-    while opening[-1].isspace():
-        opening.append(file.readline(_PIECE))
-    if "\0" in opening[-1]:
+    first_lines = [file.readline(_PIECE)]
+    while first_lines[-1].isspace():
+        first_lines.append(file.readline(_PIECE))
+    if "\0" in first_lines[-1]:
         raise _not_text(path, "it holds NUL characters")
-    if path.suffix.lower() not in _JSON_SUFFIXES and not _is_record(opening[-1]):
-        yield from itertools.chain(opening, iter(lambda: file.read(_PIECE), ""))
+    if path.suffix.lower() not in _JSON_SUFFIXES and not _is_record(first_lines[-1]):
+        yield from itertools.chain(first_lines, iter(lambda: file.read(_PIECE), ""))
         return
-    if not opening[-1].endswith("\n"):
-        opening[-1] += file.readline()
-    yield from joined(_documents(path, itertools.chain(opening, file), field, render_chat))
+    if not first_lines[-1].endswith("\n"):
+        first_lines[-1] += file.readline()
+    yield from join_documents(
+        _documents(path, itertools.chain(first_lines, file), field, render_chat)
+    )
 
 
-def joined(documents: Iterable[str]) -> Iterator[str]:
+def join_documents(documents: Iterable[str]) -> Iterator[str]:
     for i, document in enumerate(filter(str.strip, documents)):
-        yield BETWEEN_DOCUMENTS + document if i else document
+        yield DOCUMENT_SEPARATOR + document if i else document
 
 
 def _is_record(line: str) -> bool:
@@ -71,7 +73,7 @@ def _documents(
         if not (line := line.lstrip("\ufeff").strip()):  # joined files have a BOM each
             continue
         try:
-            text = _text_of(json.loads(line), field, render_chat)
+            text = _record_text(json.loads(line), field, render_chat)
             text.encode()  # JSON can spell half of a surrogate pair, which is no character
         except json.JSONDecodeError as error:
             raise ValueError(
@@ -83,7 +85,7 @@ def _documents(
         yield text
 
 
-def _text_of(record: Any, field: str | None, render_chat: RenderChat) -> str:
+def _record_text(record: Any, field: str | None, render_chat: RenderChat) -> str:
     if isinstance(record, str):
         return record
     if not isinstance(record, dict):

@@ -15,7 +15,7 @@ _OVERLAP = 1 << 10  # how far a token may depend on the characters around it
 
 
 def _check_text(text: str) -> None:
-    """Bytes that could not be decoded reach Python as lone surrogates."""
+    """Refuse bytes that could not be decoded, which reach Python as lone surrogates."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -23,6 +23,12 @@ def _check_text(text: str) -> None:
 
 
 class Tokenizer:
+    """A checkpoint's tokenizer and chat template.
+
+    Args:
+        origin: what errors call it; by default the folder.
+    """
+
     def __init__(self, folder: Path, model_type: Any, origin: str | None = None) -> None:
         try:
             from transformers import AutoConfig, AutoTokenizer
@@ -43,14 +49,14 @@ class Tokenizer:
 
     @staticmethod
     def from_files(files: Mapping[str, bytes], model_type: str) -> Tokenizer:
-        """The one that a model was loaded with."""
+        """A tokenizer from the contents of its files, as a loaded model keeps them."""
         with tempfile.TemporaryDirectory() as folder:
             for name, data in files.items():
                 Path(folder, name).write_bytes(data)
             return Tokenizer(Path(folder), model_type, "model")
 
     @property
-    def opening(self) -> list[int]:
+    def prefix_tokens(self) -> list[int]:
         """What it puts before every text: a BOS token, or nothing."""
         found = self._inner("a", return_special_tokens_mask=True)
         return found["input_ids"][: found["special_tokens_mask"].index(0)]
@@ -67,12 +73,18 @@ class Tokenizer:
     def stop_tokens(self) -> set[int]:
         return {self._inner.eos_token_id} - {None}
 
+    @property
+    def special_tokens(self) -> dict[str, int]:
+        """The ids of those that decoding leaves out, by their text."""
+        added = self._inner.added_tokens_decoder
+        return {token.content: i for i, token in added.items() if token.special}
+
     def encode(self, text: str) -> list[int]:
         _check_text(text)
         return self._inner.encode(text)
 
     def encode_pieces(self, pieces: Iterable[str]) -> Iterator[list[int]]:
-        """The tokens of the joined pieces, without `opening`, in memory that does not grow."""
+        """The tokens of the joined pieces, without `prefix_tokens`, in bounded memory."""
         text, first = "", 0
         for piece in pieces:
             for start in range(0, len(piece), _CHUNK):

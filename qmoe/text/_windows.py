@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from qmoe._runtime.checks import INDICES, check_dtype
 from qmoe.models import Decoder
-from qmoe.text._files import joined, read_text
+from qmoe.text._files import join_documents, read_text
 from qmoe.text._tokenizer import TOKENIZER_FILES, Tokenizer
 
 # A file, documents, or token ids: one run of them, or several.
@@ -51,8 +51,8 @@ class Windows(ExitStack):
     ) -> None:
         super().__init__()
         self.origin = str(text) if isinstance(text, str | os.PathLike) else name
-        self._opening, runs = _tokens(name, text, model, field)
-        self._step, self._most, self.tokens = max(length - len(self._opening), 1), most, 0
+        self._prefix, runs = _tokenize(name, text, model, field)
+        self._step, self._max_windows, self.tokens = max(length - len(self._prefix), 1), most, 0
         with ExitStack() as opened:
             self._file = opened.enter_context(tempfile.TemporaryFile())
             for run in runs:
@@ -63,24 +63,25 @@ class Windows(ExitStack):
             self.push(opened.pop_all())
 
     def __len__(self) -> int:
-        """Whole windows only."""
-        return min(self.tokens // self._step, self._most or self.tokens)
+        """The number of whole windows."""
+        return min(self.tokens // self._step, self._max_windows or self.tokens)
 
     def read(self, index: int) -> Tensor:
-        """``[1, length]``, or less at the end of the text. Each opens as a whole text would."""
+        """One window, ``[1, length]`` or less at the end, starting with any BOS token."""
         ids = array(_ID)
         self._file.seek(index * self._step * ids.itemsize)
         ids.frombytes(self._file.read(self._step * ids.itemsize))
-        return torch.tensor([[*self._opening, *ids]], dtype=torch.long)
+        return torch.tensor([[*self._prefix, *ids]], dtype=torch.long)
 
 
-def _tokens(
+def _tokenize(
     name: str, text: Text, model: nn.Module, field: str | None
 ) -> tuple[list[int], Iterable[list[int]]]:
+    """The tokens that start every window, and the text's own in chunks."""
     if isinstance(text, str | os.PathLike):
-        path, tokenizer = _existing(name, text), tokenizer_of(model, name)
+        path, tokenizer = _existing_file(name, text), tokenizer_of(model, name)
         pieces = read_text(path, field, tokenizer.render_chat)
-        return tokenizer.opening, tokenizer.encode_pieces(pieces)
+        return tokenizer.prefix_tokens, tokenizer.encode_pieces(pieces)
     if field is not None:
         raise ValueError(f"field: applies only when {name} is a file")
     if not isinstance(text, Iterable) or isinstance(text, bytes | bytearray | io.IOBase):
@@ -94,8 +95,10 @@ def _tokens(
         if os.path.isfile(first[0]):
             raise ValueError(f"{name}: a list holds texts, but {first[0]} is a file; pass it alone")
         tokenizer = tokenizer_of(model, name)
-        return tokenizer.opening, tokenizer.encode_pieces(joined(_strings(name, items)))
-    return [], _runs_of_ids(name, items)
+        return tokenizer.prefix_tokens, tokenizer.encode_pieces(
+            join_documents(_strings(name, items))
+        )
+    return [], _id_chunks(name, items)
 
 
 def tokenizer_of(model: nn.Module, name: str) -> Tokenizer:
@@ -110,7 +113,7 @@ def _tokenizer_files(model: nn.Module) -> dict[str, bytes]:
 
 
 def check_same_tokens(model: nn.Module, reference: nn.Module) -> None:
-    """As far as that can be told, which is when both have a tokenizer."""
+    """Refuse a reference with another vocabulary, if both models have a tokenizer."""
     ours, theirs = map(_tokenizer_files, (model, reference))
     if ours and theirs and ours != theirs:
         ids, others = (tokenizer_of(m, "reference").vocabulary for m in (model, reference))
@@ -118,7 +121,7 @@ def check_same_tokens(model: nn.Module, reference: nn.Module) -> None:
             raise ValueError("reference: has another tokenizer, so its logits mean other tokens")
 
 
-def _existing(name: str, file: str | os.PathLike[str]) -> Path:
+def _existing_file(name: str, file: str | os.PathLike[str]) -> Path:
     path = Path(os.path.expanduser(file))
     if os.path.isdir(path):
         raise IsADirectoryError(f"{file}: expected a file of text, not a folder")
@@ -135,13 +138,13 @@ def _strings(name: str, items: Iterable[Any]) -> Iterator[str]:
         yield item
 
 
-def _runs_of_ids(name: str, items: Iterable[Any]) -> Iterator[list[int]]:
+def _id_chunks(name: str, items: Iterable[Any]) -> Iterator[list[int]]:
     for item in items:
-        real = None
+        mask = None
         if hasattr(item, "keys") and "input_ids" in item:  # as a tokenizer returns them
-            item, real = item["input_ids"], item.get("attention_mask")
+            item, mask = item["input_ids"], item.get("attention_mask")
         if isinstance(item, list) and item and isinstance(item[0], list):  # perhaps of any lengths
-            item, real = (rows and list(itertools.chain(*rows)) for rows in (item, real))
+            item, mask = (rows and list(itertools.chain(*rows)) for rows in (item, mask))
         try:
             ids = torch.as_tensor(item)
         except (TypeError, ValueError, RuntimeError):
@@ -150,6 +153,6 @@ def _runs_of_ids(name: str, items: Iterable[Any]) -> Iterator[list[int]]:
             ) from None
         if ids.numel() and ids.dtype not in (torch.uint16, torch.uint32):  # as corpora store them
             check_dtype(name, ids.dtype, INDICES)
-        ids = ids if real is None else ids[torch.as_tensor(real).bool()]
+        ids = ids if mask is None else ids[torch.as_tensor(mask).bool()]
         for part in ids.flatten().split(1 << 16):
             yield part.tolist()

@@ -2,6 +2,7 @@ import io
 import json
 import re
 import shutil
+import string
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ from unittest import mock
 import huggingface_hub
 import pytest
 import torch
-from support.tiny import reference_model
+from support.tiny import VOCAB, reference_model
 from transformers import AutoTokenizer
 
 import qmoe
@@ -31,10 +32,10 @@ def run(capsys, monkeypatch):
     return run
 
 
-def continuation(folder, text, count):
+def continuation(folder, text, count, **options):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     ids = torch.tensor([tokenizer.encode(text)])
-    tokens = reference_model().generate(ids, max_new_tokens=count, do_sample=False)
+    tokens = reference_model().generate(ids, max_new_tokens=count, do_sample=False, **options)
     return tokenizer.decode(tokens[0, ids.shape[1] :], skip_special_tokens=True)
 
 
@@ -71,6 +72,102 @@ def test_chat_keeps_its_cache_and_answers_as_if_it_had_not(run, tiny_folder):
     third = continuation(tiny_folder, "[user]Two<end>[assistant]", 6)
     assert (status, out) == (0, f"{first}\n{second}\n{third}\n")
     assert int(re.search(r"(\d+) more were cached", err.splitlines()[1])[1]) >= 21
+
+
+@pytest.fixture
+def letters(tiny_folder, monkeypatch):
+    """Makes the model write only letters, so that each token is a character of its answer."""
+    allowed = torch.tensor(AutoTokenizer.from_pretrained(tiny_folder).encode(string.ascii_letters))
+    bias = torch.full((VOCAB,), -100.0).index_fill(0, allowed, 0)
+    load = qmoe.load
+
+    def load_biased(*args, **kwargs):
+        model = load(*args, **kwargs)
+        model.register_forward_hook(lambda module, args, logits: logits + bias)
+        return model
+
+    monkeypatch.setattr(qmoe, "load", load_biased)
+
+
+@pytest.mark.usefixtures("letters")
+def test_a_stop_string_spans_tokens_and_is_not_printed(run, tiny_folder):
+    options = "generate", tiny_folder, "--prompt", "Hi", "--max-new-tokens", 12
+    text = run(*options)[1]
+    start = text.index(stop := text[4:7])
+    never = "--stop", text[:2] + "!", "--stop", text[10:12] + "!"
+    assert run(*options, *never)[1] == text
+    _, out, err = run(*options, *never, "--stop", stop)
+    assert (out, "cut off" in err) == (text[:start] + "\n", False)
+    found = json.loads(run(*options, "--stop", stop, "--json")[1])
+    assert (found["text"], found["finish_reason"], found["stop"]) == (text[:start], "stop", stop)
+    assert len(found["tokens"]) == start + 3
+
+
+def test_a_stop_string_may_be_a_special_token(run, tiny_folder, tmp_path):
+    options = "--prompt", "Hi", "--max-new-tokens", 6, "--json"
+    tokens = json.loads(run("generate", tiny_folder, *options)[1])["tokens"]
+    tokenizer = AutoTokenizer.from_pretrained(tiny_folder)
+    tokenizer.add_tokens(name := tokenizer.convert_ids_to_tokens(tokens[3]), special_tokens=True)
+    tokenizer.save_pretrained(folder := shutil.copytree(tiny_folder, tmp_path / "model"))
+    found = json.loads(run("generate", folder, *options, "--stop", name)[1])
+    assert (found["tokens"], found["stop"]) == (tokens[: tokens.index(tokens[3]) + 1], name)
+
+
+@pytest.mark.usefixtures("letters")
+def test_chat_goes_on_from_the_text_before_a_stop_string(run, tiny_folder):
+    options = tiny_folder, "--max-new-tokens", 8
+    stop = run("chat", *options, stdin="One\n")[1][3:6]
+    _, out, err = run("chat", *options, "--stop", stop, stdin="One\nTwo\n")
+    first, second = out.splitlines()
+    assert len(first) <= 3
+    before = f"[user]One<end>[assistant]{first}"
+    prompt = f"{before}<end>[user]Two<end>[assistant]"
+    assert (
+        run("generate", *options, "--stop", stop, "--raw", "--prompt", prompt)[1] == second + "\n"
+    )
+    assert f"; {21 + len(first)} more were cached" in err
+
+
+def test_the_penalty_counts_the_cached_part_of_a_conversation(run, tiny_folder):
+    options = tiny_folder, "--max-new-tokens", 6, "--repetition-penalty", 0.2
+    opening, theirs = "[user]One<end>[assistant]", {"count": 6, "repetition_penalty": 0.2}
+    first = continuation(tiny_folder, opening, **theirs)
+    second = continuation(tiny_folder, f"{opening}{first}<end>[user]2<end>[assistant]", **theirs)
+    out = run("chat", *options, stdin="One\n2\n/clear\nOne\n")[1]
+    assert out == f"{first}\n{second}\n{first}\n"
+
+
+def test_generate_as_json(run, tiny_folder):
+    options = "generate", tiny_folder, "--prompt", "Hi", "--raw", "--max-new-tokens", 5, "--json"
+    found, text = json.loads(run(*options, "--min-p", 1)[1]), continuation(tiny_folder, "Hi", 5)
+    assert AutoTokenizer.from_pretrained(tiny_folder).decode(found.pop("tokens")) == text
+    assert min(found.pop("prefill"), found.pop("decode")) > 0
+    assert found == {
+        "text": text,
+        "finish_reason": "length",
+        "stop": None,
+        "prompt_tokens": 2,
+        "cached_tokens": 0,
+        "backend": qmoe.get_backend(),
+    }
+    assert json.loads(run(*options, "--min-p", 0.01)[1])["text"] != text
+
+
+def test_inspect_as_json(run, tiny_folder):
+    found, count = (
+        json.loads(run("inspect", tiny_folder, "--json")[1]),
+        reference_model().num_parameters(),
+    )
+    routers = {"formats": ["float32"], "weights": 640, "bits_per_weight": 32, "bytes": 2560}
+    assert found.pop("parts")["routers"] == routers
+    assert found == {
+        "model": str(tiny_folder),
+        "model_type": "granitemoe",
+        "layers": 2,
+        "layout": None,
+        "tied_head": True,
+        "total": {"weights": count, "bits_per_weight": 32, "bytes": 4 * count},
+    }
 
 
 def test_streaming_waits_for_whole_characters(tiny_folder):
@@ -129,6 +226,9 @@ def test_calibrate_then_eval(run, tiny_folder, tmp_path, monkeypatch):
         ("inspect {empty}", "has no config.json"),
         ("generate {tiny} --prompt Hi --scheme w3a8", "unknown scheme 'w3a8'"),
         ("generate {tiny} --prompt Hi --top-p 2", "top_p: expected"),
+        ("generate {tiny} --prompt Hi --min-p 2", "min_p: expected"),
+        ("chat {bare} --repetition-penalty 0", "repetition_penalty: expected"),
+        ("chat {tiny} --stop=", "--stop: expected some text"),
         ("generate {tiny} --prompt -", "--prompt: expected some text"),
         ("generate {tiny}", "required: --prompt"),
         ("bench {tiny} --threads 0", "expected a positive integer"),

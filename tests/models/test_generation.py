@@ -1,20 +1,15 @@
+import numpy as np
 import pytest
 import torch
+from support.generation import Fixed, rows
 from support.tiny import reference_model, token_ids
-from torch import nn
 
 import qmoe
-from qmoe.layers import RotaryAttention
 
 
 @pytest.fixture
 def model(tiny_folder):
     return qmoe.load(tiny_folder)
-
-
-def rows(model, prompts, count=12, stop_tokens=(), **options):
-    steps = qmoe.generate(model, prompts, count, stop_tokens=stop_tokens, **options)
-    return torch.stack(list(steps), 1).tolist()
 
 
 def test_greedy_matches_transformers(model, backend):
@@ -45,6 +40,48 @@ def test_a_finished_row_yields_minus_one(model):
     assert rows(model, prompts[0], stop_tokens=None) == [first[:end]]
 
 
+def test_each_sequence_may_have_its_own_limit(model):
+    prompts, limits, cache = [token_ids(n) for n in (5, 8, 3, 2)], [4, 1, 0, 6], qmoe.KVCache()
+    expected = [
+        row[:n] + [-1] * (6 - n) for row, n in zip(rows(model, prompts), limits, strict=True)
+    ]
+    assert rows(model, prompts, limits, cache=cache) == expected
+    assert cache.lengths == [8, 8, 0, 7]
+
+
+@pytest.mark.parametrize("array", [torch.tensor, np.array, np.int32])
+def test_ints_may_come_as_tensors_or_from_numpy(model, array):
+    options = {"count": [7, 3], "stop_tokens": 9, "top_k": 5, "seed": 1, "chunk_size": 4}
+    ids = token_ids(2, 5).tolist()
+    for changes in ({}, {"count": 4, "stop_tokens": rows(model, ids, **options)[0][1:3]}):
+        wrapped = {name: array(value) for name, value in (options | changes).items()}
+        assert rows(model, array(ids), **wrapped) == rows(model, ids, **options | changes)
+
+
+def test_logprobs_are_those_of_the_models_own_distribution(model):
+    prompts, limits = [token_ids(5), token_ids(8)], [2, 5]
+    options = {"temperature": 0.5, "repetition_penalty": 2.0, "seed": 0, "stop_tokens": ()}
+    steps = qmoe.generate(model, prompts, limits, top_logprobs=3, **options)
+    found = qmoe.models.GenerationStep(*(torch.stack(f, 1) for f in zip(*steps, strict=True)))
+    assert found.tokens.tolist() == rows(model, prompts, limits, **options)
+    for row, (prompt, n) in enumerate(zip(prompts, limits, strict=True)):
+        new = found.tokens[row, :n]
+        logits = reference_model()(torch.cat([prompt, new[:-1]])[None]).logits[0, -n:]
+        expected = logits.log_softmax(-1)
+        torch.testing.assert_close(found.logprobs[row, :n], expected[range(n), new])
+        top = found.top_logprobs[row, :n], found.top_tokens[row, :n]
+        torch.testing.assert_close(top, tuple(expected.topk(3)))
+    finished = [field[0, 2:].unique().tolist() for field in found]
+    assert finished == [[-1], [0], [-1], [-torch.inf]]
+
+
+@pytest.mark.parametrize(("options", "count"), [({"logprobs": True}, 0), ({"top_logprobs": 9}, 2)])
+def test_the_number_of_alternatives(options, count):
+    [step] = qmoe.generate(Fixed(0.25, 0.75), [0], 1, **options)
+    assert step.logprobs.exp().tolist() == pytest.approx([0.75])
+    assert step.top_tokens.shape == step.top_logprobs.shape == (1, count)
+
+
 def test_a_cache_can_be_continued(model):
     cache, prompt, more = qmoe.KVCache(), token_ids(6).tolist(), token_ids(4).tolist()
     [answer] = rows(model, prompt, 5, cache=cache)
@@ -72,20 +109,6 @@ def test_generating_leaves_the_callers_grad_mode_alone(model):
     assert list(qmoe.generate(model, token_ids(1, 3), 0)) == []
 
 
-class Fixed(nn.Module):
-    """A user's model that always gives the same probabilities."""
-
-    def __init__(self, *probabilities, layers=(0,)):
-        super().__init__()
-        self.logits, self.layers = torch.tensor(probabilities).log(), layers
-        self.attention = RotaryAttention(2, 1)
-
-    def forward(self, input_ids, cache=None):
-        for i in self.layers:
-            self.attention(torch.zeros(*input_ids.shape, 2), cache[i])
-        return self.logits.expand(*input_ids.shape, -1)
-
-
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
@@ -98,6 +121,10 @@ class Fixed(nn.Module):
         ({"top_p": 0.75}, [2 / 9, 4 / 9, 0, 3 / 9]),
         ({"top_p": 0.01}, [0, 1, 0, 0]),
         ({"top_k": 3, "top_p": 0.75}, [0, 4 / 7, 0, 3 / 7]),
+        ({"min_p": 0.3}, [2 / 9, 4 / 9, 0, 3 / 9]),
+        ({"min_p": 0.3, "temperature": 0.5}, [0, 16 / 25, 0, 9 / 25]),
+        ({"min_p": 0.3, "top_p": 0.75}, [2 / 9, 4 / 9, 0, 3 / 9]),
+        ({"min_p": 1}, [0, 1, 0, 0]),
     ],
 )
 def test_sampling_follows_the_distribution(options, expected):
@@ -112,6 +139,18 @@ def test_a_seed_repeats_and_spares_the_global_generator(model):
     draws = [rows(model, ids, temperature=1.0, seed=seed) for seed in (1, 1, 2)]
     assert draws[0] == draws[1] != draws[2]
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"temperature": 1.3}, [[1, 3, 1, 3, 0, 3, 0, 1], [0, 1, 2, -1, -1, -1, -1, -1]]),
+        ({"top_k": 3}, [[3, 1, 0, 3, 3, 0, 1, 1], [1, 3, 1, 3, 1, 0, 1, 3]]),
+        ({"top_p": 0.8, "temperature": 2.0}, [[3, 0, 1, 0, 1, 3, 3, 1], [1, 0, 0, 1, 1, 0, 3, 1]]),
+    ],
+)
+def test_a_seed_draws_what_it_did_in_the_first_release(options, expected):
+    assert rows(Fixed(0.2, 0.4, 0.1, 0.3), [[0], [1, 2]], 8, 2, seed=5, **options) == expected
 
 
 @pytest.mark.parametrize("layers", [(), (0, 0)])
@@ -139,6 +178,24 @@ def test_nan_logits_are_not_turned_into_tokens():
         {"top_k": 0},
         {"top_p": 1.5},
         {"chunk_size": 0},
+        {"input_ids": [1, True]},
+        {"input_ids": torch.tensor(1)},
+        {"max_new_tokens": True},
+        {"max_new_tokens": 2.0},
+        {"max_new_tokens": [1, 2]},
+        {"max_new_tokens": [-1]},
+        {"max_new_tokens": torch.tensor([True])},
+        {"stop_tokens": np.array([False, True])},
+        {"stop_tokens": "12"},
+        {"top_k": True},
+        {"seed": 0.5},
+        {"min_p": 1.5},
+        {"repetition_penalty": 0},
+        {"repetition_penalty": torch.nan},
+        {"logits_processor": [None]},
+        {"logits_processor": Fixed},
+        {"logprobs": 5},
+        {"top_logprobs": True},
         {"cache": qmoe.KVCache(2)},
     ],
 )

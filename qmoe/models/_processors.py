@@ -1,0 +1,123 @@
+"""Logits processors, called as transformers calls them."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from qmoe.models._sampling import check_logits
+
+LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
+
+
+class RepetitionPenalty:
+    """Makes seen tokens less likely: their positive scores are divided, negative ones multiplied.
+
+    It serves one run of `generate`, since it looks at each column of `input_ids` only once.
+
+    Args:
+        context: tokens that every sequence has seen before `input_ids`.
+    """
+
+    def __init__(self, penalty: float, context: Sequence[int] = ()) -> None:
+        if isinstance(penalty, bool) or not 0 < penalty < math.inf:
+            raise ValueError(f"repetition_penalty: expected a number above 0, got {penalty}")
+        self.penalty, self.context = float(penalty), list(context)
+        self.seen: Tensor | None = None  # [B, V + 1]; the last column is the padding's
+        self.columns = 0
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        batch_size, vocab_size = scores.shape
+        if self.seen is None:
+            self.seen = scores.new_zeros(batch_size, vocab_size + 1, dtype=torch.bool)
+            self.seen[:, input_ids.new_tensor(self.context).clamp(max=vocab_size)] = True
+        self.seen.scatter_(1, input_ids[:, self.columns :].clamp(max=vocab_size), True)
+        self.columns = input_ids.shape[1]
+        lowered = torch.where(scores < 0, scores * self.penalty, scores / self.penalty)
+        return torch.where(self.seen[:, :-1], lowered, scores)
+
+
+def processor_list(
+    logits_processor: LogitsProcessor | Iterable[LogitsProcessor] | None,
+    repetition_penalty: float | None,
+) -> list[LogitsProcessor]:
+    """The penalty comes first, as in transformers."""
+    processors: list[LogitsProcessor] = []
+    if (
+        repetition_penalty is not None
+        and (own := RepetitionPenalty(repetition_penalty)).penalty != 1
+    ):
+        processors.append(own)
+    if isinstance(logits_processor, Iterable) and not callable(logits_processor):
+        processors += logits_processor
+    elif logits_processor is not None:
+        processors.append(logits_processor)
+    for processor in processors:
+        if not callable(processor) or isinstance(processor, type):
+            raise TypeError(
+                "logits_processor: expected a callable (input_ids, scores) -> scores, or a list "
+                f"of them, got {processor!r}"
+            )
+    return processors
+
+
+class ProcessorChain:
+    """Calls processors once a step, on the whole batch, so that row `b` is always sequence `b`."""
+
+    def __init__(self, processors: list[LogitsProcessor], prompts: list[Tensor]) -> None:
+        self.processors, self.prompts = processors, prompts
+        self.length = max(map(len, prompts))
+        self.padded = any(len(prompt) < self.length for prompt in prompts)
+        self.history: Tensor | None = None  # [B, room], of which `length` columns are filled
+
+    @torch.no_grad()
+    def __call__(self, rows: list[int], logits: Tensor) -> Tensor:
+        """The logits of the sequences in `rows` -> their scores."""
+        check_logits(logits.amax(-1))  # now, or a processor would be blamed for them or hide them
+        shape = len(self.prompts), logits.shape[1]
+        if self.history is None:
+            self.history = logits.new_full((shape[0], self.length), shape[1], dtype=torch.int64)
+            for row, prompt in zip(self.history, self.prompts, strict=True):
+                row[-len(prompt) :] = prompt
+        scores = logits.new_zeros(shape, dtype=torch.float32)
+        scores[rows] = logits.float()
+        for processor in self.processors:
+            scores = self._apply(processor, self.history[:, : self.length], scores)
+        scores = scores[rows]
+        for row, peak in zip(rows, scores.amax(-1).tolist(), strict=True):
+            if not math.isfinite(peak):
+                fault = "no token to choose" if peak < 0 else f"a score of {peak}"
+                raise ValueError(f"logits_processor: left sequence {row} with {fault}")
+        return scores
+
+    def _apply(self, processor: LogitsProcessor, input_ids: Tensor, scores: Tensor) -> Tensor:
+        shape = scores.shape
+        try:
+            result = processor(input_ids, scores)
+        except (IndexError, RuntimeError) as error:
+            if self.padded and f"index {shape[1]} is out of bounds" in str(error):
+                raise ValueError(
+                    f"logits_processor: took the padding for a token. Shorter prompts are padded "
+                    f"on the left with {shape[1]}, the size of the vocabulary; leave those out"
+                ) from error
+            raise
+        if not isinstance(result, Tensor):
+            raise TypeError(
+                f"logits_processor: expected it to return the scores, got {type(result).__name__}"
+            )
+        if result.shape != shape or not result.is_floating_point():
+            raise ValueError(
+                f"logits_processor: expected it to return floats of shape {list(shape)}, "
+                f"got {result.dtype} of shape {list(result.shape)}"
+            )
+        return result
+
+    def append(self, rows: list[int], tokens: list[int]) -> None:
+        """Add a column. The other sequences repeat their last token, which is a real one."""
+        assert self.history is not None
+        if self.length == self.history.shape[1]:  # doubling keeps the copying linear
+            self.history = self.history.repeat(1, 2)
+        self.history[:, self.length] = self.history[:, self.length - 1]
+        self.history[rows, self.length] = self.history.new_tensor(tokens)
+        self.length += 1
