@@ -1,14 +1,14 @@
 """Comparing two decoders layer by layer."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qmoe.evaluation._results import LayerError
-from qmoe.functional import add_scaled
 from qmoe.layers import MoEBlock
 from qmoe.models import Decoder
 
@@ -25,13 +25,33 @@ class Trace(NamedTuple):
     experts: Tensor | None
 
 
-def trace(layer: Any, x: Tensor) -> Trace:
-    attention = layer.self_attn(layer.input_layernorm(x), None)
-    middle = add_scaled(x, attention, layer.residual_scale)
-    normed = layer.post_attention_layernorm(middle)
-    experts = layer.mlp.router(normed)[0].sort().values if isinstance(layer.mlp, MoEBlock) else None
-    out = add_scaled(middle, feed_forward := layer.mlp(normed), layer.residual_scale)
-    return Trace(attention, middle, feed_forward, out, experts)
+def trace(layer: Any, x: Tensor, middle: Tensor | None = None) -> Trace:
+    """Call a decoder layer, and watch its blocks.
+
+    Args:
+        middle: what the feed-forward block's norm is given, in place of the layer's own stream.
+    """
+    seen: dict[str, Any] = {"experts": None}
+
+    def keep(name: str) -> Callable[..., None]:
+        return lambda module, inputs, output: seen.update({name: output})
+
+    def enter_norm(module: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+        seen["middle"] = inputs[0] if middle is None else middle
+        return seen["middle"]
+
+    def keep_picks(module: nn.Module, inputs: object, routed: tuple[Tensor, ...]) -> None:
+        seen["experts"] = routed[0].sort().values
+
+    with contextlib.ExitStack() as hooks:
+        norm = layer.post_attention_layernorm
+        hooks.enter_context(layer.self_attn.register_forward_hook(keep("attention")))
+        hooks.enter_context(norm.register_forward_pre_hook(enter_norm, prepend=True))
+        hooks.enter_context(layer.mlp.register_forward_hook(keep("feed_forward")))
+        if isinstance(layer.mlp, MoEBlock):
+            hooks.enter_context(layer.mlp.router.register_forward_hook(keep_picks))
+        out = layer(x)
+    return Trace(out=out, **seen)
 
 
 class LayerComparison:
@@ -63,8 +83,8 @@ class LayerComparison:
         layer: Any = self._model.layers[index]
         exact, own = trace(reference_layer, x), trace(layer, self._states[window])
         self._states[window] = own.out
-        attention = layer.self_attn(layer.input_layernorm(x.to(own.out)), None)
-        feed_forward = layer.mlp(layer.post_attention_layernorm(exact.middle.to(own.out)))
+        # Each block on the reference's input, so that it answers for its own error alone.
+        alone = trace(layer, x.to(own.out), exact.middle.to(own.out))
 
         def scored(tensor: Tensor) -> Tensor:
             return tensor[0, self._scored].cpu().double()
@@ -76,8 +96,8 @@ class LayerComparison:
             return ((scored(found) - scored(expected)).norm(dim=1) / size).sum()
 
         sums, share = self._sums[index], abs(layer.residual_scale)
-        sums[0] += share * error(attention, exact.attention)
-        sums[1] += share * error(feed_forward, exact.feed_forward)
+        sums[0] += share * error(alone.attention, exact.attention)
+        sums[1] += share * error(alone.feed_forward, exact.feed_forward)
         sums[2] += error(own.out, exact.out)
         if own.experts is None or exact.experts is None:
             sums[3] = torch.nan
