@@ -4,12 +4,12 @@ import json
 import warnings
 from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 
 from qmoe._runtime.aliases import PathLike
 from qmoe._runtime.checks import FLOATS
 from qmoe._runtime.modules import uncompiled
+from qmoe.checkpoint._loader import Loader, Slot
 from qmoe.checkpoint._profile import differs, profile
 from qmoe.checkpoint._source import check_format_version, parse_json
 from qmoe.checkpoint._staging import file_target, staged_file, write_tensors
@@ -70,20 +70,21 @@ def load_lora(module: nn.Module, path: PathLike) -> None:
             if adapter is None or adapter.rank != options["rank"]:
                 adapter = adapter_for(base, options["rank"], options["alpha"])
             adapters[name] = by_base.setdefault(base, adapter)
-        targets = _parameters(adapters)
-        values = {name: files.read(name, target.shape, FLOATS) for name, target in targets.items()}
+        loader = Loader(module, files)
+        for name, target in _parameters(adapters).items():
+            path, _, attribute = name.rpartition(".")
+            files.claim(name, target.shape, FLOATS)
+            loader.plan_tensor(name, [Slot(adapters[path], attribute, target)])
         files.check_all_used()
 
-    profiles = {name: layer["profile"] for name, layer in layers.items() if "profile" in layer}
-    if others := [name for name in profiles if differs(adapters[name].base, profiles[name])]:
-        warnings.warn(
-            f"{file}: was trained on other weights in {name_some(others)}, so results will be "
-            "wrong. Calibration rescales channels unless it has smooth=False",
-            stacklevel=2,
-        )
-    with torch.no_grad():
-        for name, target in targets.items():
-            target.copy_(values[name])
+        profiles = {name: layer["profile"] for name, layer in layers.items() if "profile" in layer}
+        if others := [name for name in profiles if differs(adapters[name].base, profiles[name])]:
+            warnings.warn(
+                f"{file}: was trained on other weights in {name_some(others)}, so results will be "
+                "wrong. Calibration rescales channels unless it has smooth=False",
+                stacklevel=2,
+            )
+        loader.run()
     for name, adapter in adapters.items():
         adapter.alpha = float(layers[name]["alpha"])
     install(module, adapters)

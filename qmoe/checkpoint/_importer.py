@@ -1,4 +1,4 @@
-"""Filling a module from a checkpoint: check every header, then read, and only then change it."""
+"""Planning and reading a checkpoint's tensors for a module."""
 
 import warnings
 from collections import defaultdict
@@ -6,22 +6,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from qmoe._runtime.checks import FLOATS, check_choice
 from qmoe._runtime.memory import Device
 from qmoe.checkpoint._checkpoint import Checkpoint
-from qmoe.checkpoint._matrix import Affine, Matrix, blaming
+from qmoe.checkpoint._loader import Loader, Slot, check_buffers, real_device
+from qmoe.checkpoint._matrix import Matrix, errors_in
 from qmoe.checkpoint._readers.base import Stored
 from qmoe.checkpoint._stacks import ExpertStack, Names, locate, stacked
 from qmoe.formats import BLOCK, QuantWeight, Scheme, map_tensors, maps_input, tensors_of
 from qmoe.functional import Weight
 from qmoe.layers import (
     PROJECTIONS,
-    ExactModule,
-    GroupedExperts,
-    LinearWeightQuant,
+    Experts,
     QuantEmbedding,
     QuantGroupedExperts,
     QuantModule,
@@ -34,7 +32,6 @@ from qmoe.quantization import (
     quantized_layer,
     reasons_to_leave,
     rounded,
-    swap_modules,
 )
 
 
@@ -46,14 +43,16 @@ def with_activations(scheme: Scheme, activations: str | None) -> Scheme:
     return replace(scheme, activations=activations, per_token=False, static=False)
 
 
-class Importer:
-    """Making one checks all headers and claims the tensors; `run` reads them.
+class Importer(Loader):
+    """The loader of a checkpoint. Making one checks all headers, and claims the tensors.
 
     Args:
         wanted: by name, the schemes that float matrices should get. Quantized ones must have them.
         keep_floats: leave it to the caller to give them those schemes.
         share: of so many experts, those to read. Their layers are left for the caller to resize.
     """
+
+    files: Checkpoint
 
     def __init__(
         self,
@@ -66,23 +65,22 @@ class Importer:
         share: Callable[[int], range] = range,
     ) -> None:
         check_choice("activations", activations, (None, "int8", "float"))
-        self._root, self._files, self._names = root, files, names
+        super().__init__(root, files)
         self._wanted, self._activations, self._keep_floats = wanted, activations, keep_floats
-        self._share = share
+        self._names, self._share = names, share
         self._experts: dict[str, tuple[ExpertStack, Scheme | None]] = {}
         self._schemes: set[Scheme] = set()
-        self._steps: dict[str, Callable[[], None]] = {}  # by the name of what each one fills
-        self._values: dict[Tensor, Tensor] = {}  # for the tensors that stay float
-        self._weights: dict[str, list[QuantWeight]] = {}  # for the layers that are quantized
-        self._claimed: set[Tensor | None] = set()
         self._device: Device = None
+        self._claimed: set[Tensor | None] = set()
+        # For each tensor, the slots that share it, and then those of the copies that are made.
+        self._slots: dict[Tensor, list[list[Slot]]] = defaultdict(lambda: [[]])
 
         modules = dict(root.named_modules(remove_duplicate=False))
         self._reasons = reasons_to_leave(root)
         self._packable = {
             name
             for name, layer in modules.items()
-            if type(layer) in (LinearWeightQuant, QuantEmbedding, QuantGroupedExperts)
+            if isinstance(layer, QuantModule | QuantGroupedExperts)
             or (convertible(layer) and name not in self._reasons)
         }
         self._plan(modules)
@@ -92,6 +90,12 @@ class Importer:
                 f"activations: int8 needs integer weights in groups of a multiple of {BLOCK}, "
                 f"and this checkpoint has {found}"
             )
+
+    def run(self, wanted: Callable[[str], bool] = lambda name: True, device: Device = None) -> None:
+        """As `Loader.run`. Each matrix goes to `device` as soon as it has been read."""
+        self._device = device
+        self.files.skip_unneeded()
+        super().run(wanted)
 
     def describe_experts(self) -> dict[str, str]:
         """For each stack, whatever the share: how it is stored, and what it will become."""
@@ -103,8 +107,11 @@ class Importer:
     def _plan(self, modules: dict[str, nn.Module]) -> None:
         sharing: dict[object, dict[str, nn.Module]] = defaultdict(dict)
         for name, layer in modules.items():
+            for attribute, tensor in (layer._parameters | layer._buffers).items():
+                if tensor is not None:
+                    self._slots[tensor][0].append(Slot(layer, attribute, tensor))
             weight = layer._parameters.get("weight")
-            if isinstance(layer, GroupedExperts | QuantGroupedExperts):
+            if isinstance(layer, Experts):
                 sharing[layer][name] = layer
             elif weight is not None and weight.ndim == 2:
                 sharing[weight][name] = layer
@@ -112,16 +119,12 @@ class Importer:
             (self._plan_matrix if isinstance(shared, Tensor) else self._plan_experts)(layers)
 
         tied: dict[Tensor, list[str]] = defaultdict(list)
-        for name, tensor in self._root.state_dict(keep_vars=True).items():
+        for name, tensor in (state := self.root.state_dict(keep_vars=True)).items():
             if tensor not in self._claimed:
                 tied[tensor].append(name)
         for tensor, its_names in tied.items():
             self._plan_tensor(tensor, its_names)
-        if empty := [n for n, b in self._root.named_buffers() if b.is_meta and b not in tied]:
-            raise ValueError(
-                f"{empty[0]}: on the meta device and in no checkpoint, since the buffer is not "
-                "persistent; create it on a real device"
-            )
+        check_buffers(self.root, state)
 
     def _scheme_to_give(
         self, name: str, layer: nn.Module, module: str, found: Scheme | None
@@ -147,60 +150,54 @@ class Importer:
         sources: dict[str, Matrix] = {}
         for name, layer in layers.items():
             kind = "Embedding" if isinstance(layer, nn.Embedding | QuantEmbedding) else "Linear"
-            if stored := locate(self._files, self._names(name), kind=kind):
+            if stored := locate(self.files, self._names(name), kind=kind):
                 quantized = isinstance(layer, QuantModule)
                 n, k = layer.quant_weight.shape if quantized else layer.weight.shape
                 bias = layer._parameters.get("bias")
-                sources[name] = Matrix(self._files, stored, (n, k), bias is not None)
+                sources[name] = Matrix(self.files, stored, (n, k), bias is not None)
                 self._claimed.add(bias)
             exact = QuantModule._exact if isinstance(layer, QuantModule) else ["weight"]
             self._claimed.update(layer._parameters[part] for part in exact)
         if not sources:
-            missing = Stored(self._files, self._names(next(iter(layers)))[0])
+            missing = Stored(self.files, self._names(next(iter(layers)))[0])
             raise ValueError(f"{missing.name('weight')}: missing from the checkpoint")
         (first_name, first), *_ = sources.items()
         module = first.stored.module
         scheme = self._scheme_to_give(first_name, layers[first_name], module, first.scheme)
+        packable = {
+            n: m for n, m in layers.items() if n in self._packable and (scheme or first.scheme)
+        }
 
         def step() -> None:
             found = {name: next(source.read()) for name, source in sources.items()}
             weight = found[first_name].weight
-            for name, (other, bias) in found.items():
+            for name, (other, _) in found.items():
                 if other is not weight and not _equal(other, weight):
                     raise ValueError(
                         f"{sources[name].stored.module}.weight: differs from {module}.weight, "
                         "but the model ties them"
                     )
-                if bias is not None:
-                    self._values[layers[name].bias] = bias
-            packed = None
+            if packable:
+                if isinstance(weight, QuantWeight):
+                    packed = stacked([weight], 1).select(0)
+                elif scheme:
+                    with errors_in(module):
+                        packed = rounded("weight", weight, scheme)
+                self._hold(packable, [packed])
             for name, layer in layers.items():
-                if name in self._packable and (scheme or first.scheme):
-                    packed = packed or self._packed(weight, scheme, module)
-                    if maps_input(packed) and isinstance(layer, nn.Embedding | QuantEmbedding):
-                        raise ValueError(f"{module}: an embedding cannot be {packed.scheme}")
-                    self._weights[name] = [packed]
-                else:  # a router, say, even if it arrives quantized
-                    self._values[layer.weight] = _floats(weight).to(self._device)
+                if name not in packable:  # a router, say, even if it arrives quantized
+                    self._fill(layer.weight, weight)
+                elif maps_input(packed) and isinstance(layer, nn.Embedding | QuantEmbedding):
+                    raise ValueError(f"{module}: an embedding cannot be {packed.scheme}")
+                if name in found:
+                    self._fill(layer._parameters.get("bias"), found[name].bias)
 
-        self._steps[f"{first_name}.weight"] = step
-
-    def _packed(self, weight: Weight, scheme: Any, module: str) -> QuantWeight:
-        if isinstance(weight, QuantWeight):
-            return self._finished(stacked([weight], 1).select(0))
-        with blaming(module):
-            return self._finished(rounded("weight", weight, scheme))
-
-    def _finished(self, weight: QuantWeight) -> QuantWeight:
-        weight = weight._replace(scheme=with_activations(weight.scheme, self._activations))
-        if not weight.scheme.static:
-            weight = weight._replace(input_scale=None, input_offset=None)
-        return as_parameters(map_tensors(weight, lambda tensor: tensor.to(self._device)))
+        self.steps[f"{first_name}.weight"] = step
 
     def _plan_experts(self, layers: dict[str, Any]) -> None:
         (name, layer), *_ = layers.items()
         share = self._share(layer.num_experts)
-        stacks = [ExpertStack(self._files, self._names, name, layer, m, share) for m in PROJECTIONS]
+        stacks = [ExpertStack(self.files, self._names, name, layer, m, share) for m in PROJECTIONS]
         if (stacks[0].scheme is None) != (stacks[1].scheme is None):
             plain, coded = sorted(stacks, key=lambda stack: stack.scheme is not None)
             raise ValueError(
@@ -215,99 +212,78 @@ class Importer:
             return
 
         def step() -> None:
-            found: list[Affine] = [s.read(to) for s, to in zip(stacks, schemes, strict=True)]
-            packed = []
-            for matrix, own_bias, (weight, bias) in zip(
-                PROJECTIONS, layer._biases(), found, strict=True
-            ):
-                if bias is not None:
-                    self._values[own_bias] = bias
-                if isinstance(weight, QuantWeight) and name in self._packable:
-                    packed.append(self._finished(weight))
-                else:
-                    self._values[getattr(layer, matrix)] = _floats(weight).to(self._device)
-            self._weights |= dict.fromkeys(layers, packed) if packed else {}
+            found = [stack.read(to) for stack, to in zip(stacks, schemes, strict=True)]
+            packed = [weight for weight, _ in found if isinstance(weight, QuantWeight)]
+            if packed and name in self._packable:
+                self._hold(layers, packed)
+            else:
+                for matrix, (weight, _) in zip(PROJECTIONS, found, strict=True):
+                    self._fill(getattr(layer, matrix), weight)
+            for old, (_, bias) in zip(layer._biases(), found, strict=True):
+                self._fill(old, bias)
 
-        self._steps[f"{name}.{PROJECTIONS[0]}"] = step
+        self.steps[f"{name}.{PROJECTIONS[0]}"] = step
 
     def _plan_tensor(self, tensor: Tensor, names: list[str]) -> None:
         candidates = [on_disk for name in names for on_disk in self._names(name)]
-        present = [name for name in candidates if name in self._files] or candidates[:1]
+        present = [name for name in candidates if name in self.files] or candidates[:1]
         for name in present:
-            self._files.claim(
+            self.files.claim(
                 name, tensor.shape, FLOATS if tensor.is_floating_point() else [tensor.dtype]
             )
 
         def step() -> None:
             # A buffer may well be a mask of infinities.
-            read = self._files.read_finite if isinstance(tensor, nn.Parameter) else self._files.read
-            self._values[tensor] = value = read(present[0])
+            read = self.files.read_finite if isinstance(tensor, nn.Parameter) else self.files.read
+            value = read(present[0])
             for name in present[1:]:
                 if not read(name).equal(value):
                     raise ValueError(f"{name}: differs from {present[0]}, but the model ties them")
+            self._fill(tensor, value)
 
-        self._steps[names[0]] = step
+        self.steps[names[0]] = step
 
-    @torch.no_grad()
-    def run(self, wanted: Callable[[str], bool] = lambda name: True, device: Device = None) -> None:
-        """Fill the tensors that have a `wanted` name. Another call may fill more.
+    def _fill(self, old: Tensor | None, value: Weight | None) -> None:
+        """Give a float value to all that hold `old`, or a copy of it."""
+        if old is None or value is None or old not in self._slots:
+            return
+        value = value if isinstance(value, Tensor) else value.dequantize()
+        value = value.to(self._device) if value.ndim > 1 else value
+        for slots in self._slots.pop(old):
+            self.assign(slots, value.to(old.dtype) if slots[0].exact else value)
 
-        Args:
-            device: where each matrix goes as soon as it has been read.
-        """
-        self._device = device
-        self._files.skip_unneeded()
-        self._files.check_all_used()
-        for name in list(filter(wanted, self._steps)):
-            self._steps.pop(name)()
-        self._assign_values()
+    def _hold(self, layers: dict[str, nn.Module], weights: list[QuantWeight]) -> None:
+        """Layers that are quantized already take these weights, and the others are replaced."""
+        device = real_device(next(iter(layers.values()))) or self._device
+        weights = [self._finished(weight, device) for weight in weights]
         made: dict[nn.Module, nn.Module] = {}  # a shared layer stays shared
-        layers = {name: self._root.get_submodule(name) for name in self._weights}
         for name, layer in layers.items():
-            made[layer] = made.get(layer) or _holding(layer, self._weights[name])
-        swap_modules(
-            self._root, {n: made[old] for n, old in layers.items() if made[old] is not old}
-        )
-        self._values, self._weights = {}, {}
+            if holders := _holders(layer):
+                self.weights |= zip(holders, weights, strict=True)
+                continue
+            if layer not in made:
+                made[layer] = quantized_layer(layer, *weights)
+                self._follow_biases(layer, made[layer])
+            self.layers[name] = made[layer]
 
-    def _assign_values(self) -> None:
-        """A tensor keeps its dtype and device, or on the meta device takes the file's."""
-        fresh: dict[Tensor, Tensor] = {}
-        for layer in self._root.modules():
-            slots: Any
-            for slots in (layer._parameters, layer._buffers):
-                for attribute, old in slots.items():
-                    if (value := self._values.get(old)) is None:
-                        continue
-                    if not old.is_meta:
-                        old.copy_(value)
-                        continue
-                    if isinstance(layer, ExactModule) and attribute in layer._exact:
-                        value = value.to(old.dtype)
-                    if isinstance(old, nn.Parameter):
-                        value = nn.Parameter(value.contiguous(), old.requires_grad)
-                    slots[attribute] = fresh.setdefault(old, value)
+    def _follow_biases(self, layer: nn.Module, replacement: nn.Module) -> None:
+        """The replacement has copies of the layer's biases, which are yet to be filled."""
+        own = layer._biases() if isinstance(layer, Experts) else [layer._parameters.get("bias")]
+        for old, holder in zip(own, _holders(replacement), strict=True):
+            if old is not None and old in self._slots:
+                self._slots[old].append([Slot(holder, "bias", holder.get_parameter("bias"))])
+
+    def _finished(self, weight: QuantWeight, device: Device) -> QuantWeight:
+        weight = weight._replace(scheme=with_activations(weight.scheme, self._activations))
+        if not weight.scheme.static:
+            weight = weight._replace(input_scale=None, input_offset=None)
+        return as_parameters(map_tensors(weight, lambda tensor: tensor.to(device)))
 
 
-def _holding(layer: nn.Module, weights: list[QuantWeight]) -> nn.Module:
-    """`layer` around these weights if it is quantized already, or else its counterpart."""
-    device = next(layer.parameters()).device
-    if device.type not in ("cpu", "meta"):
-        weights = [map_tensors(weight, lambda tensor: tensor.to(device)) for weight in weights]
-    if isinstance(layer, QuantGroupedExperts):
-        layer.gate_up_proj._set_weight(weights[0])
-        layer.down_proj._set_weight(weights[1])
-    elif isinstance(layer, QuantModule):
-        layer._set_weight(weights[0])
-        if isinstance(layer, LinearWeightQuant):
-            layer._ascend = False
-    else:
-        return quantized_layer(layer, *weights)
-    return layer
-
-
-def _floats(weight: Weight) -> Tensor:
-    return weight if isinstance(weight, Tensor) else weight.dequantize()
+def _holders(layer: nn.Module) -> list[QuantModule]:
+    """The parts of a layer that hold its quantized matrices: none, if it is in float."""
+    parts = layer.children() if isinstance(layer, QuantGroupedExperts) else [layer]
+    return [part for part in parts if isinstance(part, QuantModule)]
 
 
 def _equal(a: Weight, b: Weight) -> bool:

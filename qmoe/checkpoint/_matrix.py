@@ -23,7 +23,7 @@ class Affine(NamedTuple):
     bias: Tensor | None
 
 
-def blaming(module: str) -> AbstractContextManager[None]:
+def errors_in(module: str) -> AbstractContextManager[None]:
     """An error that starts with a tensor's suffix gets the module's name before that."""
     return prefixed(f"{module}.")
 
@@ -141,7 +141,7 @@ class Matrix:
         stacks = {suffix: self._read_stack(suffix) for suffix in self._specs}
         for i in range(self._count * self._joined):
             tensors = {suffix: stack[i] for suffix, stack in stacks.items()}
-            with blaming(self.stored.module):
+            with errors_in(self.stored.module):
                 whole = self._reader.decode(self.stored, tensors, self.scheme, *self._shape)
                 _check_values(whole)
             if self._joined == self._parts:

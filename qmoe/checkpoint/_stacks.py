@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qmoe._runtime.memory import allocate
 from qmoe.checkpoint._checkpoint import Checkpoint
-from qmoe.checkpoint._matrix import Affine, Matrix, blaming
+from qmoe.checkpoint._matrix import Affine, Matrix, errors_in
 from qmoe.checkpoint._readers.base import Stored
 from qmoe.formats import QuantWeight, Scheme, restacked, tensors_of
 from qmoe.functional import Weight
@@ -96,7 +96,7 @@ class ExpertStack:
         return Affine(stack, torch.cat(biases).view(self._count, -1) if biases else None)
 
     def _rounded(self, stack: Tensor, scheme: Scheme) -> QuantWeight:
-        with blaming(self.module):
+        with errors_in(self.module):
             return rounded(self._matrix, stack, scheme)
 
     def _pieces(self, biases: list[Tensor]) -> Iterator[Any]:

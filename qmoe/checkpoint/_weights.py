@@ -1,9 +1,8 @@
 """One safetensors file for a model that a user assembled: its tensors, schemes and ties."""
 
-import contextlib
-import copy
 import json
-from collections.abc import Container, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -12,13 +11,13 @@ from torch import Tensor, nn
 from qmoe._runtime.aliases import Json, PathLike
 from qmoe._runtime.modules import uncompiled
 from qmoe.checkpoint._foreign import NameMap, load_checkpoint
+from qmoe.checkpoint._loader import Loader, Slot, check_buffers, real_device
 from qmoe.checkpoint._source import CONFIG, check_format_version, parse_json
 from qmoe.checkpoint._staging import file_target, staged_file, write_tensors
 from qmoe.checkpoint._tensors import TensorFiles, name_some
-from qmoe.formats import Scheme
+from qmoe.formats import TENSORS, Scheme
 from qmoe.functional import HIFLOAT8
 from qmoe.layers import (
-    ExactModule,
     LinearWeightQuant,
     LoRA,
     QuantEmbedding,
@@ -26,12 +25,13 @@ from qmoe.layers import (
     QuantModule,
     QuantStepwiseExperts,
     SwiGLUQuant,
+    as_parameters,
 )
-from qmoe.quantization import blank, converted, convertible, swap_modules
+from qmoe.quantization import blank, converted, convertible
 
 FORMAT_VERSION = 1
-_SLOTS = ("_parameters", "_buffers", "_modules", "_state_dict_pre_hooks")
 _EXPERTS = (QuantGroupedExperts, QuantStepwiseExperts)
+Modules = dict[str, nn.Module]
 
 
 def save_weights(module: nn.Module, path: PathLike) -> None:
@@ -51,15 +51,16 @@ def save_weights(module: nn.Module, path: PathLike) -> None:
             ties[name] = first_names[view]
         else:
             tensors[name] = tensor
-    record = {"format_version": FORMAT_VERSION, "layers": _describe(module), "ties": ties}
-    record["settings"] = _settings(module)
+    modules = dict(module.named_modules(remove_duplicate=False))
+    record = {"format_version": FORMAT_VERSION, "layers": _describe(modules), "ties": ties}
+    record["settings"] = _settings(modules)
     with staged_file(target) as staging:
         write_tensors(staging, tensors, qmoe=json.dumps(record))
 
 
-def _describe(module: nn.Module) -> dict[str, Json]:
+def _describe(modules: Modules) -> dict[str, Json]:
     layers: dict[str, Json] = {}
-    for name, layer in module.named_modules(remove_duplicate=False):
+    for name, layer in modules.items():
         if isinstance(layer, (QuantModule, *_EXPERTS)) and layer.scheme is not None:
             layers[name] = {"scheme": layer.scheme.name}
             if isinstance(layer, QuantModule):
@@ -69,10 +70,10 @@ def _describe(module: nn.Module) -> dict[str, Json]:
     return layers
 
 
-def _settings(module: nn.Module) -> dict[str, Json]:
+def _settings(modules: Modules) -> dict[str, Json]:
     """What gives a layer's tensors their meaning, but cannot be seen from their shapes."""
     found: dict[str, Json] = {}
-    for name, layer in module.named_modules(remove_duplicate=False):
+    for name, layer in modules.items():
         if isinstance(layer, LinearWeightQuant) and layer.scheme is None:
             found[name] = {
                 "in_features": layer.in_features,
@@ -91,8 +92,8 @@ def _settings(module: nn.Module) -> dict[str, Json]:
     return found
 
 
-def _check_settings(module: nn.Module, stored: dict[str, Json]) -> None:
-    found = _settings(module)
+def _check_settings(modules: Modules, stored: dict[str, Json]) -> None:
+    found = _settings(modules)
     for name, settings in stored.items():
         for key, value in settings.items():
             if name not in found or found[name].get(key) != value:
@@ -130,54 +131,48 @@ def load_weights(
         with TensorFiles([file]) as files:
             ours, described = "qmoe" in files.metadata, file.with_name(CONFIG).is_file()
             same_names = files.unused == module.state_dict().keys()
-        if ours and options:
-            raise ValueError(
-                f"{file}: is from save_weights, and takes no names, ignore or activations"
-            )
-        if ours or not (options or (described and not same_names)):
-            return _load_state(module, file)
+            if ours and options:
+                raise ValueError(
+                    f"{file}: is from save_weights, and takes no names, ignore or activations"
+                )
+            if ours or not (options or (described and not same_names)):
+                return _load_state(module, files, file)
     load_checkpoint(module, path, names, ignore, activations)
 
 
-def _load_state(module: nn.Module, file: Path) -> None:
-    with TensorFiles([file]) as files:
-        record: Json = {"layers": {}, "ties": {}}
-        if "qmoe" in files.metadata:
-            record = parse_json(files.metadata["qmoe"], file)
-            check_format_version(record, FORMAT_VERSION, file)
-        _check_settings(module, record.get("settings", {}))
-        with _undone_on_error(module):
-            _adopt_schemes(module, record["layers"])
-            targets = _place(module, files, record["ties"], record.get("settings", {}))
-        with torch.no_grad():
-            for name, target in targets.items():
-                target.copy_(files.read(name))
+def _load_state(root: nn.Module, files: TensorFiles, file: Path) -> None:
+    record: Json = {"layers": {}, "ties": {}}
+    if "qmoe" in files.metadata:
+        record = parse_json(files.metadata["qmoe"], file)
+        check_format_version(record, FORMAT_VERSION, file)
+    loader, settings = Loader(root, files), record.get("settings", {})
+    modules, slots = _plan_layers(loader, record["layers"])
+    _check_settings(modules, settings)
+    _plan_tensors(loader, slots, record["ties"], settings)
+    loader.run()
+    for name, described in record["layers"].items():
+        layer, codes = modules[name], f"{name}.weight".lstrip(".")
+        if isinstance(layer, QuantEmbedding) and slots[codes].device is None:  # it was on meta
+            layer.dtype = getattr(torch, described["dtype"])
 
 
-@contextlib.contextmanager
-def _undone_on_error(root: nn.Module) -> Iterator[None]:
-    """Restores which modules, tensors and attributes `root` has; not the tensors' values."""
-    before = [
-        (m, {k: copy.copy(v) if k in _SLOTS else v for k, v in vars(m).items()})
-        for m in root.modules()
-    ]
-    try:
-        yield
-    except BaseException:
-        for module, attributes in before:
-            vars(module).clear()
-            vars(module).update(attributes)
-        raise
-
-
-def _adopt_schemes(root: nn.Module, described: dict[str, Json]) -> None:
-    """Give the layers the form that they have in the file, still without values."""
-    modules = dict(root.named_modules(remove_duplicate=False))
+def _plan_layers(loader: Loader, described: dict[str, Json]) -> tuple[Modules, dict[str, Slot]]:
+    """The modules and tensors that the model will have, once its layers have the file's schemes."""
+    modules = dict(loader.root.named_modules(remove_duplicate=False))
+    state = loader.root.state_dict(keep_vars=True)
+    check_buffers(loader.root, state)
     schemes = {name: Scheme.parse(layer["scheme"]) for name, layer in described.items()}
     floats = {n: s for n, s in schemes.items() if n and convertible(modules.get(n))}
-    swap_modules(root, converted(modules, floats, blank))
+    devices = {name: real_device(modules[name]) for name in schemes.keys() & modules.keys()}
+    loader.layers = converted(modules, floats, lambda name, w, s: blank(name, w.to("meta"), s))
+    for name, layer in loader.layers.items():
+        for key in modules[name].state_dict(prefix=f"{name}."):
+            del state[key]
+        state |= layer.state_dict(prefix=f"{name}.", keep_vars=True)
+        parts = dict(layer.named_modules(prefix=name, remove_duplicate=False))
+        modules |= parts
+        devices |= dict.fromkeys(parts, devices[name])
 
-    modules = dict(root.named_modules(remove_duplicate=False))
     for name, scheme in schemes.items():
         layer = modules.get(name)
         if isinstance(layer, _EXPERTS):
@@ -191,70 +186,55 @@ def _adopt_schemes(root: nn.Module, described: dict[str, Json]) -> None:
         if weight.in_features != (k := described[name]["in_features"]):
             raise ValueError(f"{name}: expected {weight.in_features} input features, got {k}")
         if layer.scheme != scheme:
-            like = weight.codes.new_empty(()).expand(weight.shape)
-            layer._set_weight(blank(name.rpartition(".")[2], like, scheme))
-        if isinstance(layer, QuantEmbedding) and weight.codes.is_meta:
-            layer.dtype = getattr(torch, described[name]["dtype"])
+            like = torch.empty(weight.shape, device="meta")
+            weight = as_parameters(blank(name.rpartition(".")[2], like, scheme))
+            loader.weights[layer] = weight
+            for attribute, field in zip(QuantModule._exact, TENSORS, strict=True):
+                state[f"{name}.{attribute}".lstrip(".")] = getattr(weight, field)
+
+    slots = {}
+    for name, tensor in state.items():
+        path, _, attribute = name.rpartition(".")
+        if tensor is not None:
+            owner = modules[path] if path in modules else loader.root.get_submodule(path)
+            slots[name] = Slot(owner, attribute, tensor, devices.get(path))
+    return modules, slots
 
 
-def _place(
-    root: nn.Module, files: TensorFiles, ties: dict[str, str], described: Container[str]
-) -> dict[str, Tensor]:
-    """Give `root` one tensor for each in the file, and return them by the file's names."""
-    state, stored = root.state_dict(keep_vars=True), files.unused | ties.keys()
-    if missing := state.keys() - stored:
-        hint = (
-            "; quantize after loading a float file"
-            if any("antiquant" in n for n in missing)
-            else ""
-        )
+def _plan_tensors(
+    loader: Loader, slots: dict[str, Slot], ties: dict[str, str], settings: Json
+) -> None:
+    files = loader.files
+    stored = files.unused | ties.keys()
+    if missing := slots.keys() - stored:
+        hint = "; quantize after loading a float file" * any("antiquant" in n for n in missing)
         raise ValueError(f"{name_some(missing)}: in the model but not in the file{hint}")
-    if extra := stored - state.keys():
+    if extra := stored - slots.keys():
         raise ValueError(f"{name_some(extra)}: in the file but not in the model")
 
-    targets: dict[str, Tensor] = {}
-    taken: set[int] = set()
+    tied: dict[str, list[Slot]] = defaultdict(list)
     sources: dict[tuple[nn.Module, str], str] = {}
-    for name, current in state.items():
-        path, _, attribute = name.rpartition(".")
-        owner, source = root.get_submodule(path), ties.get(name, name)
-        shape, dtype = files.shape(source), files.dtype(source)
-        exact = isinstance(owner, ExactModule) and attribute in owner._exact
+    for name, slot in slots.items():
+        (owner, attribute, old, _), source = slot, ties.get(name, name)
         if (other := sources.setdefault((owner, attribute), source)) != source:
             raise ValueError(
                 f"{name}: the model shares this layer with {other}, and the file does not"
             )
+        dtype = files.dtype(source)
         # Users of Ascend's layer replace its tensors by others of any form; it checks them in use.
         free = isinstance(owner, LinearWeightQuant) and (
-            path in described
+            name.rpartition(".")[0] in settings
             or (owner.scheme is None and attribute != "weight")
-            or (dtype, current.dtype) == (torch.int32, torch.uint8)
+            or (dtype, old.dtype) == (torch.int32, torch.uint8)
         )
         # int4's offsets start as int8, and a user may have replaced them by fractions.
-        floats = dtype.is_floating_point and (
-            current.is_floating_point() or attribute == "antiquant_offset"
-        )
-        if shape != current.shape and not free:
-            raise ValueError(f"{name}: expected shape {list(current.shape)}, got {list(shape)}")
-        if dtype != current.dtype and not (free or floats):
-            raise ValueError(f"{name}: expected dtype {current.dtype}, got {dtype}")
-
-        if source not in targets:
-            dtype = dtype if exact or current.is_meta else current.dtype
-            fits = (shape, dtype) == (current.shape, current.dtype) and not current.is_meta
-            if fits and id(current) not in taken:
-                targets[source] = current
-            else:
-                device = "cpu" if current.is_meta else current.device
-                targets[source] = torch.empty(shape, dtype=dtype, device=device)
-                if isinstance(current, nn.Parameter):
-                    targets[source] = nn.Parameter(targets[source], current.requires_grad)
-            taken.add(id(targets[source]))
-        setattr(owner, attribute, targets[source])
-
-    if empty := [name for name, buffer in root.named_buffers() if buffer.is_meta]:
-        raise ValueError(
-            f"{name_some(empty)}: on the meta device and not saved, since the buffer is not "
-            "persistent; create it on a real device"
-        )
-    return targets
+        floats = old.is_floating_point() or attribute == "antiquant_offset"
+        if not free:
+            if (shape := files.shape(source)) != old.shape:
+                raise ValueError(f"{name}: expected shape {list(old.shape)}, got {list(shape)}")
+            if dtype != old.dtype and not (floats and dtype.is_floating_point):
+                raise ValueError(f"{name}: expected dtype {old.dtype}, got {dtype}")
+        tied[source].append(slot)
+    # The largest first, while there is most room for the copy that reading makes.
+    for source in sorted(tied, key=files.nbytes, reverse=True):
+        loader.plan_tensor(source, tied[source], stream=True)

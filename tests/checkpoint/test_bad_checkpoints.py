@@ -5,9 +5,9 @@ import math
 
 import pytest
 import torch
-from checkpoint.test_readers import ATTENTION, EXPERTS, FIXTURES, NAMES
 from safetensors import safe_open
-from support.helpers import assert_same_model, edit_config, edit_tensors
+from support.fixtures import ATTENTION, EXPERTS, NAMES
+from support.helpers import FIXTURES, assert_same_model, edit_config, edit_tensors
 
 import qmoe
 from qmoe.checkpoint import _source, _tensors

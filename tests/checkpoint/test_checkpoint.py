@@ -12,7 +12,7 @@ from support.tiny import reference_model, token_ids
 
 import qmoe
 from qmoe.checkpoint import _save
-from qmoe.checkpoint._importer import Importer
+from qmoe.checkpoint._loader import Loader
 from qmoe.layers import LinearWeightQuant, QuantEmbedding
 
 
@@ -269,15 +269,15 @@ def test_shared_layers_words_and_a_single_stop_token_are_saved(tiny_folder, tmp_
 
 @pytest.mark.parametrize("scheme", [None, "w4a8"])
 def test_each_matrix_goes_to_the_device_as_it_is_read(tiny_folder, scheme, monkeypatch):
-    places, assign = set(), Importer._assign_values
+    places, install = set(), Loader._install
 
-    def look(importer):
-        matrices = [t for t in importer._values.values() if t.ndim > 1]
-        matrices += [w.codes for weights in importer._weights.values() for w in weights]
-        places.update(t.device.type for t in matrices)
-        assign(importer)
+    def look(loader):
+        matrices = [t for _, t in loader._bindings]
+        matrices += [p for layer in loader.layers.values() for p in layer.parameters()]
+        places.update(t.device.type for t in matrices if t.ndim > 1)
+        install(loader)
 
-    monkeypatch.setattr(Importer, "_assign_values", look)
+    monkeypatch.setattr(Loader, "_install", look)
     model = qmoe.load(tiny_folder, scheme, device="meta")
     assert places == {p.device.type for p in model.parameters()} == {"meta"}
     assert repr(model) == repr(qmoe.load(tiny_folder, scheme))

@@ -4,8 +4,8 @@ from copy import deepcopy
 
 import pytest
 import torch
-from checkpoint.test_readers import EXPERTS, FIXTURES, NAMES
-from support.helpers import edit_config, edit_tensors
+from support.fixtures import EXPERTS, NAMES
+from support.helpers import FIXTURES, edit_config, edit_tensors
 from torch import nn
 
 import qmoe

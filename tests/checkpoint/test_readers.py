@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support.families import reference_model
+from support.fixtures import ATTENTION, EXPERTS, NAMES
 from support.helpers import (
     FIXTURES,
     assert_same_model,
@@ -18,11 +19,7 @@ from support.helpers import (
 import qmoe
 from qmoe.cli import main
 from qmoe.formats import unpack_int4
-from qmoe.layers import GroupedExperts, QuantGroupedExperts
-from qmoe.layers._base import QuantModule
-
-NAMES = sorted(path.parent.name for path in FIXTURES.glob("*/expected.safetensors"))
-EXPERTS, ATTENTION = "model.layers.0.mlp.experts", "model.layers.0.self_attn"
+from qmoe.layers import GroupedExperts, QuantGroupedExperts, QuantModule
 
 
 def probe(k):
