@@ -88,9 +88,9 @@ def time_layers(layers: list, inputs: list[Routed], form: tuple | None = None) -
 
 def time_replayed(layers: list, inputs: list[Routed]) -> float:
     """The same without Python, as in a decode step of `qmoe.load`'s decoder."""
-    with (tape := Tape([])).record([]):
+    with (tape := Tape()).record():
         time_layers(layers, inputs)
-    return seconds(lambda: tape.play([])) / len(inputs)
+    return seconds(tape.play) / len(inputs)
 
 
 class Cell(NamedTuple):

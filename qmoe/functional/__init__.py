@@ -27,10 +27,11 @@ from qmoe.functional._swiglu import SwiGLUClamp, swiglu, swiglu_quant
 from qmoe.functional import _ascend as ascend
 from qmoe.functional._activation import EXPERT_ACTIVATIONS, activate, check_activation
 from qmoe.functional._ascend import HIFLOAT8
-from qmoe.functional._attention import NO_CACHE_GRADIENT
+from qmoe.functional._attention import NO_CACHE_GRADIENT, paged_rotary_attention
 from qmoe.functional._checks import check_expert_ids, picks_as_rows
 from qmoe.functional._gate import gate
 from qmoe.functional._input_map import split_map
+from qmoe.functional._op import kernel_of
 from qmoe.functional._outer import divert_weight_gradient
 from qmoe.functional._paging import UNASSIGNED, CacheFullError, checked_lengths, reserve_blocks
 from qmoe.functional._quantize import saturate_int8

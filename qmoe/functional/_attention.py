@@ -1,8 +1,10 @@
 """Causal grouped-query attention with rotary positions, with or without a cache."""
 
 import functools
+import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 from einops import rearrange
@@ -11,9 +13,11 @@ from torch import Tensor
 from qmoe._runtime.checks import FLOATS, INDICES, check, check_dtype, check_rank
 from qmoe._runtime.devices import constant_on, index_tensor, on_gpu
 from qmoe._runtime.memory import new_result
+from qmoe._runtime.sizes import ceil_div
 from qmoe.functional._op import define_op
 from qmoe.functional._refusal import without_gradient
-from qmoe.kernels import ops
+from qmoe.functional._sequences import check_blocks, check_table
+from qmoe.kernels import AttentionForm, ops
 
 NO_CACHE_GRADIENT = "attention over a KV cache has no gradient: train with cache=None"
 
@@ -28,20 +32,25 @@ def rotary_attention(
     frequencies: Tensor | None = None,
     window: int | None = None,
     sinks: Tensor | None = None,
+    rotary_dim: int | None = None,
+    amplitude: float = 1.0,
 ) -> Tensor:
     """``softmax(scale * rope(q) @ rope(k).T) @ v``, where a token sees itself and earlier ones.
 
-    RoPE turns channels `i` and ``i + D / 2`` by ``position * rope_theta ** (-2 * i / D)``.
+    With `R` for `rotary_dim`, RoPE rotates channels `i` and ``i + R / 2`` by the angle
+    ``position * rope_theta ** (-2 * i / R)``.
 
     Args:
         q: ``[B, S, heads, D]``, which is the shape of the result too.
         k, v: ``[B, S, kv_heads, D]``.
         scale: ``D ** -0.5`` by default.
-        frequencies: fp32 ``[D / 2]``, the angles per position, in place of `rope_theta`'s.
+        frequencies: fp32 ``[R / 2]``, the angles per position, in place of `rope_theta`'s.
         window: a token sees only this many, itself included.
         sinks: ``[heads]``, a score that joins each head's softmax and has no value.
+        rotary_dim: how many of a head's first channels are rotated; all by default.
+        amplitude: multiplies the rotated channels, as YaRN does.
     """
-    return _op(q, k, v, rope_theta, scale, frequencies, window, sinks)
+    return _op(q, k, v, rope_theta, scale, frequencies, window, sinks, rotary_dim, amplitude)
 
 
 def cached_rotary_attention(
@@ -58,6 +67,8 @@ def cached_rotary_attention(
     frequencies: Tensor | None = None,
     window: int | None = None,
     sinks: Tensor | None = None,
+    rotary_dim: int | None = None,
+    amplitude: float = 1.0,
 ) -> Tensor:
     """`rotary_attention` that appends to a cache, and attends to all it holds. It has no gradient.
 
@@ -68,21 +79,72 @@ def cached_rotary_attention(
         slots: where in the cache each sequence lives; by default sequence `b` is in slot `b`.
             They must differ, which is not checked with `starts` on a GPU.
     """
-    if isinstance(starts, Tensor) and on_gpu(starts.device):
-        op = _placed_op
-        if slots is None:
-            slots = torch.arange(len(starts), device=q.device)
-        elif not isinstance(slots, Tensor):
-            slots = index_tensor(slots, q.device)
-    else:
-        op, slots = _cached_op, list(range(len(starts)) if slots is None else slots)
-        starts = list(starts)
+    batch, length = check_rank("q", q, "B", "S", "heads", "D")[:2]
+    count, _, capacity, _ = check_rank("key_cache", key_cache, "slots", "kv_heads", "capacity", "D")
+    if not (isinstance(starts, Tensor) and on_gpu(starts.device)):
+        starts, slots = _listed(starts), _listed(range(len(starts)) if slots is None else slots)
+        if len(starts) != batch or not all(0 <= start <= capacity - length for start in starts):
+            raise ValueError(
+                f"starts: expected {batch} lengths that leave room for {length} more tokens "
+                f"in a cache of {capacity}, got {starts}"
+            )
+        if len(slots) != batch or not all(a < b for a, b in pairwise([-1, *sorted(slots), count])):
+            raise ValueError(f"slots: expected {batch} different ones below {count}, got {slots}")
+        starts = index_tensor(starts, q.device)
+    if slots is None:
+        slots = torch.arange(batch, device=q.device)
+    elif not isinstance(slots, Tensor):
+        slots = index_tensor(slots, q.device)
+    check("slots", slots, (batch,), INDICES, q.device)
+    return paged_rotary_attention(
+        *(q, k, v, key_cache, value_cache, slots[:, None], starts),
+        rope_theta=rope_theta,
+        scale=scale,
+        frequencies=frequencies,
+        window=window,
+        sinks=sinks,
+        rotary_dim=rotary_dim,
+        amplitude=amplitude,
+    )
+
+
+def _listed(indices: Sequence[int] | Tensor) -> list[int]:
+    values = indices.tolist() if isinstance(indices, Tensor) else list(indices)
+    return values if torch.compiler.is_compiling() else list(map(operator.index, values))
+
+
+def paged_rotary_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    starts: Tensor,
+    rolling: bool = False,
+    *,
+    rope_theta: float = 10000.0,
+    scale: float | None = None,
+    frequencies: Tensor | None = None,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    rotary_dim: int | None = None,
+    amplitude: float = 1.0,
+) -> Tensor:
+    """`cached_rotary_attention` on blocks. No two sequences may write to the same one.
+
+    Args:
+        key_cache, value_cache: contiguous ``[blocks, kv_heads, block_size, D]``.
+        block_table: ``[B, n]``, each sequence's blocks.
+        rolling: positions wrap around in those blocks, which need hold only the window.
+    """
+    places = key_cache, value_cache, block_table, starts, rolling
+    settings = rope_theta, scale, frequencies, window
     inputs = [q, k, v] if sinks is None else [q, k, v, sinks]
-    rest = key_cache, value_cache, slots, starts, rope_theta, scale, frequencies, window
     if not (torch.is_grad_enabled() and any(t.requires_grad for t in inputs)):
-        return op(q, k, v, *rest, sinks)
-    sinks = None if sinks is None else sinks.detach()
-    out = op(q.detach(), k.detach(), v.detach(), *rest, sinks)
+        return _paged_op(q, k, v, *places, *settings, sinks, rotary_dim, amplitude)
+    q, k, v, sinks = q.detach(), k.detach(), v.detach(), None if sinks is None else sinks.detach()
+    out = _paged_op(q, k, v, *places, *settings, sinks, rotary_dim, amplitude)
     return without_gradient(out, NO_CACHE_GRADIENT, *inputs)
 
 
@@ -92,9 +154,14 @@ class _Options(NamedTuple):
     frequencies: Tensor | None
     window: int | None
     sinks: Tensor | None
+    rotary_dim: int | None
+    amplitude: float
 
     def scale_for(self, q: Tensor) -> float:
         return q.shape[-1] ** -0.5 if self.scale is None else self.scale
+
+    def rotated(self, q: Tensor) -> int:
+        return q.shape[-1] if self.rotary_dim is None else self.rotary_dim
 
 
 @functools.cache  # never dropped, since a CUDA graph may be reading a copy
@@ -117,21 +184,23 @@ def _outputs(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
         raise ValueError(f"rope_theta: expected a positive number, got {o.theta}")
     if o.window is not None and o.window < 1:
         raise ValueError(f"window: expected a positive int or None, got {o.window}")
-    check("frequencies", o.frequencies, (dim // 2,), (torch.float32,), device)
+    if (rotated := o.rotated(q)) % 2 or not 0 <= rotated <= dim:
+        raise ValueError(f"rotary_dim: expected an even size from 0 to {dim}, got {rotated}")
+    check("frequencies", o.frequencies, (rotated // 2,), (torch.float32,), device)
     check("sinks", o.sinks, (heads,), FLOATS, device)
     return new_result(q, shape)
 
 
 def _rotate(x: Tensor, start: int, o: _Options) -> Tensor:
-    """``[..., S, heads, D]`` -> fp32 ``[..., heads, S, D]``, turned from position `start` on."""
-    length, _, dim = x.shape[-3:]
+    """``[..., S, heads, D]`` -> fp32 ``[..., heads, S, D]``, rotated from position `start` on."""
+    length, dim = x.shape[-3], o.rotated(x)
     positions = torch.arange(start, start + length, device=x.device).float()
     # Uncached: under a gradient transform the result is a wrapper, which must not be kept.
     steps = _frequencies.__wrapped__(dim, o.theta) if o.frequencies is None else o.frequencies
     angles = positions[:, None] * steps.to(x.device)
-    cos, sin = angles.cos(), angles.sin()
-    first, second = x.float().transpose(-3, -2).chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    cos, sin = angles.cos() * o.amplitude, angles.sin() * o.amplitude
+    first, second, rest = x.float().transpose(-3, -2).tensor_split([dim // 2, dim], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
 
 def _attend(q: Tensor, keys: Tensor, values: Tensor, o: _Options) -> Tensor:
@@ -158,78 +227,96 @@ def _definition(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
 def _kernel(out: Tensor, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> None:
     batch, length, kv_heads, dim = k.shape
     narrow = on_gpu(k.device) and q.dtype == k.dtype == v.dtype == torch.bfloat16
-    shape = 2, batch, kv_heads, length, dim
+    shape = 2, batch, kv_heads, max(length, 1), dim
     keys, values = k.new_empty(shape, dtype=k.dtype if narrow else torch.float32)
-    _cached_kernel(out, q, k, v, keys, values, range(batch), [0] * batch, *options)
+    rows = torch.arange(batch, device=k.device)
+    starts = torch.zeros_like(rows)
+    _paged_kernel(out, q, k, v, keys, values, rows[:, None], starts, False, *options)
 
 
-def _cached_outputs(
+def _paged_outputs(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     keys: Tensor,
     values: Tensor,
-    slots: Sequence[int] | Tensor,
-    starts: Sequence[int] | Tensor,
+    table: Tensor,
+    starts: Tensor,
+    rolling: bool,
     *options: Any,
 ) -> Tensor:
     out = _outputs(q, k, v, *options)
-    batch, length, kv_heads, dim = k.shape
-    count, _, capacity, _ = check_rank("key_cache", keys, "slots", "kv_heads", "capacity", "D")
+    batch, _, kv_heads, dim = k.shape
+    count, _, size, _ = check_rank("key_cache", keys, "blocks", "kv_heads", "block_size", "D")
     for name, cache in (("key_cache", keys), ("value_cache", values)):
-        check(name, cache, (count, kv_heads, capacity, dim), FLOATS, q.device)
+        check(name, cache, (count, kv_heads, size, dim), FLOATS, q.device)
         if not cache.is_contiguous():
             raise ValueError(f"{name}: expected a contiguous tensor, since it is written in place")
-    if isinstance(starts, Tensor) or isinstance(slots, Tensor):
-        for name, given in (("starts", starts), ("slots", slots)):
-            check(name, cast(Tensor, given), (batch,), INDICES, q.device)
-        return out
-    if len(starts) != batch or not all(0 <= start <= capacity - length for start in starts):
-        raise ValueError(
-            f"starts: expected {batch} lengths that leave room for {length} more tokens "
-            f"in a cache of {capacity}, got {starts}"
-        )
-    if len(slots) != batch or not all(0 <= s < count and slots.count(s) == 1 for s in slots):
-        raise ValueError(f"slots: expected {batch} different ones below {count}, got {slots}")
+    check_table(table, batch, q.device)
+    check("starts", starts, (batch,), INDICES, q.device)
+    if k.numel() and not size * table.shape[1]:
+        raise ValueError("key_cache: expected room for at least one token")
+    if rolling and _Options(*options).window is None:
+        raise ValueError("window: expected one, since the cache is rolling")
     return out
 
 
-def _cached_definition(
+def _paged_definition(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     keys: Tensor,
     values: Tensor,
-    slots: Sequence[int],
-    starts: Sequence[int],
+    table: Tensor,
+    starts: Tensor,
+    rolling: bool,
     *options: Any,
 ) -> Tensor:
     out, o = torch.empty_like(q), _Options(*options)
-    for b, (slot, start) in enumerate(zip(slots, starts, strict=True)):
-        end = start + q.shape[1]
-        keys[slot, :, start:end] = _rotate(k[b], start, o)
-        values[slot, :, start:end] = v[b].transpose(0, 1)
-        seen = keys[slot, :, :end], values[slot, :, :end]
-        out[b] = _attend(_rotate(q[b], start, o), *seen, o)
+    length, (count, _, size, _) = q.shape[1], keys.shape
+    room, sequences = size * table.shape[1], []
+    for blocks, start in zip(table.long(), starts.tolist(), strict=True):
+        first = max(start - o.window + 1, 0) if o.window else 0
+        if start < 0 or start - (first if rolling else 0) + length > room:
+            raise ValueError(
+                f"starts: expected lengths that leave room for {length} more tokens "
+                f"in a cache of {room}, got {starts.tolist()}"
+            )
+        check_blocks(blocks[: ceil_div(start + length, max(size, 1))], count)
+        places = torch.arange(first, start + length, device=q.device) % room
+        sequences.append((start, blocks[places // size], places % size))
+    for b, (start, blocks, places) in enumerate(sequences):
+        old = len(places) - length
+        keys[blocks[old:], :, places[old:]] = _rotate(k[b], start, o).transpose(0, 1).to(keys.dtype)
+        values[blocks[old:], :, places[old:]] = v[b].to(values.dtype)
+        seen_keys, seen_values = (t[blocks, :, places].transpose(0, 1) for t in (keys, values))
+        out[b] = _attend(_rotate(q[b], start, o), seen_keys, seen_values, o)
     return out
 
 
-def _placed_definition(*arguments: Any) -> Tensor:
-    listed = *arguments[:5], arguments[5].tolist(), arguments[6].tolist(), *arguments[7:]
-    _cached_outputs(*listed)
-    return _cached_definition(*listed)
-
-
-def _cached_kernel(out: Tensor, q: Tensor, *rest: Any) -> None:
-    k, v, keys, values, slots, starts = rest[:6]
-    o = _Options(*rest[6:])
+def _paged_kernel(
+    out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    table: Tensor,
+    starts: Tensor,
+    rolling: bool,
+    *options: Any,
+) -> None:
+    o = _Options(*options)
     if (steps := o.frequencies) is None:
-        steps = constant_on(q.device, _frequencies(q.shape[-1], o.theta))
-    tensors = q, k, v, keys, values, steps, o.sinks
-    ops.attention(out, *tensors, slots, starts, o.scale_for(q), o.window)
+        steps = constant_on(q.device, _frequencies(o.rotated(q), o.theta))
+    form = AttentionForm(o.scale_for(q), o.amplitude, o.window, rolling)
+    ops.attention(out, q, k, v, keys, values, steps, o.sinks, table, starts, form)
 
 
-_OPTIONS = "float rope_theta, float? scale, Tensor? frequencies, SymInt? window, Tensor? sinks"
+_OPTIONS = (
+    "float rope_theta, float? scale, Tensor? frequencies, SymInt? window, Tensor? sinks, "
+    "SymInt? rotary_dim, float amplitude"
+)
 _op = define_op(
     "rotary_attention",
     f"Tensor q, Tensor k, Tensor v, {_OPTIONS}",
@@ -237,19 +324,12 @@ _op = define_op(
     definition=_definition,
     kernel=_kernel,
 )
-_cached_op, _placed_op = (
-    define_op(
-        name,
-        "Tensor q, Tensor k, Tensor v, Tensor(a!) key_cache, Tensor(b!) value_cache, "
-        f"{kind} slots, {kind} starts, {_OPTIONS}",
-        outputs=_cached_outputs,
-        definition=definition,
-        kernel=_cached_kernel,
-        only_on=only_on,
-        differentiable=False,
-    )
-    for name, kind, definition, only_on in (
-        ("cached_rotary_attention", "SymInt[]", _cached_definition, None),
-        ("placed_rotary_attention", "Tensor", _placed_definition, "gpu"),
-    )
+_paged_op = define_op(
+    "paged_rotary_attention",
+    "Tensor q, Tensor k, Tensor v, Tensor(a!) key_cache, Tensor(b!) value_cache, "
+    f"Tensor block_table, Tensor starts, bool rolling, {_OPTIONS}",
+    outputs=_paged_outputs,
+    definition=_paged_definition,
+    kernel=_paged_kernel,
+    differentiable=False,
 )

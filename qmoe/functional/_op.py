@@ -17,6 +17,8 @@ _CPU = torch.device("cpu")
 
 Function = Callable[..., Any]
 
+_KERNELS: dict[object, tuple[Function | None, str | None]] = {}
+
 
 def define_op(
     name: str,
@@ -52,13 +54,12 @@ def define_op(
         return empty
 
     def compiled(device: torch.device, args: Sequence[Any]) -> Any:
-        elsewhere = only_on and only_on != ("gpu" if on_gpu(device) else "cpu")
-        if kernel is None or elsewhere or get_backend(device) == "torch":
+        if (fill := kernel_of(op, device)) is None:
             return anywhere(*args)
         _refuse_forward_mode(name)
         results = outputs(*args)
         try:
-            kernel(results, *args)
+            fill(results, *args)
         except BadValueError:
             pass
         else:
@@ -66,11 +67,19 @@ def define_op(
         return anywhere(*args)  # raises, and says which index it was
 
     op = _register(f"{name}({arguments}) -> {returns}", anywhere, outputs)
+    _KERNELS[op] = kernel, only_on
     _LIBRARY.impl(name, lambda *args: compiled(_CPU, args), "CPU")
     _LIBRARY.impl(name, lambda *args: compiled(_device_of(args), args), "CUDA")
     if differentiable:
         _register_gradient(name, arguments, definition, gradient)
     return op
+
+
+def kernel_of(op: object, device: torch.device) -> Function | None:
+    """What fills an op's results on `device`, as ``kernel(results, *arguments)``, if anything."""
+    kernel, only_on = _KERNELS.get(op, (None, None))
+    elsewhere = only_on and only_on != ("gpu" if on_gpu(device) else "cpu")
+    return None if elsewhere or get_backend(device) == "torch" else kernel
 
 
 def _refuse_forward_mode(name: str) -> None:

@@ -27,6 +27,15 @@ class SequenceLayout(NamedTuple):
     causal: bool
 
 
+class AttentionForm(NamedTuple):
+    """The settings of rotary attention. In a `rolling` cache, positions wrap around."""
+
+    scale: float
+    amplitude: float
+    window: int | None
+    rolling: bool
+
+
 def take_apart(weight: FlatWeight, k: int) -> tuple[str, int, Tensor | None, Tensor | None]:
     """How it is coded, or "float"; the columns that share a scale; its offset; its row scale."""
     codes, _, third, name = weight

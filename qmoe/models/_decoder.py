@@ -7,12 +7,10 @@ from torch import Tensor, nn
 
 from qmoe import functional, layers
 from qmoe._runtime.checks import check_positive, check_rank
-from qmoe._runtime.devices import on_gpu
 from qmoe._runtime.modules import is_hooked
 from qmoe.functional import Weight, add_scaled
 from qmoe.layers import AnyLayerCache, KVCache, Linear, PagedKVCache, QuantEmbedding, RMSNorm
 from qmoe.models._config import DecoderConfig
-from qmoe.models._replay import with_replay
 
 AnyCache = KVCache | PagedKVCache
 
@@ -152,21 +150,7 @@ class Decoder(nn.Module):
             return self._logits(input_ids, cache, last_only)
 
     def _logits(self, input_ids: Tensor, cache: AnyCache | None, last_only: bool) -> Tensor:
-        parts = self.embed_tokens, self.norm, self.lm_head
-        # A tape holds only kernels, and DeepSeek's attention has steps in PyTorch.
-        no_replay = self.config.latent_attention and not on_gpu(input_ids.device)
-        if not isinstance(cache, KVCache) or no_replay:
-            x = self._run_layers(self._embed(input_ids), cache)
-        elif (
-            input_ids.shape[1] == 1
-            and not torch.compiler.is_compiling()
-            and type(self) is Decoder
-            and all(map(_can_replay, parts))
-        ):
-            logits = with_replay(self._step, (self.config, self.layers, *parts), input_ids, cache)
-            return logits.div_(self.config.logits_divisor)
-        else:  # a user's head or hook leaves the layers between fit for replay
-            x = with_replay(self._run_layers, [self.layers], self._embed(input_ids), cache)
+        x = self._run_layers(self._embed(input_ids), cache)
         return self._head(x[:, -1:] if last_only else x).div_(self.config.logits_divisor)
 
     def _step(self, input_ids: Tensor, cache: KVCache) -> Tensor:

@@ -158,29 +158,11 @@ def op_arguments():
         "embedding": (ids, 40, torch.float32, *flatten(leaf(3, 40))),
         "rotary_attention": (
             *(t.clone().requires_grad_() for t in qkv),
-            100.0,
-            None,
-            None,
-            2,
-            leaf(4),
+            *(100.0, None, None, 2, leaf(4), None, 1.0),
         ),
-        "placed_rotary_attention": (
-            *qkv,
-            *caches,
-            *torch.tensor([[1, 0], [0, 2]]),
-            100.0,
-            *[None] * 4,
-        ),
-        "cached_rotary_attention": (
-            *qkv,
-            *caches,
-            [1, 0],
-            [0, 2],
-            100.0,
-            None,
-            torch.rand(4),
-            2,
-            None,
+        "paged_rotary_attention": (
+            *(*qkv, *caches, torch.tensor([[1], [0]]), torch.tensor([0, 2]), False),
+            *(100.0, None, torch.rand(2), 2, None, 4, 1.1),
         ),
     }
 

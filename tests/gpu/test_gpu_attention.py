@@ -69,6 +69,31 @@ def test_with_a_cache(card, length, dtype, as_tensor):
     assert_near(actual[1].nan_to_num(), expected[1].nan_to_num())
 
 
+@pytest.mark.parametrize(
+    ("table", "window", "rotary_dim"), [([[3, 0, 2], [1, -1, 9]], None, 6), ([[2], [0]], 9, 0)]
+)
+def test_blocks_rings_and_partial_rotary(card, table, window, rotary_dim):
+    def attend(cache, *arguments):
+        options = {"window": window, "rotary_dim": rotary_dim, "amplitude": 1.2}
+        *qkv, table, starts = arguments
+        places = *cache, table, starts, window is not None
+        return functional.paged_rotary_attention(*qkv, *places, **options), cache
+
+    inputs = *random_qkv(2, 3, 4, 2, 20, FP32), torch.tensor(table), torch.tensor([23, 1])
+    actual, expected = card.and_definition(attend, torch.randn(2, 4, 2, 12, 20), *inputs)
+    for pair in zip(actual, expected, strict=True):
+        assert_near(*pair)
+
+
+def test_a_bad_block_gives_nan_and_is_not_written(running):
+    qkv, cache = running.put([random_qkv(2, 1, 2, 1, 8, FP32), torch.zeros(2, 3, 1, 4, 8)])
+    places = running.put([torch.tensor([[0, 1], [2, 3]]), torch.tensor([5, 5])])
+    out = functional.paged_rotary_attention(*qkv, *cache, *places)
+    assert out[0].isfinite().all()
+    assert out[1].isnan().all()
+    assert not cache[:, 2].any()
+
+
 @pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
 def test_a_decode_step_of_a_large_model(card, dtype):
     qkv, cache = random_qkv(1, 1, 8, 1, 128, dtype), torch.randn(2, 1, 1, 4096, 128).to(dtype)

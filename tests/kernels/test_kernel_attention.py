@@ -1,5 +1,6 @@
 """The compiled attention against its PyTorch definition."""
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -76,3 +77,50 @@ def test_with_a_cache(seed, starts, length, heads, dim, dtype, cache_dtype):
         else 0
     )
     assert_near(out, expected, slack)
+
+
+@given(seeds, lengths, heads, dims, st.floats(0, 1), st.sampled_from([1.0, 1.3]))
+def test_partial_rotary(seed, length, heads, dim, share, amplitude):
+    torch.manual_seed(seed)
+    qkv = random_qkv(2, length, heads, dim, torch.float32)
+    options = {"rotary_dim": int(dim * share) // 2 * 2, "amplitude": amplitude}
+    assert_near(*kernel_and_definition(functional.rotary_attention, *qkv, **options))
+
+
+@given(seeds, heads, dims, st.sampled_from([1, 7, 16, 100]), st.sampled_from([None, 1, 30, 70]))
+def test_blocks_and_rings_give_the_bits_of_one_long_block(seed, heads, dim, size, window):
+    torch.manual_seed(seed)
+    qkv, pieces = random_qkv(2, 150, heads, dim, torch.float32), [40, 1, 1, 37, 40, 1, 30]
+
+    def run(size, width, backend=None):
+        cache = torch.full((2, 2 * width, heads[0], size, dim), torch.nan)
+        table, starts, outs = torch.randperm(2 * width).view(2, -1), torch.zeros(2).long(), []
+        for part in zip(*(t.split(pieces, 1) for t in qkv), strict=True):
+            places = *cache, table, starts, size * width < 150
+            with qmoe.use_backend(backend):
+                outs.append(functional.paged_rotary_attention(*part, *places, window=window))
+            starts += part[0].shape[1]
+        return torch.cat(outs, 1)
+
+    width = -(-(150 if window is None else window + 39) // size)
+    found = run(size, width)
+    assert torch.equal(found, run(150, 1))
+    assert_near(found, run(size, width, "torch"))
+
+
+@pytest.mark.parametrize(
+    ("table", "start", "rolling", "message"),
+    [
+        ([0, 2], 3, False, "block_table: expected blocks from 0 to 1"),
+        ([-1, 1], 0, False, "block_table: "),
+        ([0, 1], 7, False, "starts: .* cache of 8"),
+        ([0, 1], -1, True, "starts: "),
+        ([0, 1], 20, True, "starts: "),  # the window and the new tokens do not fit
+    ],
+)
+def test_a_bad_place_is_refused_before_anything_is_written(table, start, rolling, message, backend):
+    qkv, cache = random_qkv(1, 2, (1, 1), 2, torch.float32), torch.zeros(2, 2, 1, 4, 2)
+    places = *cache, torch.tensor([table]), torch.tensor([start]), rolling
+    with pytest.raises(ValueError, match=message):
+        functional.paged_rotary_attention(*qkv, *places, window=8)
+    assert not cache.any()

@@ -65,11 +65,10 @@ class OnQemu:
         self.command = ["qemu-aarch64", "-cpu", "neoverse-n1", "-L", f"/usr/{ARM}", server, library]
         self.process, self.sizes, run = None, {}, Call.run
 
-        def run_and_note_arrays(call, *args, keep=None, **kwargs):
+        def run_and_note_arrays(call, *args, **kwargs):
             arrays = [(t.data_ptr(), t.nbytes) for t in call.tensors]
-            arrays += [(a.buffer_info()[0], len(a) * a.itemsize) for a in keep or ()]
             self.sizes = {address: size for address, size in sorted(arrays) if address}
-            run(call, *args, keep=keep, **kwargs)
+            run(call, *args, **kwargs)
 
         Call.run = run_and_note_arrays
 

@@ -49,14 +49,11 @@ class Call:
             raise ValueError(f"a {list(tensor.shape)} tensor has had its storage freed")
         self.fields += (address, DTYPES[dtype])
 
-    def run(
-        self, kernel: str, *sizes: int, reals: Sequence[float] = (), keep: object = None
-    ) -> None:
+    def run(self, kernel: str, *sizes: int, reals: Sequence[float] = ()) -> None:
         """`sizes` and then `reals` close the struct."""
         layout = f"{len(self.fields) + len(sizes)}q{len(reals)}d"
         packed = struct.pack(layout, *self.fields, *sizes, *reals)
-        library.run(current_library(), kernel, packed)
-        if tape := recording.get():
-            tape.need(self.tensors[self.outputs :])
-            tape.give(self.tensors[: self.outputs])
-            tape.append(kernel, packed, keep)
+        if (tape := recording.get()) is None:
+            library.run(current_library(), kernel, packed)
+        else:
+            tape.append(kernel, packed, self.tensors)

@@ -4,15 +4,12 @@ Shapes, dtypes and devices have been checked by `qmoe.functional`; nothing here 
 """
 
 import math
-from array import array
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from qmoe.kernels._arguments import SequenceLayout
-from qmoe.kernels.cpu._call import DTYPES, Call
-from qmoe.kernels.cpu._tape import recording
+from qmoe.kernels._arguments import AttentionForm, SequenceLayout
+from qmoe.kernels.cpu._call import Call
 
 GATES = ("none", "first", "second", "even")
 SCALINGS = ("dynamic", "dynamic_multiplier", "static", "static_divisor")
@@ -60,22 +57,16 @@ def attention(
     values: Tensor,
     frequencies: Tensor,
     sinks: Tensor | None,
-    slots: Sequence[int],
-    starts: Sequence[int],
-    scale: float,
-    window: int | None,
+    table: Tensor,
+    starts: Tensor,
+    form: AttentionForm,
 ) -> None:
     batch, length, heads, dim = q.shape
-    count, kv_heads, capacity, _ = keys.shape
-    call = Call(out, q, k, v, keys, values, frequencies, sinks)
-    lists = [array("q", slots), array("q", starts)]  # a tenth of the cost of two tensors
-    if tape := recording.get():
-        tape.give((keys, values, frequencies))
-        lists[1] = tape.share_starts(lists[1])
-    for indices in lists:
-        call.fields += (indices.buffer_info()[0], DTYPES[torch.int64])
-    sizes = batch, length, heads, kv_heads, dim, count, capacity, window or 0
-    call.run("qmoe_attention", *sizes, reals=[scale], keep=lists)
+    blocks, kv_heads, block_size, _ = keys.shape
+    call = Call(out, q, k, v, keys, values, frequencies, sinks, table, starts)
+    sizes = batch, length, heads, kv_heads, dim, frequencies.shape[0]
+    places = blocks, block_size, table.shape[1], form.window or 0, form.rolling
+    call.run("qmoe_attention", *sizes, *places, reals=[form.scale, form.amplitude])
 
 
 def _add_layout(call: Call, query: Tensor, key: Tensor, layout: SequenceLayout) -> None:

@@ -1,6 +1,5 @@
-"""Rotary attention over a cache: one kernel turns and appends, and one attends."""
+"""Rotary attention over a cache: one kernel rotates and appends, and one attends."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qmoe._runtime.devices import index_tensor
 from qmoe._runtime.sizes import ceil_div
+from qmoe.kernels._arguments import AttentionForm
 from qmoe.kernels.triton._launch import Constants, block_for, dense, launch
-from qmoe.kernels.triton._numbers import INFINITY
+from qmoe.kernels.triton._numbers import INFINITY, nan_where
 from qmoe.kernels.triton._softmax import (
     Partial,
     absorb,
@@ -33,7 +32,10 @@ class Shape(Constants):
     kv_heads: int
     dim: int
     window: int
-    pairs: int
+    pairs: int  # that RoPE rotates
+    pair_block: int
+    paged: bool  # a sequence has several blocks, or wraps around in its one
+    rolling: bool
     rows: int
     key_block: int
     step: int
@@ -48,104 +50,129 @@ def attention(
     values: Tensor,
     frequencies: Tensor,
     sinks: Tensor | None,
-    slots: Sequence[int] | Tensor,
-    starts: Sequence[int] | Tensor,
-    scale: float,
-    window: int | None,
+    table: Tensor,
+    starts: Tensor,
+    form: AttentionForm,
 ) -> None:
     batch, length, heads, dim = q.shape
-    count, kv_heads, capacity, _ = keys.shape
-    slots, starts = (
-        t.contiguous() if isinstance(t, Tensor) else index_tensor(t, q.device)
-        for t in (slots, starts)
-    )
+    count, kv_heads, size, _ = keys.shape
     light = q.dtype == keys.dtype == values.dtype == torch.bfloat16
-    rows = length * heads // kv_heads
+    rows, width = length * heads // kv_heads, table.shape[1]
     side = 64 if light else 32  # fp32 operands take four times the shared memory
     step = block_for(dim, 16) if dim <= 128 else 64
+    rope = frequencies.shape[0], block_for(dim // 2)
+    places = width > 1 or form.rolling, form.rolling
     blocks = 16 if rows <= 16 else side, side, step
-    shape = Shape(heads, kv_heads, dim, window or 0, block_for(dim // 2), *blocks)
-    turned = q.new_empty(q.shape, dtype=torch.bfloat16 if light else torch.float32)
-    cache = keys, values, slots, starts, count, capacity, length
+    shape = Shape(heads, kv_heads, dim, form.window or 0, *rope, *places, *blocks)
+    rotated = q.new_empty(q.shape, dtype=torch.bfloat16 if light else torch.float32)
+    cache = keys, values, dense(table), dense(starts), count, size, width, length
 
     grid = batch * length, ceil_div(heads, _HEADS_AT_ONCE.value)
-    launch(_append, grid, turned, *map(dense, (q, k, v, frequencies)), *cache, shape)
+    inputs = map(dense, (q, k, v, frequencies))
+    launch(_append, grid, rotated, *inputs, *cache, form.amplitude, shape)
     programs = batch * kv_heads * ceil_div(rows, shape.rows)
-    partial = empty_partial(out, programs, min(capacity, window or capacity))
+    partial = empty_partial(out, programs, min(width * size, form.window or width * size))
     split_grid = programs, partial.peak.shape[1], ceil_div(dim, shape.step)
-    launch(_attend, split_grid, turned, partial, *cache, scale, shape, num_stages=2)
+    launch(_attend, split_grid, rotated, partial, *cache, form.scale, shape, num_stages=2)
     merge(out, partial, sinks)
 
 
 @triton.jit
-def _place(
-    slots: tl.tensor,
-    starts: tl.tensor,
-    b: tl.tensor,
-    count: tl.tensor,
-    capacity: tl.tensor,
-    length: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A sequence's slot and start, and whether its new tokens fit there."""
-    slot, start = tl.load(slots + b).to(tl.int64), tl.load(starts + b).to(tl.int64)
-    return slot, start, (slot >= 0) & (slot < count) & (start >= 0) & (start <= capacity - length)
+def _start(
+    starts: tl.tensor, b: tl.tensor, room: tl.tensor, length: tl.tensor, S: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A sequence's length so far, and whether its new tokens fit."""
+    start = tl.load(starts + b).to(tl.int64)
+    kept = tl.minimum(start, S.window - 1) if S.rolling else start
+    return start, (start >= 0) & (kept <= room - length)
 
 
 @triton.jit
-def _turn(
-    target: tl.tensor, source: tl.tensor, angles: tl.tensor, mask: tl.tensor, HALF: tl.constexpr
+def _block(
+    blocks: tl.tensor, position: tl.tensor, size: tl.tensor, width: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Which of a sequence's `blocks` holds a position, and where in it."""
+    position = tl.maximum(position, 0)
+    return tl.load(blocks + position // size % width).to(tl.int64), position % size
+
+
+@triton.jit
+def _rotate(
+    target: tl.tensor,
+    source: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    mask: tl.tensor,
+    S: tl.constexpr,
 ) -> None:
-    a = tl.load(source, mask).to(tl.float32)
-    b = tl.load(source + HALF, mask).to(tl.float32)
-    cos, sin = tl.cos(angles), tl.sin(angles)
-    tl.store(target, a * cos - b * sin, mask)
-    tl.store(target + HALF, b * cos + a * sin, mask)
+    """Both point to the first channel of some heads."""
+    i = tl.arange(0, S.pair_block)[None, :]
+    a = tl.load(source + i, mask & (i < S.pairs)).to(tl.float32)
+    b = tl.load(source + i + S.pairs, mask & (i < S.pairs)).to(tl.float32)
+    tl.store(target + i, a * cos - b * sin, mask & (i < S.pairs))
+    tl.store(target + i + S.pairs, b * cos + a * sin, mask & (i < S.pairs))
+    if 2 * S.pairs < S.dim:
+        _copy(target, source, mask, 2 * S.pairs, S)
 
 
-@triton.jit(do_not_specialize=["count", "capacity", "length"])
+@triton.jit
+def _copy(
+    target: tl.tensor, source: tl.tensor, mask: tl.tensor, FIRST: tl.constexpr, S: tl.constexpr
+) -> None:
+    for half in tl.static_range(2):
+        i = FIRST + half * S.pair_block + tl.arange(0, S.pair_block)[None, :]
+        part = tl.load(source + i, mask & (i < S.dim)).to(tl.float32)
+        tl.store(target + i, part, mask & (i < S.dim))
+
+
+@triton.jit(do_not_specialize=["count", "size", "width", "length"])
 def _append(
-    turned: tl.tensor,
+    rotated: tl.tensor,
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
     frequencies: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    slots: tl.tensor,
+    table: tl.tensor,
     starts: tl.tensor,
     count: tl.tensor,
-    capacity: tl.tensor,
+    size: tl.tensor,
+    width: tl.tensor,
     length: tl.tensor,
+    amplitude: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    HALF: tl.constexpr = S.dim // 2
     token = tl.program_id(0).to(tl.int64)
-    slot, start, fits = _place(slots, starts, token // length, count, capacity, length)
+    b = token // length
+    start, fits = _start(starts, b, size.to(tl.int64) * width, length, S)
     position = start + token % length
+    block, place = _block(table + b * width, position, size, width)
     h = (tl.program_id(1) * _HEADS_AT_ONCE + tl.arange(0, _HEADS_AT_ONCE))[:, None]
-    i = tl.arange(0, S.pairs)[None, :]
-    angles = position.to(tl.float32) * tl.load(frequencies + i, i < HALF, other=0)
+    i = tl.arange(0, S.pair_block)[None, :]
+    angles = position.to(tl.float32) * tl.load(frequencies + i, i < S.pairs, other=0)
+    cos, sin = tl.cos(angles) * amplitude, tl.sin(angles) * amplitude
 
-    at = (token * S.heads + h) * S.dim + i
-    _turn(turned + at, q + at, angles, (h < S.heads) & (i < HALF), HALF)
-    at, mask = (token * S.kv_heads + h) * S.dim + i, (h < S.kv_heads) & (i < HALF) & fits
-    cached = ((slot * S.kv_heads + h) * capacity + position) * S.dim + i
-    _turn(keys + cached, k + at, angles, mask, HALF)
-    for half in tl.static_range(2):
-        part = tl.load(v + at + half * HALF, mask).to(tl.float32)
-        tl.store(values + cached + half * HALF, part, mask)
+    at = (token * S.heads + h) * S.dim
+    _rotate(rotated + at, q + at, cos, sin, h < S.heads, S)
+    at = (token * S.kv_heads + h) * S.dim
+    mask = (h < S.kv_heads) & fits & (block >= 0) & (block < count)
+    cached = ((block * S.kv_heads + h) * size + place) * S.dim
+    _rotate(keys + cached, k + at, cos, sin, mask, S)
+    _copy(values + cached, v + at, mask, 0, S)
 
 
-@triton.jit(do_not_specialize=["count", "capacity", "length"])
+@triton.jit(do_not_specialize=["count", "size", "width", "length"])
 def _attend(
     q: tl.tensor,
     out: Partial,
     keys: tl.tensor,
     values: tl.tensor,
-    slots: tl.tensor,
+    table: tl.tensor,
     starts: tl.tensor,
     count: tl.tensor,
-    capacity: tl.tensor,
+    size: tl.tensor,
+    width: tl.tensor,
     length: tl.tensor,
     scale: tl.tensor,
     S: tl.constexpr,
@@ -160,7 +187,10 @@ def _attend(
     heads = (b * length + row // SHARING) * S.heads + kv_head * SHARING + row % SHARING
     column = tl.program_id(2) * S.step + tl.arange(0, S.step)
 
-    slot, start, fits = _place(slots, starts, b, count, capacity, length)
+    start, fits = _start(starts, b, size.to(tl.int64) * width, length, S)
+    if not S.paged:
+        slot = tl.load(table + b).to(tl.int64)
+        fits = fits & (slot >= 0) & (slot < count)
     position = start + row // SHARING
     oldest = position - S.window + 1 if S.window > 0 else position * 0
     stop = tl.where(fits, tl.max(position) + 1, 0)
@@ -170,12 +200,19 @@ def _attend(
     peak, total = tl.full((S.rows,), -INFINITY, tl.float32), tl.zeros((S.rows,), tl.float32)
     for block in range(blocks):
         j = first + block * S.key_block + tl.arange(0, S.key_block)
-        at = ((slot * S.kv_heads + kv_head) * capacity + j) * S.dim
-        scores = tl.zeros((S.rows, S.key_block), tl.float32)
-        scores = add_scores(scores, q + heads * S.dim, keys + at, j < stop, S.dim, S.step)
+        usable, scores = j < stop, tl.zeros((S.rows, S.key_block), tl.float32)
+        if S.paged:
+            page, place = _block(table + b * width, j, size, width)
+            at = ((page * S.kv_heads + kv_head) * size + place) * S.dim
+            usable = usable & (page >= 0) & (page < count)
+        else:
+            at = ((slot * S.kv_heads + kv_head) * size + j) * S.dim
+        scores = add_scores(scores, q + heads * S.dim, keys + at, usable, S.dim, S.step)
+        if S.paged:
+            scores = nan_where(~usable[None, :], scores)
         seen = (j[None, :] <= position[:, None]) & (j[None, :] >= oldest[:, None])
         scores = tl.where(seen, scores * scale, -INFINITY)
-        mask = (j < stop)[:, None] & (column < S.dim)[None, :]
+        mask = usable[:, None] & (column < S.dim)[None, :]
         v = tl.load(values + at[:, None] + column[None, :], mask, other=0)
         mixed, peak, total = absorb(mixed, peak, total, scores, v, q.dtype.element_ty)
     leave(out, heads * splits + split, lanes < rows, column, (mixed, peak, total), ~fits, S.dim)

@@ -172,13 +172,15 @@ struct GateArgs {
 struct AttentionArgs {
   Array out, q;        // [batch, length, heads, dim]
   Array k, v;          // [batch, length, kv_heads, dim]
-  Array keys, values;  // the cache: [slots, kv_heads, capacity, dim]
-  Array frequencies;   // [dim / 2], f32
+  Array keys, values;  // the cache: [blocks, kv_heads, block_size, dim]
+  Array frequencies;   // [pairs], f32: RoPE rotates the first 2 * pairs channels
   Array sinks;         // [heads]
-  Array slot, start;   // [batch]: each sequence's place in the cache, and its length so far
-  Index batch, length, heads, kv_heads, dim, slots, capacity;
-  Index window;  // keys that a query sees, its own included; 0 means all
-  double scale;
+  Array table;         // [batch, table_width]: each sequence's blocks
+  Array start;         // [batch]: its length so far
+  Index batch, length, heads, kv_heads, dim, pairs, blocks, block_size, table_width;
+  Index window;   // keys that a query sees, its own included; 0 means all
+  Index rolling;  // positions beyond a sequence's blocks wrap around
+  double scale, amplitude;
 };
 
 // Which rows of the queries and of the keys belong to each sequence.

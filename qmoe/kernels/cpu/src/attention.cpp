@@ -8,17 +8,24 @@ namespace {
 
 using namespace softmax;
 
+constexpr Index kLastPosition = Index(1) << 62;  // adding a length cannot overflow
+
 class Attention {
  public:
   explicit Attention(const AttentionArgs& args)
       : a_(args),
-        slot_(read_indices(args.slot, 0, args.batch)),
+        table_(read_indices(args.table, 0, args.batch * args.table_width)),
         start_(read_indices(args.start, 0, args.batch)),
         width_(round_up(args.dim, kHeadPadding)),
         sharing_(args.heads / args.kv_heads) {
     for (Index b = 0; b < a_.batch; ++b) {
-      if (slot_[b] < 0 || slot_[b] >= a_.slots) throw BadValue{};
-      if (start_[b] < 0 || start_[b] > a_.capacity - a_.length) throw BadValue{};
+      Index start = start_[b], room = a_.table_width * a_.block_size;
+      Index kept = a_.rolling ? std::min(start, a_.window - 1) : start;
+      if (kept < 0 || kept > room - a_.length || start > kLastPosition) throw BadValue{};
+      for (Index i = 0; i * a_.block_size < std::min(start + a_.length, room); ++i) {
+        Index block = table_[b * a_.table_width + i];
+        if (block < 0 || block >= a_.blocks) throw BadValue{};
+      }
     }
   }
 
@@ -42,26 +49,33 @@ class Attention {
 
  private:
   Index cache_at(Index b, Index head, Index position) const {
-    return ((slot_[b] * a_.kv_heads + head) * a_.capacity + position) * a_.dim;
+    Index block = table_[b * a_.table_width + position / a_.block_size % a_.table_width];
+    return ((block * a_.kv_heads + head) * a_.block_size + position % a_.block_size) * a_.dim;
   }
 
-  // Channel i pairs with channel i + dim / 2.
+  // How many of the `count` positions from this one on lie in one block.
+  Index adjacent(Index position, Index count) const {
+    return std::min(count, a_.block_size - position % a_.block_size);
+  }
+
+  // Channel i pairs with channel i + pairs.
   void rotate(Index token, float scale, float* x) const {
-    Index half = a_.dim / 2;
+    Index half = a_.pairs;
     const float *cos = turns_ + token * a_.dim, *sin = cos + half;
     for (Index i = 0; i < half; ++i) {
       float first = x[i], second = x[i + half];
       x[i] = (first * cos[i] - second * sin[i]) * scale;
       x[i + half] = (second * cos[i] + first * sin[i]) * scale;
     }
+    for (Index i = 2 * half; i < a_.dim; ++i) x[i] *= scale;
   }
 
   void append(Index token) const {
-    Index b = token / a_.length, position = start_[b] + token % a_.length, half = a_.dim / 2;
+    Index b = token / a_.length, position = start_[b] + token % a_.length, half = a_.pairs;
     for (Index i = 0; i < half; ++i) {
       float angle = float(position) * static_cast<const float*>(a_.frequencies.data)[i];
-      turns_[token * a_.dim + i] = std::cos(angle);
-      turns_[token * a_.dim + half + i] = std::sin(angle);
+      turns_[token * a_.dim + i] = std::cos(angle) * float(a_.amplitude);
+      turns_[token * a_.dim + half + i] = std::sin(angle) * float(a_.amplitude);
     }
     thread_local Scratch<float> scratch;
     float* x = scratch.get(width_);
@@ -76,20 +90,26 @@ class Attention {
   }
 
   // Cached rows as floats: where they lie if they already have that form, else in `spare`.
-  const float* rows(Array cache, Index at, Index count, float* spare) const {
-    if (cache.dtype == DType::f32 && a_.dim == width_) return static_cast<float*>(cache.data) + at;
-    Index run = a_.dim == width_ ? count : 1;  // rows that need no padding between them
-    for (Index j = 0; j < count; j += run) {
-      read(cache, at + j * a_.dim, run * a_.dim, spare + j * width_, run * width_);
+  const float* rows(Array cache, Index b, Index head, Index first, Index count,
+                    float* spare) const {
+    bool unpadded = a_.dim == width_;
+    if (cache.dtype == DType::f32 && unpadded && adjacent(first, count) == count) {
+      return static_cast<float*>(cache.data) + cache_at(b, head, first);
+    }
+    for (Index j = 0, run; j < count; j += run) {
+      run = unpadded ? adjacent(first + j, count - j) : 1;
+      read(cache, cache_at(b, head, first + j), run * a_.dim, spare + j * width_, run * width_);
     }
     return spare;
   }
 
-  Upcoming upcoming(Index at, Index count) const {
+  Upcoming upcoming(Index b, Index head, Index first, Index count) const {
+    if (count == 0) return {nullptr, nullptr, 0};
     auto place = [&](Array cache) {
-      return static_cast<Byte*>(cache.data) + bytes_of(cache.dtype, at);
+      return static_cast<Byte*>(cache.data) + bytes_of(cache.dtype, cache_at(b, head, first));
     };
-    return {place(a_.keys), place(a_.values), bytes_of(a_.keys.dtype, count * a_.dim)};
+    Index bytes = bytes_of(a_.keys.dtype, adjacent(first, count) * a_.dim);
+    return {place(a_.keys), place(a_.values), bytes};
   }
 
   void attend(Index b, Index head, Index first) const {
@@ -110,10 +130,10 @@ class Attention {
 
     auto run = [&](auto softmax) {
       for (Index j = q.expired[0], end = q.visible[q.count - 1]; j < end; j += kKeys) {
-        Index at = cache_at(b, head, j), count = std::min(kKeys, end - j);
-        softmax.attend({rows(a_.keys, at, count, spare),
-                        rows(a_.values, at, count, spare + kKeys * width_), width_, j, count,
-                        upcoming(at + count * a_.dim, std::min(kKeys, end - j - count))});
+        Index count = std::min(kKeys, end - j);
+        softmax.attend({rows(a_.keys, b, head, j, count, spare),
+                        rows(a_.values, b, head, j, count, spare + kKeys * width_), width_, j,
+                        count, upcoming(b, head, j + count, std::min(kKeys, end - j - count))});
       }
       for (Index r = 0; r < q.count; ++r) {
         float total = softmax.total(r);
@@ -130,7 +150,7 @@ class Attention {
   }
 
   const AttentionArgs& a_;
-  const std::vector<Index> slot_, start_;
+  const std::vector<Index> table_, start_;
   const Index width_, sharing_;
   float* turns_ = nullptr;  // [token, dim]: cosines, then sines
 };
