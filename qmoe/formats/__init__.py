@@ -7,20 +7,27 @@ from qmoe.formats._weight import QuantWeight
 
 # isort: split
 # For qmoe's other packages. Only `__all__` is public.
+from qmoe.formats._codings import BLOCK, CODINGS
 from qmoe.formats._compensation import compensate
 from qmoe.formats._minifloats import FP8_MAX, HIFLOAT8_FINEST, decode_e8m0
 from qmoe.formats._packing import words_to_bytes
 from qmoe.formats._rounding import round_into
-from qmoe.formats._scheme import BLOCK
 from qmoe.formats._weight import (
     TENSORS,
+    Weight,
+    byte_codes,
     channel_scales,
+    codes_of,
     copy_into,
+    element_of,
+    group_width,
+    in_features,
     layout,
     map_tensors,
     maps_input,
     out_features,
     packed_along_outputs,
+    packing_of,
     restacked,
     shifted_codes,
     tensor_specs,

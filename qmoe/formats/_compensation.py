@@ -8,20 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qmoe.formats._rounding import Grid, fit_grid, packed, search_int4_grid
+from qmoe.formats._rounding import Grid, fit_grid, search_int4_grid
 from qmoe.formats._scheme import Scheme
 from qmoe.formats._weight import QuantWeight
 
 _BLOCK = 32  # columns whose errors are passed on in one matmul
 _MOST_WEIGHTS = 1 << 23  # of each matrix at once, which bounds the temporaries of a large head
 _INT4_PEAK_CODES = [-6.6 - 0.25 * i for i in range(13)]
-# How much of a group's range to try to cover. fp4 is sparse at the top, so more may be better.
-_REACHES = {
-    "int8": (1.0, 0.99, 0.98, 0.97),
-    "int4": (1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.8, 0.7),
-    "mxfp4": (1.0, 2.0),
-    "nvfp4": (1.0, 0.9, 1.1, 1.35, 1.5),
-}
 
 
 def compensate(result: QuantWeight, weight: Tensor, hessian: Tensor) -> None:
@@ -94,7 +87,7 @@ def _round_columns(
     for start in range(0, columns.shape[1], size):
         stop, group = start + size, order[:, start] // size
         catch_up(start, stop, 0)
-        if scheme.weights in _REACHES:
+        if scheme.coding.reaches:
             grid = _search_grid(columns[:, start:stop].mT, scheme, importance[:, start:stop])
             for stored, found in (result.scale, grid.scale), (result.offset, grid.offset):
                 if stored is not None and found is not None:
@@ -111,17 +104,18 @@ def _round_columns(
                 column = columns[:, j, :, None]
                 q = grid.encode(column)
                 column -= grid.decode(q)
-                codes.append(q[..., 0].view(torch.uint8) if scheme.weights == "fp8" else q[..., 0])
+                # As bytes, since torch can do little with fp8.
+                codes.append(q[..., 0].view(torch.uint8) if q.element_size() == 1 else q[..., 0])
 
     found = _reordered(torch.stack(codes, 1), order.argsort())[:, : result.in_features].mT
-    result.codes.copy_(packed(found, scheme).view(result.codes.dtype))
+    result.codes.copy_(scheme.coding.pack(found).view(result.codes.dtype))
 
 
 def _search_grid(groups: Tensor, scheme: Scheme, importance: Tensor) -> Grid:
     """For ``[B, N, size]``: of several grids, the one with the least weighted squared error."""
-    if scheme.weights == "int4" and not scheme.offsets:
+    if scheme.coding.peak_codes and not scheme.offsets:
         return search_int4_grid(groups, scheme, _INT4_PEAK_CODES, importance)
-    grids = [fit_grid(groups, scheme, reach) for reach in _REACHES[scheme.weights]]
+    grids = [fit_grid(groups, scheme, reach) for reach in scheme.coding.reaches]
     errors = [(grid.decode(grid.encode(groups)) - groups).square() @ importance for grid in grids]
     best = torch.stack(errors).argmin(0, keepdim=True)
 

@@ -14,7 +14,12 @@ def pack_int4(values: Tensor) -> Tensor:
         raise ValueError(
             f"values: expected the range [-8, 7], got [{int(values.min())}, {int(values.max())}]"
         )
-    nibbles = pad((values + 8).to(torch.uint8), (0, values.shape[-1] % 2))
+    return join_nibbles((values + 8).to(torch.uint8))
+
+
+def join_nibbles(nibbles: Tensor) -> Tensor:
+    """uint8 values below 16, two to a byte."""
+    nibbles = pad(nibbles, (0, nibbles.shape[-1] % 2))
     return nibbles[..., 0::2] | (nibbles[..., 1::2] << 4)
 
 

@@ -8,22 +8,11 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qmoe.formats._minifloats import (
-    FP4_MAX,
-    FP8_MAX,
-    HIFLOAT8_FINEST,
-    decode_e2m1,
-    decode_e8m0,
-    decode_hifloat8,
-    encode_e2m1,
-    encode_hifloat8,
-)
-from qmoe.formats._packing import pack_int4
+from qmoe.formats._minifloats import FP8_MAX, decode_e8m0
 from qmoe.formats._scheme import Scheme
 from qmoe.formats._weight import QuantWeight, copy_into
 
 _CHUNK = 1 << 18  # weights rounded at once: the float temporaries stay small, and in cache
-_INT4_PEAK_CODES = (-8.0, -7.0, -7.5, -8.5, -9.0)
 
 
 def round_into(result: QuantWeight, weight: Tensor) -> None:
@@ -35,10 +24,10 @@ def round_into(result: QuantWeight, weight: Tensor) -> None:
     if result.row_scale is not None:
         # Files store the reciprocal, and this number is the reciprocal of its own reciprocal.
         peak = torch.stack(weight.aminmax()).float().abs().max().clamp(min=1e-30)
-        result.row_scale.copy_(1 / (FP4_MAX * FP8_MAX / peak))
+        result.row_scale.copy_(1 / (result.scheme.coding.largest * FP8_MAX / peak))
     step = max(1, _CHUNK // weight.shape[1])
-    if result.scheme.weights == "fp8":
-        step = result.scheme.group_size or step  # its groups are squares, a row of them at a time
+    if result.scheme.coding.square_groups:
+        step = result.scheme.group_size or step  # a row of squares at a time
     for first in range(0, len(weight), step):
         rows = slice(first, first + step)
         target, values = result.select(rows), weight[rows].float()
@@ -54,16 +43,7 @@ def _round_rows(rows: Tensor, scheme: Scheme) -> QuantWeight:
     grid = fit_grid(groups, scheme)
     q = grid.encode(groups).flatten(1)[:, :k]
     offset = None if grid.offset is None else grid.offset[..., 0]
-    return QuantWeight(packed(q, scheme), grid.scale[..., 0], offset, scheme, k)
-
-
-def packed(codes: Tensor, scheme: Scheme) -> Tensor:
-    """What `Grid.encode` gave, as a weight holds it."""
-    if scheme.weights in ("mxfp4", "nvfp4"):
-        return pack_int4(codes.to(torch.int8) - 8)  # which adds the 8 again
-    if scheme.weights in ("int8", "int4"):
-        codes = codes.to(torch.int8)
-    return pack_int4(codes) if scheme.bits == 4 else codes
+    return QuantWeight(scheme.coding.pack(q), grid.scale[..., 0], offset, scheme, k)
 
 
 class Grid(NamedTuple):
@@ -80,44 +60,33 @@ class Grid(NamedTuple):
 
     def encode(self, values: Tensor) -> Tensor:
         """The nearest codes, saturating. Integers are still floats."""
-        kind, units = self.scheme.weights, values / self.step
-        if kind in ("mxfp4", "nvfp4"):
-            return encode_e2m1(units)
-        if kind == "hif8":
-            return encode_hifloat8(units, saturate=True)
-        if kind == "fp8":
-            return units.clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
-        q, half = units.round_(), 2 ** (self.scheme.bits - 1)
-        return (q if self.offset is None else q.sub_(self.offset)).clamp_(-half, half - 1)
+        units = values / self.step
+        return self.scheme.coding.encode(
+            units if self.offset is None else units.round_().sub_(self.offset)
+        )
 
     def decode(self, codes: Tensor) -> Tensor:
-        kind = self.scheme.weights
-        if kind in ("mxfp4", "nvfp4", "hif8"):
-            codes = decode_hifloat8(codes) if kind == "hif8" else decode_e2m1(codes)
-        return (codes.float() if self.offset is None else codes + self.offset) * self.step
+        units = self.scheme.coding.decode(codes)
+        return (units if self.offset is None else units + self.offset) * self.step
 
 
 def fit_grid(groups: Tensor, scheme: Scheme, reach: float = 1.0) -> Grid:
     """For groups along the last dimension. The grid spans `reach` times their range."""
-    if scheme.weights == "int4" and not scheme.offsets:
-        return search_int4_grid(groups, scheme, _INT4_PEAK_CODES)
+    coding = scheme.coding
+    if coding.peak_codes and not scheme.offsets:
+        return search_int4_grid(groups, scheme, coding.peak_codes)
     low, high = value_range(groups)
-    low, high, kind = low * reach, high * reach, scheme.weights
+    low, high = low * reach, high * reach
     peak, offset = torch.maximum(high, -low), None
-    if kind == "mxfp4":
+    if coding.scale_element == "e8m0":
         # The peak lands in [4, 8), as the MX specification has it; what passes 6 saturates.
         scale = (peak.frexp().exponent + 124).masked_fill(peak == 0, 127).clamp(min=0).byte()
         return Grid(scheme, scale, decode_e8m0(scale))
-    if kind == "nvfp4":
-        scale = (peak / FP4_MAX).clamp(max=FP8_MAX)
-    elif kind == "hif8":
-        scale = peak / HIFLOAT8_FINEST
-    elif kind == "fp8":
-        scale = (peak.amax(0).expand_as(peak) if scheme.group_size else peak) / FP8_MAX
-    elif scheme.offsets:
-        scale = (high - low) / (2**scheme.bits - 1)
-    else:
-        scale = peak / 127
+    if coding.square_groups and scheme.group_size:
+        peak = peak.amax(0).expand_as(peak)
+    scale = (high - low) / (2**scheme.bits - 1) if scheme.offsets else peak / coding.largest
+    if coding.scale_element == "fp8":
+        scale = scale.clamp(max=FP8_MAX)
     scale = _storable(scale, scheme.scale_dtype)
     if scheme.offsets:
         half = 2 ** (scheme.bits - 1)

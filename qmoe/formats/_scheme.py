@@ -9,18 +9,13 @@ from typing import Any
 
 import torch
 
-BLOCK = 32  # the run of channels that the integer kernels sum before they scale
+from qmoe.formats._codings import BLOCK, CODINGS, Coding
 
 _SCALE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_INTEGERS = ("int8", "int4")
-_PRESET_WEIGHTS: dict[str, dict[str, Any]] = {
-    "int8": {"group_size": 0, "scale_dtype": torch.float32},
-    # bf16 rather than fp16: no weight is too small or too large for it.
-    "int4": {"group_size": BLOCK, "scale_dtype": torch.bfloat16},
-    "fp8": {"group_size": 128, "scale_dtype": torch.float32},
-    "hif8": {"group_size": 0, "scale_dtype": torch.float32},
-    "mxfp4": {"group_size": 32, "scale_dtype": torch.uint8},
-    "nvfp4": {"group_size": 16, "scale_dtype": torch.float8_e4m3fn},
+_PRESETS = {
+    preset: (weights, activations)
+    for weights, coding in CODINGS.items()
+    for preset, activations in coding.presets.items()
 }
 
 
@@ -53,14 +48,15 @@ class Scheme:
     name: str = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        integers = self.weights in _INTEGERS
-        fixed = _PRESET_WEIGHTS[self.weights] if self.weights in ("mxfp4", "nvfp4") else None
+        if self.weights not in list(CODINGS):
+            raise ValueError(f"weights: expected one of {list(CODINGS)}, got {self.weights!r}")
+        coding = self.coding
+        scale_dtypes = [coding.scale_dtype] if coding.fixed_scales else list(_SCALE_DTYPES.values())
         for option, allowed in (
-            ("weights", list(_PRESET_WEIGHTS)),
-            ("activations", ["int8", "float"] if integers else ["float"]),
-            ("offsets", [False, True] if integers else [False]),
-            ("ordered", [False, True] if integers else [False]),
-            ("scale_dtype", [fixed["scale_dtype"]] if fixed else list(_SCALE_DTYPES.values())),
+            ("activations", list(coding.presets.values())),
+            ("offsets", [False, True] if coding.integer else [False]),
+            ("ordered", [False, True] if coding.integer else [False]),
+            ("scale_dtype", scale_dtypes),
         ):
             if getattr(self, option) not in allowed:
                 raise ValueError(
@@ -72,7 +68,7 @@ class Scheme:
             raise ValueError(
                 f"group_size: int8 activations need a multiple of {BLOCK}, got {self.group_size}"
             )
-        if fixed and self.group_size != (size := fixed["group_size"]):
+        if coding.fixed_scales and self.group_size != (size := coding.group_size):
             raise ValueError(
                 f"group_size: expected {size} for {self.weights}, got {self.group_size}"
             )
@@ -96,20 +92,24 @@ class Scheme:
     @property
     def bits(self) -> int:
         """Bits in one weight's code."""
-        return 4 if self.weights in ("int4", "mxfp4", "nvfp4") else 8
+        return self.coding.bits
+
+    @property
+    def coding(self) -> Coding:
+        """The row of qmoe's table of codings for `weights`. Its fields are not public."""
+        return CODINGS[self.weights]
 
     def __str__(self) -> str:
         return self.name
 
     def _spell(self) -> str:
-        preset = _PRESET_WEIGHTS[self.weights]
-        integer_name = f"w{self.bits}a{8 if self.activations == 'int8' else 16}"
-        words = [integer_name if self.weights in _INTEGERS else self.weights]
-        if self.group_size != preset["group_size"]:
+        preset = self.coding
+        words = [name for name, kind in preset.presets.items() if kind == self.activations]
+        if self.group_size != preset.group_size:
             words.append(f"g{self.group_size}" if self.group_size else "channel")
         if self.offsets:
             words.append("asym")
-        if self.scale_dtype != preset["scale_dtype"]:
+        if self.scale_dtype != preset.scale_dtype:
             words += [word for word, dtype in _SCALE_DTYPES.items() if dtype == self.scale_dtype]
         flags = {"token": self.per_token, "static": self.static, "ordered": self.ordered}
         words += [word for word, is_set in flags.items() if is_set]
@@ -127,17 +127,15 @@ _OPTIONS: dict[str, tuple[str, Any]] = {
 
 
 def _parse(name: str) -> Scheme:
+    *others, last = _PRESETS
     unknown = ValueError(
-        f"unknown scheme {name!r}: expected w8a8, w4a8, w8a16, w4a16, fp8, hif8, mxfp4 or nvfp4, "
+        f"unknown scheme {name!r}: expected {', '.join(others)} or {last}, "
         f"optionally followed by -g<size>, -{', -'.join(_OPTIONS)}"
     )
     preset, *words = name.lower().split("-")
-    if match := re.fullmatch(r"w([48])a(8|16)", preset):
-        weights, activations = f"int{match[1]}", "int8" if match[2] == "8" else "float"
-    elif preset in _PRESET_WEIGHTS and preset not in _INTEGERS:
-        weights, activations = preset, "float"
-    else:
+    if preset not in _PRESETS:
         raise unknown
+    weights, activations = _PRESETS[preset]
     options: dict[str, Any] = {}
     for word in words:
         if re.fullmatch(r"g[1-9]\d*", word):
@@ -148,7 +146,9 @@ def _parse(name: str) -> Scheme:
             raise unknown
         if options.setdefault(option, value) != value:
             raise ValueError(f"scheme {name!r} sets {option} twice")
-    return Scheme(weights=weights, activations=activations, **(_PRESET_WEIGHTS[weights] | options))
+    coding = CODINGS[weights]
+    options = {"group_size": coding.group_size, "scale_dtype": coding.scale_dtype} | options
+    return Scheme(weights=weights, activations=activations, **options)
 
 
 _parse_once = functools.lru_cache(maxsize=256)(_parse)

@@ -3,29 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qmoe._runtime.memory import Device, allocate
-from qmoe.formats._minifloats import decode_e2m1, decode_e8m0, decode_hifloat8
-from qmoe.formats._packing import unpack_int4, words_to_bytes
+from qmoe.formats._minifloats import decode_e8m0
+from qmoe.formats._packing import join_nibbles, unpack_int4, words_to_bytes
 from qmoe.formats._scheme import Scheme
 
-_CODE_DTYPES = {
-    "int8": torch.int8,
-    "int4": torch.uint8,
-    "fp8": torch.float8_e4m3fn,
-    "hif8": torch.uint8,
-    "mxfp4": torch.uint8,
-    "nvfp4": torch.uint8,
-}
 TENSORS = ("codes", "scale", "offset", "row_scale", "order", "input_scale", "input_offset")
 
 
 class QuantWeight(NamedTuple):
-    """``W = (codes + offset) * scale``, of shape ``[..., N, K]`` with ``K = in_features``.
+    """A quantized weight, ``W = (codes + offset) * scale``, of shape ``[..., N, K]``.
 
     Attributes:
         codes: ``[..., N, K]`` of int8, float8_e4m3fn or HiFloat8 bytes; for 4 bits, uint8
@@ -33,6 +25,8 @@ class QuantWeight(NamedTuple):
             int4 is two's complement.
         scale: ``[..., N, G]``, one for each group of input channels. The last may be short.
         offset: like `scale`, or None.
+        scheme: how it is coded.
+        in_features: `K`, which packed codes alone cannot tell.
         row_scale: for nvfp4, fp32 ``[..., N, 1]``, which multiplies `scale`.
         order: for an ordered scheme, int32 ``[..., P, K]``: the input channel of each column of
             `codes`. The rows are `P` equal parts, such as gate and up, each with its own.
@@ -63,13 +57,14 @@ class QuantWeight(NamedTuple):
             if name == "order":
                 tensor.copy_(torch.arange(k, device=tensor.device))
             elif name == "codes":
-                tensor.fill_(0x88 if scheme.weights == "int4" else 0)
+                tensor.fill_(scheme.coding.zero_byte)
             else:
                 tensor.fill_(0 if "offset" in name else 127 if dtype == torch.uint8 else 1)
         return QuantWeight(**tensors, scheme=scheme, in_features=k)
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """That of W, ``[..., N, K]``."""
         k = self.in_features
         return (
             (*self.codes.shape[:-2], out_features(self.codes, k), k)
@@ -94,6 +89,26 @@ class QuantWeight(NamedTuple):
         return w.to(dtype)
 
 
+Weight = Tensor | QuantWeight
+
+
+def codes_of(weight: Weight) -> Tensor:
+    """A quantized weight's codes, or a float weight itself."""
+    return weight.codes if isinstance(weight, QuantWeight) else weight
+
+
+def in_features(weight: Weight) -> int:
+    if isinstance(weight, QuantWeight):
+        return weight.in_features
+    return weight.shape[-1] if weight.ndim else 0
+
+
+def group_width(weight: Weight) -> int:
+    """How many columns share a scale."""
+    k = in_features(weight)
+    return min(weight.scheme.group_size or k, k) if isinstance(weight, QuantWeight) else k
+
+
 def tensors_of(weight: QuantWeight) -> dict[str, Tensor]:
     return {name: getattr(weight, name) for name in TENSORS if getattr(weight, name) is not None}
 
@@ -108,7 +123,7 @@ def restacked(weight: QuantWeight, count: int) -> QuantWeight:
     return map_tensors(weight, lambda tensor: tensor.reshape(count, -1, tensor.shape[-1]))
 
 
-def maps_input(weight: Tensor | QuantWeight) -> bool:
+def maps_input(weight: Weight) -> bool:
     """Whether an input is reordered or rounded on its way to the codes."""
     return isinstance(weight, QuantWeight) and (weight.scheme.ordered or weight.scheme.static)
 
@@ -120,9 +135,8 @@ def tensor_specs(
     dtype, width, groups = layout(scheme, k)
     specs = {"codes": ((n, width), dtype), "scale": ((n, groups), scheme.scale_dtype)}
     if scheme.offsets:
-        # Wider ones would make an int4 weight with small groups 8% larger than its file.
-        specs["offset"] = (n, groups), torch.int8 if scheme.bits == 4 else scheme.scale_dtype
-    if scheme.weights == "nvfp4":
+        specs["offset"] = (n, groups), scheme.coding.offset_dtype or scheme.scale_dtype
+    if scheme.coding.row_scale:
         specs["row_scale"] = (n, 1), torch.float32
     if scheme.ordered:
         specs["order"] = (parts, k), torch.int32
@@ -134,16 +148,46 @@ def tensor_specs(
 def layout(scheme: Scheme, k: int) -> tuple[torch.dtype, int, int]:
     """For a row of `k` weights: the dtype and the length of its codes, and its number of scales."""
     groups = (k + scheme.group_size - 1) // scheme.group_size if scheme.group_size else 1
-    return _CODE_DTYPES[scheme.weights], (k + 1) // 2 if scheme.bits == 4 else k, groups
+    return scheme.coding.storage, (k * scheme.bits + 7) // 8, groups
+
+
+def packing_of(codes: Tensor, k: int) -> Literal["bytes", "words", "words along N"]:
+    """How a weight's codes are packed, which only their dtype and shape tell.
+
+    Words are Ascend's: ``[..., N, K / 8]``, or ``[..., N / 8, K]`` from a ``[K, N]`` weight.
+    """
+    if codes.dtype != torch.int32:
+        return "bytes"
+    return "words along N" if codes.shape[-1] == k else "words"
 
 
 def packed_along_outputs(codes: Tensor, k: int) -> bool:
-    """Whether these are words ``[..., N / 8, K]``, as Ascend packs a ``[K, N]`` weight."""
-    return codes.dtype == torch.int32 and codes.shape[-1] == k
+    return packing_of(codes, k) == "words along N"
 
 
 def out_features(codes: Tensor, k: int) -> int:
     return codes.shape[-2] * (8 if packed_along_outputs(codes, k) else 1)
+
+
+def element_of(weight: Weight) -> str:
+    """The kernels' name for one of its codes as it is stored, or "float"."""
+    if not isinstance(weight, QuantWeight):
+        return "float"
+    coding, packing = weight.scheme.coding, packing_of(weight.codes, weight.in_features)
+    return coding.word_element if coding.word_element and packing != "bytes" else coding.element
+
+
+def byte_codes(weight: QuantWeight) -> Tensor:
+    """Its codes as `QuantWeight.zeros` lays them out, even if they are stored in words."""
+    codes, coding = weight.codes, weight.scheme.coding
+    packing = packing_of(codes, weight.in_features)
+    if packing == "bytes":
+        return codes
+    if packing == "words":
+        return words_to_bytes(codes, signed=coding.integer)
+    columns = words_to_bytes(codes.mT, signed=coding.integer)
+    halves = unpack_int4(columns, 2 * columns.shape[-1]).mT.add(8).to(torch.uint8)
+    return join_nibbles(halves)
 
 
 def per_channel(weight: QuantWeight, per_group: Tensor) -> Tensor:
@@ -162,20 +206,9 @@ def channel_scales(weight: QuantWeight) -> Tensor:
 
 def shifted_codes(weight: QuantWeight) -> Tensor:
     """``codes + offset`` as fp32 ``[..., N, K]``."""
-    q = _decode(weight.codes, weight.scheme, weight.in_features)
+    coding = weight.scheme.coding
+    q = coding.decode(coding.unpack(byte_codes(weight), weight.in_features))
     return q if weight.offset is None else q + per_channel(weight, weight.offset)
-
-
-def _decode(codes: Tensor, scheme: Scheme, k: int) -> Tensor:
-    if packed_along_outputs(codes, k):
-        return _decode(codes.mT, scheme, out_features(codes, k)).mT
-    if codes.dtype == torch.int32:
-        codes = words_to_bytes(codes, signed=scheme.weights == "int4")
-    if scheme.weights in ("mxfp4", "nvfp4"):
-        return decode_e2m1(unpack_int4(codes, k) + 8)
-    if scheme.weights == "hif8":
-        return decode_hifloat8(codes)
-    return (unpack_int4(codes, k) if scheme.weights == "int4" else codes).float()
 
 
 def copy_into(target: QuantWeight, source: QuantWeight) -> None:

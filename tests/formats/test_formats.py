@@ -2,11 +2,21 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support.helpers import SCHEMES, hifloat8_table, relative_error, seeds, widths
+from support.helpers import (
+    SCHEMES,
+    hifloat8_table,
+    pack_words,
+    random_weight,
+    relative_error,
+    seeds,
+    widths,
+)
 
 from qmoe.formats import (
+    CODINGS,
     QuantWeight,
     Scheme,
+    byte_codes,
     decode_hifloat8,
     encode_hifloat8,
     pack_int4,
@@ -128,3 +138,24 @@ def test_hifloat8_codes():
     edges = torch.tensor([-0.0, -1e-9, 40959, 40960, -torch.inf, torch.nan])
     assert encode_hifloat8(edges).tolist() == [0, 0, 0x6E, 0x6F, 0xEF, 0x80]
     assert encode_hifloat8(edges, saturate=True).tolist() == [0, 0, 0x6E, 0x6E, 0xEE, 0]
+
+
+@pytest.mark.parametrize("name", CODINGS)
+def test_each_row_of_the_table_agrees_with_itself(name):
+    coding = CODINGS[name]
+    for preset, activations in coding.presets.items():
+        scheme = Scheme.parse(preset)
+        assert (scheme.name, scheme.coding, scheme.activations) == (preset, coding, activations)
+        assert not QuantWeight.zeros((2, 5), scheme).dequantize().any()
+    values = torch.tensor([[0.0, 1.0, -2.0, coding.largest, -coding.largest]])
+    stored = coding.pack(coding.encode(values.clone()))
+    assert (stored.dtype, stored.shape[1]) == (coding.storage, -(-5 * coding.bits // 8))
+    assert torch.equal(coding.decode(coding.unpack(stored, 5)), values)
+
+
+@pytest.mark.parametrize("scheme", ["w4a16", "mxfp4"])
+def test_words_become_bytes_along_either_dimension(scheme):
+    weight = random_weight((2, 16, 24), scheme)
+    nibbles = weight.scheme.coding.unpack(weight.codes, 24)
+    for words in (pack_words(nibbles), pack_words(nibbles.mT).mT):
+        assert torch.equal(byte_codes(weight._replace(codes=words)), weight.codes)
