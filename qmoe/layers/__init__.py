@@ -19,8 +19,9 @@ from qmoe.layers._swiglu import SwiGLUQuant
 
 # isort: split
 # For qmoe's other packages. Only `__all__` is public.
-from qmoe.layers._base import ExactModule, QuantModule, as_parameters
+from qmoe.layers._base import ExactModule, QuantModule, as_parameters, copy_bias
 from qmoe.layers._experts import PROJECTIONS, Experts
+from qmoe.layers._hooks import has_hooks
 from qmoe.layers._indexer import LightningIndexer
 from qmoe.layers._latent_attention import AnyLayerCache
 from qmoe.layers._lora import LoRA

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from qmoe._runtime.checks import FLOATS
-from qmoe.formats import TENSORS, QuantWeight, Scheme, map_tensors
+from qmoe._runtime.checks import FLOATS, check
+from qmoe.formats import TENSORS, QuantWeight, Scheme, map_tensors, tensor_specs
 
 
 def frozen(tensor: Tensor | None) -> nn.Parameter | None:
@@ -18,12 +18,67 @@ def frozen(tensor: Tensor | None) -> nn.Parameter | None:
 
 
 def as_parameters(weight: QuantWeight) -> QuantWeight:
-    """A weight that every layer built around it will share."""
+    """A weight whose tensors will be the very parameters of every layer made from it."""
     return map_tensors(weight, lambda tensor: nn.Parameter(tensor, requires_grad=False))
 
 
 def copy_of(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return tensor.detach().to(dtype=dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+def copy_bias(bias: Tensor | None) -> Tensor | None:
+    return None if bias is None else copy_of(bias)
+
+
+def check_bias(name: str, bias: Tensor | None, weight: Tensor, shape: tuple[int, ...]) -> None:
+    """Check the bias for a weight ``[..., N, K]``. Either may still wait on the meta device."""
+    device = weight.device
+    if isinstance(bias, Tensor) and (bias.is_meta or weight.is_meta):
+        device = bias.device
+    check(name, bias, shape[:-1], (*FLOATS, torch.float64), device)
+
+
+def check_quant_weight(
+    name: str, weight: QuantWeight, *dimensions: str, max_parts: int = 1
+) -> tuple[int, ...]:
+    """Check that a weight has these dimensions and its scheme's tensors, and return its shape.
+
+    Args:
+        max_parts: how many parts of the rows may each have an input order and scale of their own.
+    """
+    if not isinstance(weight, QuantWeight):
+        raise TypeError(
+            f"{name}: expected a QuantWeight, got {type(weight).__name__}; from_float takes floats"
+        )
+    codes, scheme, k = weight.codes, weight.scheme, weight.in_features
+    if not isinstance(scheme, Scheme):
+        raise TypeError(f"{name}.scheme: expected a Scheme, as from Scheme.parse, got {scheme!r}")
+    if not isinstance(codes, Tensor):
+        raise TypeError(f"{name}.codes: expected a tensor, got {type(codes).__name__}")
+    if not isinstance(k, int) or k < 1:
+        raise ValueError(f"{name}.in_features: expected a positive int, got {k!r}")
+    shape = *codes.shape[:-1], k
+    if len(shape) != len(dimensions):
+        raise ValueError(f"{name}: expected shape [{', '.join(dimensions)}], got {list(shape)}")
+
+    *stack, n, _ = shape
+    input_map = weight.order if scheme.ordered else weight.input_scale
+    split = getattr(input_map, "shape", ())[-2:-1] == (max_parts,) and n % max_parts == 0
+    specs = tensor_specs(scheme, n, k, max_parts if split else 1)
+    if codes.dtype == torch.int32 and specs["codes"][0][1] * 2 == k and k % 8 == 0:
+        specs["codes"] = (n, k // 8), torch.int32  # Ascend's words
+    for field in TENSORS:
+        tensor = getattr(weight, field)
+        if (tensor is not None) != (field in specs):
+            wanted = "a tensor" if tensor is None else "None"
+            raise ValueError(f"{name}.{field}: expected {wanted} with the scheme {scheme}")
+        if tensor is not None:
+            size, dtype = specs[field]
+            dtypes: tuple[torch.dtype, ...] = (dtype,)
+            if field == "offset" or (field == "scale" and dtype in FLOATS):
+                dtypes = (*FLOATS, torch.int8) if field == "offset" else FLOATS
+            check(f"{name}.{field}", tensor, (*stack, *size), dtypes, codes.device)
+    return shape
 
 
 def _survives_cast(source: torch.dtype, target: torch.dtype) -> bool:
@@ -67,7 +122,7 @@ class ExactModule(nn.Module):
 
 
 class QuantModule(ExactModule):
-    """A layer around one quantized weight, ``(weight + antiquant_offset) * antiquant_scale``."""
+    """A layer with one quantized weight, ``(weight + antiquant_offset) * antiquant_scale``."""
 
     _exact: ClassVar[tuple[str, ...]] = (
         "weight",
@@ -85,6 +140,22 @@ class QuantModule(ExactModule):
         for name, field in zip(QuantModule._exact, TENSORS, strict=True):
             self.register_parameter(name, frozen(getattr(weight, field)))
 
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Make the weight and any bias zero, as they are in a new layer."""
+        weight = self._stored_weight()
+        row = QuantWeight.zeros((1, weight.in_features), weight.scheme, "cpu")
+        for field in TENSORS:
+            tensor, new = getattr(weight, field), getattr(row, field)
+            if tensor is None:
+                continue
+            if field == "offset" or (field == "codes" and tensor.dtype != new.dtype):
+                tensor.zero_()  # Ascend's words and offsets, which the scheme does not describe
+            else:
+                tensor.copy_(new[0, 0] if field == "scale" else new[0])
+        if (bias := self._parameters.get("bias")) is not None:
+            bias.zero_()
+
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
     ) -> None:
@@ -95,6 +166,7 @@ class QuantModule(ExactModule):
 
     @property
     def scheme(self) -> Scheme | None:
+        """How the weight and the activations are coded."""
         return self._scheme
 
     @property
@@ -103,7 +175,15 @@ class QuantModule(ExactModule):
         return self._stored_weight()
 
     def _stored_weight(self) -> QuantWeight:
-        own: Any = self._parameters  # nn.Module's attribute lookup would cost 3 microseconds
-        first = own["weight"], own["antiquant_scale"], own["antiquant_offset"]
-        rest = own["row_scale"], own["order"], own["input_scale"], own["input_offset"]
-        return QuantWeight(*first, self._scheme, self._width, *rest)
+        own: Any = self._parameters
+        return QuantWeight(
+            own["weight"],
+            own["antiquant_scale"],
+            own["antiquant_offset"],
+            self._scheme,
+            self._width,
+            own["row_scale"],
+            own["order"],
+            own["input_scale"],
+            own["input_offset"],
+        )

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from qmoe import functional
-from qmoe._runtime.checks import check_positive
+from qmoe._runtime.checks import FLOATS, check_dtype, check_positive
 from qmoe._runtime.memory import Device
-from qmoe.formats import QuantWeight, Scheme
+from qmoe.formats import QuantWeight, Scheme, maps_input
 from qmoe.functional import quantize_weight
-from qmoe.layers._base import QuantModule
+from qmoe.layers._base import QuantModule, check_quant_weight
 from qmoe.layers._linear import LinearWeightQuant
 
 
@@ -46,19 +46,29 @@ class QuantEmbedding(QuantModule):
             raise TypeError(f"embedding: expected an nn.Embedding, got {type(embedding).__name__}")
         if embedding.max_norm is not None:
             raise ValueError("embedding: expected no max_norm, which rewrites the table as it runs")
-        return cls._around(quantize_weight(embedding.weight, scheme), embedding.weight.dtype)
+        weight = embedding.weight
+        return cls.from_quant_weight(quantize_weight(weight, scheme), weight.dtype)
 
     @classmethod
-    def _around(cls, weight: QuantWeight, dtype: torch.dtype) -> QuantEmbedding:
-        layer = cls(*weight.shape, scheme=weight.scheme, device="meta", dtype=dtype)
+    def from_quant_weight(
+        cls, weight: QuantWeight, dtype: torch.dtype | None = None
+    ) -> QuantEmbedding:
+        """A layer that shares the tensors of `weight`, ``[V, H]``, and returns `dtype`."""
+        count, width = check_quant_weight("weight", weight, "V", "H")
+        if maps_input(weight):
+            raise ValueError(f"weight: {weight.scheme} serves linear layers and experts only")
+        if dtype is not None:
+            check_dtype("dtype", dtype, (*FLOATS, torch.float64))
+        layer = cls(count, width, scheme=weight.scheme, device="meta", dtype=dtype)
         layer._set_weight(weight)
         return layer
 
     def tied_head(self) -> LinearWeightQuant:
         """An output head, ``[..., H]`` -> ``[..., V]``, on this layer's own parameters."""
-        return LinearWeightQuant._around(self.quant_weight, None)
+        return LinearWeightQuant.from_quant_weight(self.quant_weight)
 
     def forward(self, input_ids: Tensor) -> Tensor:
+        """Token ids ``[...]`` -> ``[..., H]``."""
         return functional.embedding(input_ids, self.quant_weight, dtype=self.dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:

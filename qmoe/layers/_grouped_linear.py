@@ -10,13 +10,21 @@ from qmoe._runtime.checks import FLOATS, check, check_flag, check_positive, chec
 from qmoe._runtime.memory import Device
 from qmoe.formats import QuantWeight, Scheme
 from qmoe.functional import quantize_weight
-from qmoe.layers._base import QuantModule, copy_of, frozen
+from qmoe.layers._base import QuantModule, check_bias, check_quant_weight, copy_bias, frozen
+from qmoe.layers._hooks import has_hooks
+from qmoe.layers._members import parameter
 
 
 class QuantGroupedLinear(QuantModule):
-    """``y[m] = x[m] @ W[g].T + bias[g]`` for rows sorted by group. W is ``[G, N, K]``."""
+    """A quantized linear map for each group of rows: ``y[m] = x[m] @ W[g].T + bias[g]``.
 
-    bias: nn.Parameter | None
+    The rows are sorted by group, and W is ``[G, N, K]``.
+
+    Args:
+        dtype: of the bias.
+    """
+
+    bias: nn.Parameter | None = parameter()
 
     def __init__(
         self,
@@ -45,14 +53,18 @@ class QuantGroupedLinear(QuantModule):
         groups, n, k = check_rank("weight", weight, "G", "N", "K")
         check("bias", bias, (groups, n), FLOATS, weight.device)
         check_positive(num_groups=groups, in_features=k, out_features=n)
-        return cls._around(quantize_weight(weight, scheme), bias)
+        return cls.from_quant_weight(quantize_weight(weight, scheme), copy_bias(bias))
 
     @classmethod
-    def _around(cls, weight: QuantWeight, bias: Tensor | None) -> QuantGroupedLinear:
-        groups, n, k = weight.shape
+    def from_quant_weight(
+        cls, weight: QuantWeight, bias: Tensor | None = None
+    ) -> QuantGroupedLinear:
+        """A layer that shares the tensors of `weight`, ``[G, N, K]``, and `bias`, ``[G, N]``."""
+        groups, n, k = check_quant_weight("weight", weight, "G", "N", "K", max_parts=2)
+        check_bias("bias", bias, weight.codes, (groups, n, k))
         layer = cls(groups, k, n, scheme=weight.scheme, device="meta")
         layer._set_weight(weight)
-        layer.bias = None if bias is None else frozen(copy_of(bias))
+        layer.bias = frozen(bias)
         return layer
 
     def forward(
@@ -80,3 +92,15 @@ class QuantGroupedLinear(QuantModule):
             f"num_groups={self.num_groups}, in_features={self.in_features}, "
             f"out_features={self.out_features}, bias={self.bias is not None}, scheme={self.scheme}"
         )
+
+
+_FORWARD = QuantGroupedLinear.forward
+
+
+def can_fuse(projection: nn.Module) -> bool:
+    """Whether reading its weight and bias gives all that calling it would."""
+    return (
+        type(projection) is QuantGroupedLinear
+        and QuantGroupedLinear.forward is _FORWARD
+        and not has_hooks(projection)
+    )

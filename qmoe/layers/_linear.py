@@ -10,22 +10,36 @@ from qmoe._runtime.checks import check_choice, check_flag, check_positive
 from qmoe._runtime.memory import Device
 from qmoe.formats import QuantWeight, Scheme
 from qmoe.functional import ascend, quantize_weight
-from qmoe.layers._base import QuantModule, copy_of, frozen
+from qmoe.layers._ascend_linear import scheme_of, zero_weight
+from qmoe.layers._base import (
+    QuantModule,
+    check_bias,
+    check_quant_weight,
+    copy_bias,
+    copy_of,
+    frozen,
+)
+from qmoe.layers._members import parameter
 
 
 class Linear(nn.Linear):
     """An `nn.Linear` on qmoe's kernels, so its weight may be narrower than its input."""
+
+    weight: nn.Parameter = parameter()
+    bias: nn.Parameter = parameter()
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.linear(input, self.weight, self.bias)
 
 
 class LinearWeightQuant(QuantModule):
-    """``y = x @ W.T + bias``, with ``W = (weight + antiquant_offset) * antiquant_scale``.
+    """A linear layer whose weight is quantized.
 
-    Give it a `scheme`, or use `from_float`. Without a scheme it is Ascend's layer of this name:
-    parameters may be replaced through ``.data``, the dtype of `weight` says how it is coded, and W
-    is rounded to the dtype of `x` before the product.
+    ``y = x @ W.T + bias``, with ``W = (weight + antiquant_offset) * antiquant_scale``.
+
+    Give it a `scheme`, or use `from_float` or `from_quant_weight`. Without a scheme it is Ascend's
+    layer of this name: parameters may be replaced through ``.data``, the dtype of `weight` says how
+    it is coded, and W is rounded to the dtype of `x` before the product.
 
     Args:
         dtype: of the bias. Without a scheme it is ignored, as on Ascend, and the bias is fp32.
@@ -77,7 +91,8 @@ class LinearWeightQuant(QuantModule):
         self.antiquant_group_size, self.weight_dtype = antiquant_group_size, weight_dtype
         self._ascend = scheme is None
         if scheme is None:
-            self._set_weight(self._blank_ascend_weight(antiquant_offset, device))
+            form = weight_dtype, antiquant_group_size, antiquant_offset
+            self._set_weight(zero_weight(out_features, in_features, *form, device))
         else:
             self._set_weight(QuantWeight.zeros((out_features, in_features), scheme, device))
         for name, wanted, value, its_dtype in (
@@ -88,37 +103,36 @@ class LinearWeightQuant(QuantModule):
             tensor = torch.full((out_features,), value, dtype=its_dtype, device=device)
             self.register_parameter(name, frozen(tensor if wanted else None))
 
-    def _blank_ascend_weight(self, offsets: bool, device: Device) -> QuantWeight:
-        n, k = self.out_features, self.in_features
-        storage = ascend.STORAGE[self.weight_dtype or torch.int8]
-        scheme = self._ascend_scheme(storage)
-        codes, scale, *_ = weight = QuantWeight.zeros((n, k), scheme, device)
-        if scheme.bits == 4:
-            if k % 8:
-                raise ValueError(f"in_features: expected a multiple of 8 for 4-bit words, got {k}")
-            codes = codes.zero_().view(storage)
-        scale = scale if scheme.group_size else scale[:, 0]
-        offset = torch.zeros_like(scale) if offsets else None
-        return weight._replace(codes=codes, scale=scale, offset=offset)
-
-    def _ascend_scheme(self, storage: torch.dtype) -> Scheme:
-        hifloat8 = self.weight_dtype == ascend.HIFLOAT8
-        return ascend.coding_of(storage, hifloat8, self.antiquant_group_size)
+    def reset_parameters(self) -> None:
+        """Make the weight and the bias zero, and `quant_scale` one, as they are in a new layer."""
+        super().reset_parameters()
+        for tensor, value in ((self.quant_scale, 1), (self.quant_offset, 0)):
+            if tensor is not None:
+                nn.init.constant_(tensor, value)
 
     @classmethod
     def from_float(cls, linear: nn.Linear, scheme: str | Scheme = "w8a16") -> LinearWeightQuant:
         """A quantized copy of `linear`."""
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"linear: expected an nn.Linear, got {type(linear).__name__}")
-        return cls._around(quantize_weight(linear.weight, scheme), linear.bias)
+        return cls.from_quant_weight(quantize_weight(linear.weight, scheme), copy_bias(linear.bias))
 
     @classmethod
-    def _around(cls, weight: QuantWeight, bias: Tensor | None) -> LinearWeightQuant:
-        n, k = weight.shape
+    def from_quant_weight(
+        cls, weight: QuantWeight, bias: Tensor | None = None
+    ) -> LinearWeightQuant:
+        """A layer that shares the tensors of `weight`, ``[N, K]``, and `bias`, ``[N]``.
+
+        Tensors that are parameters already stay the same objects, so they stay tied.
+        """
+        n, k = check_quant_weight("weight", weight, "N", "K")
+        check_bias("bias", bias, weight.codes, (n, k))
         layer = cls(k, n, bias=False, device="meta", scheme=weight.scheme)
         layer._set_weight(weight)
-        layer.bias = None if bias is None else frozen(copy_of(bias))
+        layer.bias = frozen(bias)
         return layer
+
+    _around = from_quant_weight
 
     @property
     def scheme(self) -> Scheme | None:
@@ -127,6 +141,7 @@ class LinearWeightQuant(QuantModule):
 
     @property
     def quant_weight(self) -> QuantWeight:
+        """The parameters, not copies of them, as `qmoe.functional` takes them."""
         codes, scale, offset, scheme, k, *_ = weight = self._stored_weight()
         if codes.ndim != 2 or codes.shape[0] != self.out_features:
             raise ValueError(
@@ -134,7 +149,7 @@ class LinearWeightQuant(QuantModule):
                 f"got shape {list(codes.shape)}"
             )
         if self._ascend:
-            scheme = self._ascend_scheme(codes.dtype)
+            scheme = scheme_of(codes.dtype, self.weight_dtype, self.antiquant_group_size)
         if codes.element_size() == 4 and 8 * codes.shape[1] != k:
             raise ValueError(
                 f"weight: expected codes; as {codes.dtype} that is eight to a word, in shape "
@@ -142,10 +157,24 @@ class LinearWeightQuant(QuantModule):
             )
         if scale.ndim == 2 and not self._ascend:
             return weight
-        return ascend.as_quant_weight(codes, scale, offset, scheme, k, turned=False)
+        return ascend.as_quant_weight(codes, scale, offset, scheme, k, False)
 
     def forward(self, x: Tensor) -> Tensor:
         """``[..., in_features]`` -> ``[..., out_features]``."""
+        own, weight = self._parameters, self._stored_weight()
+        bias = own["bias"]
+        if (
+            self._ascend
+            or own["quant_scale"] is not None
+            or own["quant_offset"] is not None
+            or weight.scale.ndim != 2
+            or (bias is not None and bias.shape != (self.out_features,))
+        ):
+            return self._ascend_forward(x)
+        return functional.linear(x, weight, bias)
+
+    def _ascend_forward(self, x: Tensor) -> Tensor:
+        """With what only Ascend's layer has: its rounding, broadcast tensors and int8 output."""
         own = self._parameters
         bias = ascend.per_output("bias", own["bias"], self.out_features)
         dtype = None if own["quant_scale"] is None else torch.float32

@@ -10,13 +10,16 @@ from torch import Tensor, nn
 from qmoe import functional
 from qmoe._runtime.checks import check_positive
 from qmoe._runtime.memory import outside_inference_mode
-from qmoe.functional import Weight, add_scaled, picks_as_rows
-from qmoe.layers._experts import GroupedExperts, QuantGroupedExperts
+from qmoe.functional import add_scaled
+from qmoe.layers._experts import Experts, GroupedExperts, QuantGroupedExperts
 from qmoe.layers._linear import LinearWeightQuant
+from qmoe.layers._members import parameter, submodule
 
 
 class LoRA(nn.Module):
-    """A layer `base` whose weights act as ``W + alpha / rank * B @ A``."""
+    """An adapter: a layer `base` whose weights act as ``W + alpha / rank * B @ A``."""
+
+    base: nn.Module = submodule()
 
     def __init__(self, base: nn.Module, rank: int, alpha: float | None) -> None:
         super().__init__()
@@ -27,25 +30,40 @@ class LoRA(nn.Module):
         self.alpha = float(2 * rank if alpha is None else alpha)
         self.training = base.training
 
-    def _factors(self, *shape: int) -> tuple[nn.Parameter, nn.Parameter]:
-        """A and B for a weight ``[..., N, K]``. B starts at zero, and so changes nothing."""
-        (*stack, n, k), like = shape, next(self.base.parameters())
+    def reset_parameters(self) -> None:
+        """Draw A as `nn.Linear` does, and set B to zero, so that the adapter changes nothing.
+
+        The base is left as it is.
+        """
+        for name, factor in self.named_parameters(recurse=False):
+            bound = factor.shape[-1] ** -0.5
+            if name.endswith("_B"):
+                nn.init.zeros_(factor)
+            else:
+                nn.init.uniform_(factor, -bound, bound)
+
+    def _add_factors(self, prefix: str, *shape: int) -> None:
+        """Register an empty A and B for a weight ``[..., N, K]``."""
+        (*stack, n, k), device = shape, next(self.base.parameters()).device
         with outside_inference_mode():
-            a = torch.empty((*stack, self.rank, k), dtype=torch.float32, device=like.device)
-            a.uniform_(-(k**-0.5), k**-0.5)
-            return nn.Parameter(a), nn.Parameter(a.new_zeros((*stack, n, self.rank)))
+            for letter, size in (("A", (self.rank, k)), ("B", (n, self.rank))):
+                factor = torch.empty((*stack, *size), dtype=torch.float32, device=device)
+                self.register_parameter(f"{prefix}_{letter}", nn.Parameter(factor))
 
     def extra_repr(self) -> str:
         return f"rank={self.rank}, alpha={self.alpha:g}"
 
 
 class LoRALinear(LoRA):
-    """``base(x) + alpha / rank * x @ lora_A.T @ lora_B.T``.
+    """A linear layer with an adapter: ``base(x) + alpha / rank * x @ lora_A.T @ lora_B.T``.
 
     Args:
         base: a `LinearWeightQuant` or an `nn.Linear`.
         alpha: twice the rank by default.
     """
+
+    lora_A: nn.Parameter = parameter()
+    lora_B: nn.Parameter = parameter()
 
     def __init__(
         self, base: LinearWeightQuant | nn.Linear, rank: int = 8, alpha: float | None = None
@@ -56,9 +74,11 @@ class LoRALinear(LoRA):
             raise ValueError("base: expected a layer with a float output, got one with int8")
         super().__init__(base, rank, alpha)
         self.in_features, self.out_features = base.in_features, base.out_features
-        self.lora_A, self.lora_B = self._factors(base.out_features, base.in_features)
+        self._add_factors("lora", base.out_features, base.in_features)
+        self.reset_parameters()
 
     def forward(self, x: Tensor) -> Tensor:
+        """``[..., in_features]`` -> ``[..., out_features]``."""
         low = functional.linear(x, self.lora_A, out_dtype=torch.float32)
         return add_scaled(self.base(x), functional.linear(low, self.lora_B), self.alpha / self.rank)
 
@@ -66,9 +86,17 @@ class LoRALinear(LoRA):
 class LoRAExperts(LoRA):
     """Experts that each have an adapter on both projections.
 
+    The adapters act inside the base's call, so a hook on the base sees their effect. A base with
+    a forward of its own is refused, since that would not apply them.
+
     Args:
         base: `QuantGroupedExperts` or `GroupedExperts`.
         alpha: twice the rank by default.
+
+    Attributes:
+        gate_up_A, gate_up_B: ``[E, rank, H]`` and ``[E, 2I, rank]``. Ungated experts have `up_A`
+            and `up_B`, ``[E, I, rank]``, in their place.
+        down_A, down_B: ``[E, rank, I]`` and ``[E, H, rank]``.
     """
 
     base: QuantGroupedExperts | GroupedExperts
@@ -78,25 +106,31 @@ class LoRAExperts(LoRA):
     ) -> None:
         if not isinstance(base, QuantGroupedExperts | GroupedExperts):
             raise TypeError(f"base: expected grouped experts, got {type(base).__name__}")
+        _check_forward(base)
         super().__init__(base, rank, alpha)
-        count, hidden, inner = base.num_experts, base.hidden_size, base.intermediate_size
-        self.num_experts, self.hidden_size = count, hidden
-        self.gate_up_A, self.gate_up_B = self._factors(count, 2 * inner, hidden)
-        self.down_A, self.down_B = self._factors(count, hidden, inner)
+        self.num_experts, self.hidden_size = base.num_experts, base.hidden_size
+        for name, shape in base._shapes().items():
+            self._add_factors(name.removesuffix("_proj"), *shape)
+        self.reset_parameters()
 
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         """As the base's, but step by step, since the adapters act between the steps."""
-        tokens, ids, mixing = picks_as_rows(x, expert_ids, expert_weights)
-        rows, ends, places = functional.sort_by_expert(tokens.float(), ids, self.num_experts)
-        weights, biases = self.base._weights(), self.base._biases()
-        both = self._project(rows, ends, weights[0], biases[0], self.gate_up_A, self.gate_up_B)
-        rows = functional.swiglu(both, clamp=self.base.clamp)
-        rows = self._project(rows, ends, weights[1], biases[1], self.down_A, self.down_B)
-        return functional.unsort_and_mix(rows, places, mixing).to(x.dtype).view(x.shape)
+        _check_forward(base := self.base)
+        return base(x, expert_ids, expert_weights, adapter=self._adapt)
 
-    def _project(
-        self, x: Tensor, ends: Tensor, weight: Weight, bias: Tensor | None, a: Tensor, b: Tensor
-    ) -> Tensor:
-        y = functional.grouped_linear(x, weight, ends, bias)
-        update = functional.grouped_linear(functional.grouped_linear(x, a, ends), b, ends)
+    def _adapt(self, projection: str, rows: Tensor, ends: Tensor, y: Tensor) -> Tensor:
+        prefix = projection.removesuffix("_proj")
+        low = functional.grouped_linear(rows, getattr(self, f"{prefix}_A"), ends)
+        update = functional.grouped_linear(low, getattr(self, f"{prefix}_B"), ends)
         return y.add(update, alpha=self.alpha / self.rank)
+
+
+_FORWARD = Experts.forward
+
+
+def _check_forward(base: Experts) -> None:
+    if type(base).forward is not _FORWARD or "forward" in base.__dict__:
+        raise ValueError(
+            f"base: this {type(base).__name__} has a forward of its own, which the adapters cannot "
+            "act inside; use a forward hook, or wrap the LoRAExperts instead"
+        )

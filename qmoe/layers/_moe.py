@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -12,10 +14,13 @@ from qmoe.formats import Scheme
 from qmoe.functional import Rule, add_scaled, gate
 from qmoe.layers._base import ExactModule, copy_of, frozen
 from qmoe.layers._linear import copy_projections, make_linear
+from qmoe.layers._members import parameter, reset_submodules, submodule
 
 
 class TopKRouter(ExactModule):
-    """Picks each token's `top_k` experts. It stays in float. The options are `functional.route`'s.
+    """A router that picks each token's `top_k` experts.
+
+    It stays in float. The options are those of `functional.route`.
 
     Attributes:
         e_score_correction_bias: with sigmoid scoring, fp32 ``[E]``, which no cast narrows.
@@ -23,8 +28,9 @@ class TopKRouter(ExactModule):
 
     _exact = ("e_score_correction_bias",)
 
-    bias: nn.Parameter | None
-    e_score_correction_bias: nn.Parameter | None
+    weight: nn.Parameter = parameter()
+    bias: nn.Parameter | None = parameter()
+    e_score_correction_bias: nn.Parameter | None = parameter()
 
     def __init__(
         self,
@@ -58,6 +64,7 @@ class TopKRouter(ExactModule):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draw the weight as `nn.Linear` does, and set the biases to zero."""
         nn.init.uniform_(self.weight, -(self.hidden_size**-0.5), self.hidden_size**-0.5)
         for bias in (self.bias, self.e_score_correction_bias):
             if bias is not None:
@@ -71,8 +78,13 @@ class TopKRouter(ExactModule):
         layer.weight = nn.Parameter(copy_of(weight))
         return layer
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """``[..., H]`` -> expert ids and expert weights, both ``[..., top_k]``."""
+    def forward(self, x: Tensor, *, return_logits: bool = False) -> tuple[Tensor, ...]:
+        """``[..., H]`` -> expert ids and expert weights, both ``[..., top_k]``.
+
+        Args:
+            return_logits: add the logits, ``[..., E]``, as a third result. They are for
+                `functional.load_balancing_loss` and `functional.router_z_loss`.
+        """
         return functional.route(
             x,
             self.weight,
@@ -84,6 +96,7 @@ class TopKRouter(ExactModule):
             num_groups=self.num_groups,
             top_groups=self.top_groups,
             scale=self.scale,
+            return_logits=return_logits,
         )
 
     def extra_repr(self) -> str:
@@ -97,7 +110,15 @@ class TopKRouter(ExactModule):
 
 
 class SwiGLUMLP(nn.Module):
-    """``down_proj(silu(gate_proj(x)) * up_proj(x))``: a shared expert, or a dense layer."""
+    """A dense layer or a shared expert: ``down_proj(silu(gate_proj(x)) * up_proj(x))``.
+
+    Args:
+        scheme: of the three projections, which are float without one.
+    """
+
+    gate_proj: nn.Module = submodule()
+    up_proj: nn.Module = submodule()
+    down_proj: nn.Module = submodule()
 
     def __init__(
         self,
@@ -114,6 +135,10 @@ class SwiGLUMLP(nn.Module):
         self.up_proj = make_linear(hidden_size, intermediate_size, False, scheme, device, dtype)
         self.down_proj = make_linear(intermediate_size, hidden_size, False, scheme, device, dtype)
 
+    def reset_parameters(self) -> None:
+        """Reset the three projections."""
+        reset_submodules(self)
+
     @classmethod
     def from_float(
         cls, gate: nn.Linear, up: nn.Linear, down: nn.Linear, *, scheme: str | Scheme | None = None
@@ -124,15 +149,21 @@ class SwiGLUMLP(nn.Module):
         return layer
 
     def forward(self, x: Tensor) -> Tensor:
+        """``[..., H]`` -> ``[..., H]``."""
         return self.down_proj(gate(self.up_proj(x), self.gate_proj(x), False))
 
 
 class MoEBlock(nn.Module):
-    """``experts(x, *router(x))``, plus ``shared_experts(x)`` if there are any.
+    """A mixture of experts: ``experts(x, *router(x))``, plus any ``shared_experts(x)``.
 
     Args:
         shared_expert_gate: ``[..., H]`` -> ``[..., 1]``, whose sigmoid weighs the shared experts.
     """
+
+    router: nn.Module = submodule()
+    experts: nn.Module = submodule()
+    shared_experts: nn.Module | None = submodule()
+    shared_expert_gate: nn.Module | None = submodule()
 
     def __init__(
         self,
@@ -154,12 +185,25 @@ class MoEBlock(nn.Module):
         self.router, self.experts = router, experts
         self.shared_experts, self.shared_expert_gate = shared_experts, shared_expert_gate
 
-    def forward(self, x: Tensor) -> Tensor:
-        """``[..., H]`` -> ``[..., H]``."""
-        y = self.experts(x, *self.router(x))
-        if self.shared_experts is None:
-            return y
-        shared = self.shared_experts(x)
-        if self.shared_expert_gate is not None:
-            shared = gate(shared, self.shared_expert_gate(x), True)
-        return add_scaled(y, shared, 1.0)
+    def reset_parameters(self) -> None:
+        """Reset every module inside the block that has this method."""
+        reset_submodules(self)
+
+    def forward(self, x: Tensor, *, return_logits: bool = False) -> Any:
+        """``[..., H]`` -> ``[..., H]``.
+
+        Args:
+            return_logits: return ``(y, expert_ids, logits)``, for `functional.load_balancing_loss`
+                and `functional.router_z_loss`. The router must take this argument too.
+        """
+        if return_logits:
+            *picks, logits = self.router(x, return_logits=True)
+        else:
+            picks = self.router(x)
+        y = self.experts(x, *picks)
+        if (shared_experts := self.shared_experts) is not None:
+            shared = shared_experts(x)
+            if (shared_gate := self.shared_expert_gate) is not None:
+                shared = gate(shared, shared_gate(x), True)
+            y = add_scaled(y, shared, 1.0)
+        return (y, picks[0], logits) if return_logits else y

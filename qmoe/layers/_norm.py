@@ -9,10 +9,13 @@ from qmoe import functional
 from qmoe._runtime.checks import check_positive, check_rank
 from qmoe._runtime.memory import Device
 from qmoe.layers._base import copy_of
+from qmoe.layers._members import parameter
 
 
 class RMSNorm(nn.Module):
-    """``x / sqrt(mean(x^2) + eps) * weight``, computed in fp32."""
+    """Root-mean-square normalization: ``x / sqrt(mean(x^2) + eps) * weight``, computed in fp32."""
+
+    weight: nn.Parameter = parameter()
 
     def __init__(
         self,
@@ -27,6 +30,10 @@ class RMSNorm(nn.Module):
         self.eps = eps
         self.weight = nn.Parameter(torch.ones(hidden_size, device=device, dtype=dtype))
 
+    def reset_parameters(self) -> None:
+        """Set the weight to one."""
+        nn.init.ones_(self.weight)
+
     @classmethod
     def from_float(cls, weight: Tensor, eps: float = 1e-6) -> RMSNorm:
         """A norm with a copy of `weight`, ``[H]``."""
@@ -35,6 +42,7 @@ class RMSNorm(nn.Module):
         return layer
 
     def forward(self, x: Tensor) -> Tensor:
+        """``[..., H]`` -> ``[..., H]``."""
         return functional.rms_norm(x, self.weight, self.eps)
 
     def extra_repr(self) -> str:

@@ -1,4 +1,4 @@
-"""Quantized experts around steps that the fused pass does not have."""
+"""Quantized experts with steps that the fused pass does not have."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from qmoe import functional
 from qmoe.formats import Scheme
 from qmoe.layers._grouped_linear import QuantGroupedLinear
+from qmoe.layers._hooks import has_hooks
 
 
 class QuantStepwiseExperts(nn.Module):
@@ -33,15 +34,22 @@ class QuantStepwiseExperts(nn.Module):
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         """``[T, H]``, ``[T, k]``, ``[T, k]`` -> ``[T, H]``. An id of `E` or more means "skip"."""
         parts: Any = self._modules
-        steps = parts["steps"]
-        rows, groups, places = functional.sort_by_expert(x, expert_ids, self.num_experts)
-        if steps.has_gate:
-            rows = steps._apply_gate(parts["gate_up_proj"](rows, groups))
-        else:
-            rows = steps.act_fn(parts["up_proj"](rows, groups))
-        rows = parts["down_proj"](rows, groups)
-        if getattr(steps, "has_post_expert_norm", False):
-            ids = expert_ids.flatten().sort().values
-            rows = steps._apply_post_expert_norm(rows, ids.clamp(max=self.num_experts - 1))
-            rows = rows.masked_fill(ids[:, None] >= self.num_experts, 0)
-        return functional.unsort_and_mix(rows, places, expert_weights).to(x.dtype)
+        steps, count = parts["steps"], self.num_experts
+        if has_hooks(steps):
+            raise ValueError(
+                "steps: is never called, so its hooks or its replaced forward would be lost; put "
+                "them on the experts, their projections or their act_fn"
+            )
+
+        def network(rows: Tensor, ends: Tensor) -> Tensor:
+            if steps.has_gate:
+                rows = steps._apply_gate(parts["gate_up_proj"](rows, ends))
+            else:
+                rows = steps.act_fn(parts["up_proj"](rows, ends))
+            rows = parts["down_proj"](rows, ends)
+            if getattr(steps, "has_post_expert_norm", False):
+                ids = expert_ids.flatten().sort().values
+                rows = steps._apply_post_expert_norm(rows, ids.clamp(max=count - 1))
+            return rows
+
+        return functional.stepwise_experts(x, expert_ids, expert_weights, count, network)

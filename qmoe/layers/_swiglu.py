@@ -13,10 +13,10 @@ from qmoe.layers._base import ExactModule, copy_of, frozen
 
 
 class SwiGLUQuant(ExactModule):
-    """``silu(gate) * up * smooth_scales[g]`` as integer codes; see `functional.swiglu_quant`.
+    """SwiGLU whose result is integer codes for the next matmul; see `functional.swiglu_quant`.
 
-    The codes stand for the *smoothed* values, so the weight that follows should be divided by the
-    same scales.
+    The codes stand for ``silu(gate) * up * smooth_scales[g]``, so the weight that follows should be
+    divided by the same scales.
 
     Args:
         num_groups: how many groups of rows, usually experts, have scales of their own.
@@ -61,15 +61,21 @@ class SwiGLUQuant(ExactModule):
             raise ValueError("bias: expected only when dequantizing")
         self.intermediate_size, self.num_groups = intermediate_size, num_groups
         self.dynamic, self.bits, self.gate, self.clamp = dynamic, bits, gate, clamp
-        for name, wanted, halves, value in (
-            ("smooth_scales", True, 1, 1.0),
-            ("offsets", not dynamic, 1, 0.0),
-            ("weight_scale", dequantize, 2, 1.0),
-            ("bias", bias, 2, 0.0),
+        for name, wanted, halves in (
+            ("smooth_scales", True, 1),
+            ("offsets", not dynamic, 1),
+            ("weight_scale", dequantize, 2),
+            ("bias", bias, 2),
         ):
             shape = num_groups, halves * intermediate_size
-            tensor = torch.full(shape, value, dtype=torch.float32, device=device)
+            tensor = torch.empty(shape, dtype=torch.float32, device=device)
             self.register_parameter(name, frozen(tensor if wanted else None))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Set the scales to one, and the offsets and the bias to zero."""
+        for name, tensor in self._exact_parameters().items():
+            nn.init.constant_(tensor, 1 if "scale" in name else 0)
 
     @classmethod
     def from_float(

@@ -12,20 +12,19 @@ from qmoe._runtime.modules import uncompiled
 from qmoe.distributed import ParallelExperts
 from qmoe.formats import QuantWeight, Scheme
 from qmoe.layers import (
-    Experts,
     LinearWeightQuant,
     LoRA,
     QuantEmbedding,
-    QuantGroupedExperts,
     QuantModule,
     SwiGLUQuant,
     as_parameters,
+    copy_bias,
 )
 from qmoe.models import Decoder
 from qmoe.quantization._calibration.data import Calibration, as_calibration
 from qmoe.quantization._calibration.fit import Fit
 from qmoe.quantization._calibration.passes import fit_decoder, fit_module
-from qmoe.quantization._hf_experts import quantized_experts
+from qmoe.quantization._experts import quantized_experts
 from qmoe.quantization._hf_models import hf_models_adjusted
 from qmoe.quantization._matrices import laid_out, matrices, rounded
 from qmoe.quantization._plan import Overrides, Plan, check_roundable, make_plan
@@ -116,14 +115,12 @@ def carry_out(
 
 
 def quantized_layer(layer: nn.Module, *weights: QuantWeight) -> nn.Module:
-    """The quantized counterpart of `layer`, around the weights that `matrices` names."""
+    """The quantized counterpart of `layer`, made from the weights that `matrices` names."""
     result: nn.Module
     if isinstance(layer, nn.Linear):
-        result = LinearWeightQuant._around(weights[0], layer.bias)
+        result = LinearWeightQuant.from_quant_weight(weights[0], copy_bias(layer.bias))
     elif isinstance(layer, nn.Embedding):
-        result = QuantEmbedding._around(weights[0], layer.weight.dtype)
-    elif isinstance(layer, Experts):
-        result = QuantGroupedExperts._around(weights[0], weights[1], layer._biases(), layer.clamp)
+        result = QuantEmbedding.from_quant_weight(weights[0], layer.weight.dtype)
     else:
         result = quantized_experts(layer, *weights)
     return result.train(layer.training)

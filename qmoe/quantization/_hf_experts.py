@@ -1,4 +1,4 @@
-"""Converting transformers' fused experts, which are known by their interface and not imported."""
+"""Reading transformers' fused experts, which are known by their interface and not imported."""
 
 import copy
 from typing import Any
@@ -7,10 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from qmoe._runtime.checks import FLOATS
-from qmoe.formats import QuantWeight
-from qmoe.functional import NO_CLAMP, SwiGLUClamp, gate_first
-from qmoe.layers import QuantGroupedExperts, QuantGroupedLinear, QuantStepwiseExperts
-from qmoe.quantization._gates import swiglu_form
+from qmoe.functional import gate_first
+from qmoe.layers import has_hooks
+from qmoe.quantization._activations import Activation, recognize
 
 _INTERFACE = ("has_gate", "has_bias", "is_transposed", "is_concatenated", "_apply_gate")
 
@@ -37,7 +36,7 @@ def projections(layer: Any) -> tuple[str, str]:
 def in_qmoe_layout(layer: Any, name: str, weight: Tensor) -> Tensor:
     """The matrix `name` as ``[E, N, K]``, with the gate's rows first if the fused pass runs it."""
     weight = weight.detach().mT if layer.is_transposed else weight.detach()
-    if name == "gate_up_proj" and not layer.is_concatenated and fused_form(layer):
+    if name == "gate_up_proj" and not layer.is_concatenated and fused_activation(layer):
         return gate_first(weight)
     return weight.contiguous()
 
@@ -46,21 +45,18 @@ def biases_in_qmoe_layout(layer: Any) -> tuple[Tensor | None, Tensor | None]:
     if not layer.has_bias:
         return None, None
     first, down = (getattr(layer, f"{name}_bias") for name in projections(layer))
-    return gate_first(first) if not layer.is_concatenated and fused_form(layer) else first, down
+    regrouped = not layer.is_concatenated and layer.has_gate and fused_activation(layer)
+    return gate_first(first) if regrouped else first, down
 
 
-def quantized_experts(layer: Any, first: QuantWeight, down: QuantWeight) -> nn.Module:
-    """The counterpart of `layer`, around weights that were rounded from `in_qmoe_layout`."""
-    names, biases = projections(layer), biases_in_qmoe_layout(layer)
-    if clamp := fused_form(layer):
-        return QuantGroupedExperts._around(
-            first, down, biases, None if clamp == NO_CLAMP else clamp
-        )
-
-    steps = copy.copy(layer)  # the gate and the norm, without the float matrices
-    steps._parameters, steps._modules = {}, dict(layer._modules)
-    parts = map(QuantGroupedLinear._around, (first, down), biases)
-    return QuantStepwiseExperts(steps, **dict(zip(names, parts, strict=True)))
+def without_matrices(layer: Any) -> nn.Module:
+    """A copy of `layer` that holds only its gate, activation and norm."""
+    steps = copy.copy(layer)
+    for name, value in vars(layer).items():
+        if isinstance(value, dict | set):  # its children and its hooks are its own
+            vars(steps)[name] = copy.copy(value)
+    steps._parameters = {}
+    return steps
 
 
 def _tensor_names(layer: Any) -> list[str]:
@@ -68,13 +64,20 @@ def _tensor_names(layer: Any) -> list[str]:
     return [name + suffix for name in projections(layer) for suffix in suffixes]
 
 
-def fused_form(layer: Any) -> SwiGLUClamp | None:
-    """As `swiglu_form`. A gate with tensors of its own could change once it was evaluated."""
+def fused_activation(layer: Any) -> Activation | None:
+    """What lies between the projections of `layer`, if the fused pass computes just that."""
+    # A gate with tensors or hooks of its own could change once it was evaluated.
     has_state = len([*layer.parameters(), *layer.buffers()]) > len(_tensor_names(layer))
-    if has_state or not layer.has_gate or getattr(layer, "has_post_expert_norm", False):
+    hooked = any(has_hooks(part) for part in layer.modules() if part is not layer)
+    if has_state or hooked or getattr(layer, "has_post_expert_norm", False):
         return None
+    width = layer.down_proj.shape[1 if layer.is_transposed else 2]
+    if not layer.has_gate:
+        return recognize(lambda u, v: layer.act_fn(u.clone()), width, gated=False)
 
     def gate(u: Tensor, v: Tensor) -> Tensor:
         return layer._apply_gate(torch.stack([u, v], 1 if layer.is_concatenated else 2).flatten(1))
 
-    return swiglu_form(gate, layer.down_proj.shape[1 if layer.is_transposed else 2])
+    found = recognize(gate, width, gated=True)
+    # In weight files, alternating rows are regrouped for SwiGLU alone, and nothing marks which.
+    return found if found and (layer.is_concatenated or found.name == "silu") else None

@@ -4,15 +4,17 @@ from torch import Tensor, nn
 
 from qmoe.formats import QuantWeight, Scheme
 from qmoe.functional import quantize_gate_up, quantize_weight
-from qmoe.layers import PROJECTIONS, Experts
+from qmoe.layers import Experts
 from qmoe.quantization._hf_experts import in_qmoe_layout, is_hf_experts, projections
+
+_GATE_UP = "gate_up_proj"
 
 
 def matrices(layer: nn.Module) -> tuple[str, ...]:
     """The names of the weights that a convertible layer would have quantized."""
     if is_hf_experts(layer):
         return projections(layer)
-    return PROJECTIONS if isinstance(layer, Experts) else ("weight",)
+    return layer.projections if isinstance(layer, Experts) else ("weight",)
 
 
 def laid_out(layer: nn.Module, matrix: str, weight: Tensor) -> Tensor:
@@ -22,10 +24,10 @@ def laid_out(layer: nn.Module, matrix: str, weight: Tensor) -> Tensor:
 
 def rounded(matrix: str, weight: Tensor, scheme: Scheme) -> QuantWeight:
     """Quantize the weight that has this name in its layer."""
-    return (quantize_gate_up if matrix == PROJECTIONS[0] else quantize_weight)(weight, scheme)
+    return (quantize_gate_up if matrix == _GATE_UP else quantize_weight)(weight, scheme)
 
 
 def blank(matrix: str, weight: Tensor, scheme: Scheme) -> QuantWeight:
     """As `rounded`, for a weight whose values will come from elsewhere."""
-    parts = 2 if matrix == PROJECTIONS[0] else 1
+    parts = 2 if matrix == _GATE_UP else 1
     return QuantWeight.zeros(weight.shape, scheme, weight.device, parts=parts)

@@ -1,6 +1,5 @@
 """Calibrating a layer's experts, each on the tokens that it received."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,21 +8,23 @@ from torch import Tensor, nn
 
 from qmoe import functional
 from qmoe.formats import QuantWeight, Scheme, compensate, copy_into
-from qmoe.functional import NO_CLAMP, gate
-from qmoe.layers import Experts
+from qmoe.functional import activate, gate
+from qmoe.quantization._activations import Activation
 from qmoe.quantization._calibration.data import FEWEST_TOKENS
 from qmoe.quantization._calibration.inputs import Inputs, RoutedInputs
 from qmoe.quantization._calibration.smoothing import smoothing_scales
-from qmoe.quantization._hf_experts import biases_in_qmoe_layout, fused_form
+from qmoe.quantization._experts import activation_of, biases_of
 from qmoe.quantization._matrices import blank, laid_out, matrices, rounded
 
 _BATCH = 1 << 22  # weights of the experts that are rounded together, which shares Python's cost
 
 
 class FittedExperts(NamedTuple):
-    """Attributes:
-    tokens: how many each expert received.
-    smooth_scales: ``[E, I]``, which multiply SwiGLU's result, or None.
+    """A layer's experts after calibration.
+
+    Attributes:
+        tokens: how many each expert received.
+        smooth_scales: ``[E, I]``, which multiply the activation's result, or None.
     """
 
     weights: list[QuantWeight]
@@ -34,14 +35,15 @@ class FittedExperts(NamedTuple):
 def fit_experts(
     layer: nn.Module, scheme: Scheme, routed: RoutedInputs, columns: Tensor | None, smooth: bool
 ) -> FittedExperts:
-    """`columns` are the smoothing scales of the layer's own input."""
+    """Round each expert to suit its tokens. `columns` smooth the layer's own input."""
     names = matrices(layer)
     stacks = [laid_out(layer, name, getattr(layer, name).detach()) for name in names]
     results = [blank(name, stack, scheme) for name, stack in zip(names, stacks, strict=True)]
-    bias, activation = _inner_steps(layer)
+    bias, activation = biases_of(layer)[0], activation_of(layer)
+    between = _function_of(layer, activation)
     (count, hidden, inner), device = stacks[1].shape, stacks[1].device
-    # Only then does a factor on the up projection's rows pass through the gate unchanged.
-    smooth = smooth and activation is _swiglu and bias is None
+    # A bias on the rows that are scaled would have to be scaled too.
+    degree = _degree_in_up(activation) if smooth and bias is None else None
     tokens, smooth_scales = [], torch.ones(count, inner, dtype=torch.float32, device=device)
 
     def prepared(e: int) -> tuple[list[Tensor], list[Tensor]]:
@@ -50,14 +52,14 @@ def fit_experts(
         outer, middle = Inputs(hidden, device), Inputs(inner, device)
         for x, shares in routed.of_expert(e):
             outer.add(x, shares)
-            both = functional.linear(x, first, None if bias is None else bias[e].float())
-            middle.add(activation(both), shares)
+            h = functional.linear(x, first, None if bias is None else bias[e].float())
+            middle.add(between(h), shares)
         tokens.append(outer.tokens)
         scales = None
-        if smooth and outer.tokens >= FEWEST_TOKENS:
+        if degree and outer.tokens >= FEWEST_TOKENS:
             scales = smoothing_scales(middle, [(down, scheme)], exact=False)
         if scales is not None:
-            first[inner:] /= scales[:, None]
+            first[-inner:] /= (scales if degree == 1 else scales.sqrt())[:, None]
             down *= scales
             smooth_scales[e] = 1 / scales
         if columns is not None:
@@ -80,19 +82,25 @@ def fit_experts(
     return FittedExperts(results, tokens, smooth_scales if (smooth_scales != 1).any() else None)
 
 
-def _swiglu(both: Tensor) -> Tensor:
+def _degree_in_up(activation: Activation | None) -> int | None:
+    """The `d` for which a factor `c` on up's rows multiplies the result by ``c ** d``, if any."""
+    if activation is None or activation.clamp is not None:
+        return None
+    if activation.gated:
+        return 1
+    return 2 if activation.name == "relu2" else None
+
+
+def _function_of(layer: Any, activation: Activation | None) -> Callable[[Tensor], Tensor]:
+    """What lies between the two projections."""
+    if activation is None:
+        return layer._apply_gate if layer.has_gate else layer.act_fn
+    if activation == Activation("silu", gated=True):
+        return _swiglu
+    return lambda h: activate(h, *activation)
+
+
+def _swiglu(h: Tensor) -> Tensor:
     """On the kernel, whose result does not depend on the number of threads."""
-    by, up = both.chunk(2, dim=-1)
+    by, up = h.chunk(2, dim=-1)
     return gate(up, by, False)
-
-
-def _inner_steps(layer: Any) -> tuple[Tensor | None, Callable[[Tensor], Tensor]]:
-    """The first projection's bias, and what lies between that and the second."""
-    if isinstance(layer, Experts):
-        bias, clamp = layer._biases()[0], layer.clamp or NO_CLAMP
-    else:
-        bias, form = biases_in_qmoe_layout(layer)[0], fused_form(layer)
-        if form is None:
-            return bias, layer._apply_gate if layer.has_gate else layer.act_fn
-        clamp = form
-    return bias, _swiglu if clamp == NO_CLAMP else functools.partial(functional.swiglu, clamp=clamp)
