@@ -6,20 +6,34 @@ CXX_FILES := $(KERNELS) $(wildcard tests/emulators/*.h tests/emulators/*.cpp)
 LIBRARIES := qmoe/kernels/cpu/*.so
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-backends test-clang test-gpu old-triton test-real test-slow lint format sanitize install clean
+.PHONY: demo test test-backends test-clang test-gpu old-triton old-triton-run compile-models
+.PHONY: matrices test-real test-slow lint format sanitize install clean
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/generate.py
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses logical --maxprocesses 8 --dist worksteal
+
+# What `make test` leaves to other builds and compilers. Run it with --jobs. A matrix that passes
+# records the hash of its files in .ci/passed, and CI skips it for as long as that hash holds.
+MATRIX_cpu = sanitize $(filter-out test-on-$(FASTEST),$(BACKEND_TESTS)) test-clang
+MATRIX_gpu = test-gpu
+matrices: matrix-gpu matrix-cpu
+
+matrix-%: export OMP_WAIT_POLICY = PASSIVE
+matrix-%: $(INSTALLED)
+	mkdir -p build .ci/passed
+	.ci/fingerprint $* > build/fingerprint-$* || true
+	$(MAKE) $(MATRIX_$*)
+	mv build/fingerprint-$* .ci/passed/$*
 
 # The kernel tests on every instruction set, emulated where this processor lacks it.
 BACKEND_TESTS := $(addprefix test-on-,neon avx512 avxvnni avx2)
 test-backends: $(BACKEND_TESTS) test-clang
 
 test-on-%: $(INSTALLED)
-	$(BIN)/pytest --backend $* -k test_kernel_
+	$(BIN)/pytest tests/kernels --backend $* -k test_kernel_
 
 # Clang refuses some of what GCC allows, and is macOS's compiler.
 CLANG := clang++ -std=c++17 -Wall -Werror -fsyntax-only -DQMOE_API_CHECKSUM=0 $(filter %.cpp,$(KERNELS))
@@ -32,16 +46,27 @@ test-clang:
 # The Triton kernels without a card: compiled for Ampere and Hopper, and with the oldest triton
 # interpreted and compiled again. `make test` interprets them with the current one.
 OLD_TRITON := build/triton-3.6
+GPU_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 test-gpu: compile-for-80 compile-for-90 old-triton
+old-triton: old-triton-for-90 old-triton-run old-triton-for-80
 
 compile-for-%: $(INSTALLED)
-	$(BIN)/pytest tests/gpu --compile-for $*
+	$(GPU_PYTEST) tests/gpu --compile-for $*
 
-old-triton: $(INSTALLED)
-	test -d $(OLD_TRITON) || $(BIN)/python -m pip install --target $(OLD_TRITON) triton==3.6.0
-	PYTHONPATH=$(OLD_TRITON) $(BIN)/pytest tests/gpu
-	PYTHONPATH=$(OLD_TRITON) $(BIN)/pytest tests/gpu --compile-for 90
-	PYTHONPATH=$(OLD_TRITON) $(BIN)/pytest tests/gpu/test_gpu_compile.py --compile-for 80
+# The part of that which a change to a layer or a model can break.
+compile-models: $(INSTALLED)
+	$(GPU_PYTEST) tests/gpu/test_gpu_models.py --compile-for 90
+
+OLD_TRITON_TESTS_80 := tests/gpu/test_gpu_compile.py
+OLD_TRITON_TESTS_90 := tests/gpu
+old-triton-for-%: $(OLD_TRITON)
+	PYTHONPATH=$(OLD_TRITON) $(GPU_PYTEST) $(OLD_TRITON_TESTS_$*) --compile-for $*
+
+old-triton-run: $(OLD_TRITON)
+	PYTHONPATH=$(OLD_TRITON) $(GPU_PYTEST) tests/gpu
+
+$(OLD_TRITON): | $(INSTALLED)
+	$(BIN)/python -m pip install --target $@ triton==3.6.0
 
 test-real: $(INSTALLED)
 	$(BIN)/pytest -m real_model
@@ -70,7 +95,7 @@ sanitize: $(INSTALLED)
 	cd $(SANITIZED)/lib && QMOE_BACKEND=$(FASTEST) ASAN_OPTIONS=detect_leaks=0 \
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  $(abspath $(BIN))/python -m pytest --capture=sys $(abspath tests) --ignore $(abspath tests/gpu) \
-	  -k "test_kernel_ or replay"
+	  -k "test_kernel_ or replay or capture"
 
 install: $(INSTALLED)
 

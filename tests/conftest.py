@@ -35,6 +35,9 @@ def pytest_report_header(config):
 
 
 def pytest_configure(config):
+    if config.getoption("numprocesses", None):
+        # The workers inherit these. Each has one core, and a spinning thread would take another's.
+        os.environ |= {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
     name = config.getoption("backend")
     config.how_it_runs = emulation.make_default(name) if name else "natively"
     # Triton reads this when it is imported, which torch and transformers may do at any time.
@@ -44,7 +47,8 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
-        metafunc.parametrize("backend", dict.fromkeys([qmoe.get_backend(), "torch"]), indirect=True)
+        names = [qmoe.get_backend()] + ([] if metafunc.config.getoption("backend") else ["torch"])
+        metafunc.parametrize("backend", dict.fromkeys(names), indirect=True)
 
 
 @pytest.fixture(autouse=True)

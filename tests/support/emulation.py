@@ -60,7 +60,8 @@ class OnQemu:
         )
         server, headers = library.with_name("server"), ROOT / "qmoe/kernels/cpu/src"
         options = ["-std=c++17", "-O1", "-pthread", "-I", headers, "-o", server]
-        subprocess.run([compiler, EMULATORS / "server.cpp", *options], check=True)
+        if "PYTEST_XDIST_WORKER" not in os.environ:  # their parent has built it
+            subprocess.run([compiler, EMULATORS / "server.cpp", *options], check=True)
         # A Neoverse N1 has dot products and nothing newer, so a stray instruction would show.
         self.command = ["qemu-aarch64", "-cpu", "neoverse-n1", "-L", f"/usr/{ARM}", server, library]
         self.process, self.sizes, run = None, {}, Call.run
