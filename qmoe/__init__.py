@@ -1,6 +1,6 @@
 """PyTorch layers for quantized Mixture-of-Experts models."""
 
-from qmoe import distributed, formats, functional, layers, models, npu
+from qmoe import distributed, formats, functional, layers, lora, models, npu
 from qmoe.checkpoint import load, load_lora, load_weights, save, save_lora, save_weights
 from qmoe.evaluation import Evaluation, LayerError, evaluate
 from qmoe.formats import Scheme
@@ -12,14 +12,13 @@ from qmoe.kernels import (
     use_backend,
 )
 from qmoe.layers import CacheFullError, KVCache, PagedKVCache
+from qmoe.lora import add_lora, remove_lora
 from qmoe.models import generate
 from qmoe.quantization import (
     Calibration,
     CalibrationReport,
     QuantizeReport,
-    add_lora,
     quantize,
-    remove_lora,
 )
 
 __version__ = "0.1.0"
@@ -47,6 +46,7 @@ __all__ = [
     "load",
     "load_lora",
     "load_weights",
+    "lora",
     "models",
     "npu",
     "quantize",

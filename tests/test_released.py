@@ -22,7 +22,7 @@ PUBLIC = {
     "qmoe": """KVCache QuantizeReport Scheme SlowPathWarning available_backends formats functional
         generate get_backend layers load load_weights models quantize save save_weights set_backend
         use_backend CacheFullError PagedKVCache add_lora load_lora npu remove_lora save_lora
-        Calibration CalibrationReport Evaluation LayerError evaluate distributed""",
+        Calibration CalibrationReport Evaluation LayerError evaluate distributed lora""",
     "qmoe.distributed": "ExpertParallel ParallelError ParallelExperts",
     "qmoe.formats": "QuantWeight Scheme decode_hifloat8 encode_hifloat8 pack_int4 unpack_int4",
     "qmoe.functional": """cached_rotary_attention embedding experts grouped_linear linear
@@ -36,6 +36,7 @@ PUBLIC = {
         PagedKVCache PagedLayerCache QuantIndexerAttention SwiGLUClamp YaRN
         LatentAttention LatentAttentionConfig""",
     "qmoe.hf": "QmoeConfig",
+    "qmoe.lora": "add_lora remove_lora",
     "qmoe.models": "Decoder DecoderConfig generate GenerationStep",
     "qmoe.npu": """LinearWeightQuant hifloat8 npu_convert_weight_to_int4pack
         npu_dequant_swiglu_quant

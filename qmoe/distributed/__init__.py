@@ -6,6 +6,6 @@ from qmoe.distributed._ranks import ParallelError
 
 # isort: split
 # For qmoe's other packages. Only `__all__` is public.
-from qmoe.distributed._facts import describe
+from qmoe.distributed._description import describe
 
 __all__ = ["ExpertParallel", "ParallelError", "ParallelExperts"]

@@ -13,10 +13,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from qmoe._runtime.checks import check_choice
-from qmoe._runtime.modules import is_hooked
-from qmoe.distributed import _own
+from qmoe.distributed import _own_tokens
+from qmoe.distributed._description import describe
 from qmoe.distributed._experts import ParallelExperts
-from qmoe.distributed._facts import describe
 from qmoe.distributed._ranks import ParallelError, Ranks
 from qmoe.layers import (
     Experts,
@@ -24,7 +23,10 @@ from qmoe.layers import (
     LoRAExperts,
     QuantGroupedExperts,
     QuantGroupedLinear,
+    has_hooks,
 )
+
+_PLAIN = GroupedExperts, QuantGroupedExperts, QuantGroupedLinear
 
 
 class ExpertParallel:
@@ -55,21 +57,24 @@ class ExpertParallel:
                 "torch.distributed.init_process_group first"
             )
         self._ranks = Ranks(group, timeout)
-        self._tokens, self._widest = tokens, 0
+        self._tokens, self._max_hidden_size = tokens, 0
         self._layers: list[weakref.ref[ParallelExperts]] = []
         with self._ranks.agreeing() as facts:
             facts["tokens"] = repr(tokens)
 
     @property
     def tokens(self) -> str:
+        """Whether the ranks' tokens are "shared" or their "own"."""
         return self._tokens
 
     @property
     def rank(self) -> int:
+        """This process's place in the group."""
         return self._ranks.rank
 
     @property
     def world_size(self) -> int:
+        """How many processes the group has."""
         return self._ranks.size
 
     def share(self, num_experts: int, rank: int | None = None) -> range:
@@ -88,30 +93,24 @@ class ExpertParallel:
             if not any(isinstance(m, Experts) for m in module.modules()):
                 raise ValueError("module: has no GroupedExperts or QuantGroupedExperts")
             for name, layer in module.named_modules():
-                plain = type(layer) in (GroupedExperts, QuantGroupedExperts) and not is_hooked(
-                    layer
-                )
-                if isinstance(layer, Experts) and not plain:
-                    raise ValueError(
-                        f"{name or 'module'}: is hooked or of a subclass, whose extra steps would "
-                        "act on each rank's part and not on their sum"
-                    )
+                if isinstance(layer, Experts):
+                    _check_plain(name, layer)
             facts |= describe(module)
-        return self._wrap(module, lambda layer: (layer.num_experts, self._cut(layer)))
+        return self._wrap(module, lambda layer: (layer.num_experts, self._local_share(layer)))
 
     @torch.inference_mode()
     def join(self) -> None:
         """With tokens of their own, ranks finish apart: serve the others until all have joined."""
-        idle = [_own.Notice(_own.IDLE)] * self.world_size
+        idle = [_own_tokens.Header(_own_tokens.IDLE)] * self.world_size
         while self.tokens == "own":
-            step, received = _own.announce(self._ranks, idle)
+            step, received = _own_tokens.exchange_headers(self._ranks, idle)
             if step is None:
                 return
             if (layer := self._layers[step.layer]()) is None:
                 raise ParallelError(f"rank {self.rank} has dropped a model that others still run")
-            layer._help(step, received)
+            layer._serve(step, received)
 
-    def _cut(self, layer: Experts) -> Experts:
+    def _local_share(self, layer: Experts) -> Experts:
         """Copies, so that the rest can be freed. Every tensor's first dimension counts experts."""
         share = self.share(layer.num_experts)
 
@@ -141,10 +140,10 @@ class ExpertParallel:
             root.set_submodule(name, made[layer])
         return root
 
-    def _enlist(self, layer: ParallelExperts) -> int:
+    def _register(self, layer: ParallelExperts) -> int:
         """The number by which the ranks know it."""
         self._layers.append(weakref.ref(layer))
-        self._widest = max(self._widest, layer.hidden_size)
+        self._max_hidden_size = max(self._max_hidden_size, layer.hidden_size)
         return len(self._layers) - 1
 
     def __getstate__(self) -> None:
@@ -152,3 +151,12 @@ class ExpertParallel:
 
     def __repr__(self) -> str:
         return f"ExpertParallel({self.tokens!r}, rank={self.rank}, world_size={self.world_size})"
+
+
+def _check_plain(name: str, experts: Experts) -> None:
+    for path, part in experts.named_modules(prefix=name):
+        if type(part) not in _PLAIN or has_hooks(part):
+            raise ValueError(
+                f"{path or 'module'}: is hooked or of a subclass, whose extra steps would act on "
+                "each rank's part and not on their sum"
+            )

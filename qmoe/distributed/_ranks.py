@@ -21,11 +21,14 @@ class ParallelError(RuntimeError):
 
 
 class Ranks:
-    """Steps get a group of their own, for the sake of its timeout, unless the user gives one."""
+    """The processes of a group, and the collectives between them.
+
+    Steps get a group of their own, for the sake of its timeout, unless the user gives one.
+    """
 
     def __init__(self, group: Any, timeout: float) -> None:
         self._group = self._steps = group
-        self._patience = "the group's timeout" if group else f"{timeout:g} s"
+        self._timeout = "the group's timeout" if group else f"{timeout:g} s"
         self._lost = ""
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
@@ -33,12 +36,12 @@ class Ranks:
         on_card = "nccl" in dist.get_backend_config(group) and torch.cuda.is_available()
         self.device = torch.device("cuda", torch.cuda.current_device()) if on_card else "cpu"
         if group is None:
-            self.gather(None)  # a rank that is slow to start must not use up the timeout
-            with self._talking(self._patience):
+            self.all_gather(None)  # a rank that is slow to start must not use up the timeout
+            with self._communicating(self._timeout):
                 self._steps = dist.new_group(timeout=timedelta(seconds=timeout))
 
     @contextlib.contextmanager
-    def unbroken(self) -> Iterator[None]:
+    def uninterrupted(self) -> Iterator[None]:
         """For a run of collectives. A rank that drops out of one must never speak again, since the
         others would take its next message for the one that they are waiting for.
         """
@@ -53,21 +56,21 @@ class Ranks:
             raise
 
     @contextlib.contextmanager
-    def _talking(self, patience: str) -> Iterator[None]:
-        with self.unbroken():
+    def _communicating(self, timeout: str) -> Iterator[None]:
+        with self.uninterrupted():
             try:
                 yield
             except RuntimeError as error:
                 cause = str(error).partition("\n")[0]
                 self._lost = (
                     f"rank {self.rank} lost touch with another, which has died, has left without "
-                    f"join(), or did not answer within {patience}; restart all ranks ({cause})"
+                    f"join(), or did not answer within {timeout}; restart all ranks ({cause})"
                 )
                 raise ParallelError(self._lost) from error
 
-    def gather(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         values = [None] * self.size
-        with self._talking("the group's timeout"):
+        with self._communicating("the group's timeout"):
             dist.all_gather_object(values, value, self._group)
         return values
 
@@ -81,23 +84,23 @@ class Ranks:
             raise  # all have heard
         except Exception as error:
             with contextlib.suppress(ParallelError):
-                self.gather(f"{type(error).__name__}: {error}")
+                self.all_gather(f"{type(error).__name__}: {error}")
             raise
-        _compare(self.gather(facts))
+        _compare(self.all_gather(facts))
 
-    def add_up(self, tensor: Tensor) -> Tensor:
-        """It may use up `tensor`."""
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """The sum over the ranks. It may overwrite `tensor`."""
         total = tensor.to(self.device)
-        with self._talking(self._patience):
+        with self._communicating(self._timeout):
             dist.all_reduce(total, group=self._steps)
         return total.to(tensor.device)
 
-    def trade(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+    def all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """Each rank's run of `rows` goes to it. They travel as bytes, which every backend takes."""
         data = rows.to(self.device)
         arrived = data.new_empty((sum(received), *data.shape[1:]))
         target, source = as_bytes(arrived), as_bytes(data)
-        with self._talking(self._patience):
+        with self._communicating(self._timeout):
             dist.all_to_all_single(target, source, list(received), list(sent), self._steps)
         return arrived
 

@@ -31,9 +31,11 @@ from qmoe.quantization import (
 
 
 class RoundOnArrival(ConversionOps):  # type: ignore[misc]
-    """Attributes:
-    pending: the names of the matrices that are still to come.
-    ready: the rounded weights, by their stand-ins.
+    """The step of transformers' loader that rounds each matrix as it is read.
+
+    Attributes:
+        pending: the names of the matrices that are still to come.
+        ready: the rounded weights, by their stand-ins.
     """
 
     def __init__(self, model: Any, plan: Plan) -> None:
@@ -67,8 +69,10 @@ class RoundOnArrival(ConversionOps):  # type: ignore[misc]
 
 
 class QmoeQuantizer(HfQuantizer):  # type: ignore[misc]
-    """Attributes:
-    report: what was converted and what was left, once the model is loaded.
+    """The quantizer that `from_pretrained` makes for a `QmoeConfig`.
+
+    Attributes:
+        report: what was converted and what was left, once the model is loaded.
     """
 
     requires_calibration = False

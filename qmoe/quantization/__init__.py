@@ -1,13 +1,13 @@
 """Converting whole models."""
 
-from qmoe.quantization._adapt import add_lora, remove_lora
+from qmoe.lora import add_lora, remove_lora
 from qmoe.quantization._calibration.data import Calibration
 from qmoe.quantization._convert import quantize
 from qmoe.quantization._report import CalibrationReport, QuantizeReport
 
 # isort: split
 # For qmoe's other packages. Only `__all__` is public.
-from qmoe.quantization._adapt import adaptable, adapter_for, adapters_of, install
+from qmoe.lora import adaptable, adapter_for, adapters_of, install
 from qmoe.quantization._calibration.data import as_calibration
 from qmoe.quantization._calibration.passes import fit_decoder
 from qmoe.quantization._convert import (

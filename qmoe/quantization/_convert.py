@@ -19,13 +19,14 @@ from qmoe.layers import (
     SwiGLUQuant,
     as_parameters,
     copy_bias,
+    replace_modules,
 )
 from qmoe.models import Decoder
 from qmoe.quantization._calibration.data import Calibration, as_calibration
 from qmoe.quantization._calibration.fit import Fit
 from qmoe.quantization._calibration.passes import fit_decoder, fit_module
 from qmoe.quantization._experts import quantized_experts
-from qmoe.quantization._hf_models import hf_models_adjusted
+from qmoe.quantization._hf_models import forbid_save_pretrained, is_from_transformers
 from qmoe.quantization._matrices import laid_out, matrices, rounded
 from qmoe.quantization._plan import Overrides, Plan, check_roundable, make_plan
 from qmoe.quantization._report import QuantizeReport, parameter_bytes
@@ -84,6 +85,7 @@ def quantize(
 
 
 def carry_out_fit(root: nn.Module, plan: Plan, fit: Fit) -> QuantizeReport:
+    """As `carry_out`, with calibration's weights. A failure undoes the smoothing."""
     before = {parameter: parameter.data for parameter in fit.values}
     try:
         for parameter, value in fit.values.items():
@@ -158,6 +160,8 @@ def converted(
 
 
 def swap_modules(root: nn.Module, layers: Mapping[str, nn.Module]) -> None:
-    with hf_models_adjusted(root):
-        for name, layer in layers.items():
-            root.set_submodule(name, layer)
+    """Put quantized layers in place, by name."""
+    foreign = is_from_transformers(root)  # before its only foreign layer may be gone
+    replace_modules(root, layers)
+    if foreign:
+        forbid_save_pretrained(root)

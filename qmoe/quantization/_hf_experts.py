@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from qmoe._runtime.checks import FLOATS
 from qmoe.functional import gate_first
-from qmoe.layers import has_hooks
 from qmoe.quantization._activations import Activation, recognize
 
 _INTERFACE = ("has_gate", "has_bias", "is_transposed", "is_concatenated", "_apply_gate")
@@ -66,10 +65,9 @@ def _tensor_names(layer: Any) -> list[str]:
 
 def fused_activation(layer: Any) -> Activation | None:
     """What lies between the projections of `layer`, if the fused pass computes just that."""
-    # A gate with tensors or hooks of its own could change once it was evaluated.
+    # A gate with tensors of its own could change once it was evaluated.
     has_state = len([*layer.parameters(), *layer.buffers()]) > len(_tensor_names(layer))
-    hooked = any(has_hooks(part) for part in layer.modules() if part is not layer)
-    if has_state or hooked or getattr(layer, "has_post_expert_norm", False):
+    if has_state or getattr(layer, "has_post_expert_norm", False):
         return None
     width = layer.down_proj.shape[1 if layer.is_transposed else 2]
     if not layer.has_gate:

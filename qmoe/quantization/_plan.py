@@ -18,8 +18,9 @@ from qmoe.layers import (
     QuantIndexerAttention,
     QuantStepwiseExperts,
     TopKRouter,
+    has_hooks,
 )
-from qmoe.quantization._hf_experts import is_hf_experts
+from qmoe.quantization._hf_experts import fused_activation, is_hf_experts
 from qmoe.quantization._reads import direct_reads
 
 # Exact types: a subclass may compute something else with its weight.
@@ -151,10 +152,13 @@ def _unfit(root: nn.Module) -> Iterator[tuple[nn.Module, str]]:
             yield layer, "torch reads these weights directly"
         elif isinstance(layer, nn.Embedding) and layer.max_norm is not None:
             yield layer, "it has a max_norm"
-        elif layer in layers and (layer._forward_hooks or layer._forward_pre_hooks):
-            yield layer, "it has forward hooks, which would be lost"
         elif layer in layers and "forward" in vars(layer):
             yield layer, "its forward was replaced, and that would be lost"
+        elif layer in layers and has_hooks(layer):
+            kind = "forward" if layer._forward_hooks or layer._forward_pre_hooks else "backward"
+            yield layer, f"it has {kind} hooks, which would be lost"
+        elif is_hf_experts(layer) and (part := _hooked_part(layer)) and fused_activation(layer):
+            yield layer, f"its {part} has hooks, which the fused pass would lose"
         elif type(layer) in (nn.Linear, nn.Embedding) and (
             layer.state_dict().keys() - {"weight", "bias"}
         ):
@@ -168,6 +172,10 @@ def _unfit(root: nn.Module) -> Iterator[tuple[nn.Module, str]]:
     for name, layer in root.named_modules() if precise else ():
         if layer in layers and re.search("|".join(precise), f"{name}.weight"):
             yield layer, "transformers keeps it in fp32"
+
+
+def _hooked_part(layer: nn.Module) -> str | None:
+    return next((name for name, part in layer.named_modules() if name and has_hooks(part)), None)
 
 
 def _routers(root: nn.Module) -> Iterator[tuple[nn.Module, str]]:

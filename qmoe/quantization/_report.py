@@ -11,12 +11,14 @@ from qmoe.formats import Scheme
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class CalibrationReport:
-    """Attributes:
-    tokens: of the text, if a `Decoder` read one.
-    calibrated: by name, the tokens that each linear layer and each expert was fitted to.
-    starved: those that got too few, and were rounded as they would be without data.
-    smooth_scales: by the name of a layer of experts, the ``[E, I]`` that `SwiGLUQuant` would take.
-        They are folded into the layer's weights.
+    """What calibration did.
+
+    Attributes:
+        tokens: of the text, if a `Decoder` read one.
+        calibrated: by name, the tokens that each linear layer and each expert was fitted to.
+        starved: those that got too few, and were rounded as they would be without data.
+        smooth_scales: by the name of a layer of experts, the ``[E, I]`` that multiply the input of
+            `down_proj`, as `SwiGLUQuant`'s do. They are folded into the layer's weights.
     """
 
     tokens: int | None = None
@@ -44,11 +46,13 @@ class CalibrationReport:
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizeReport:
-    """Attributes:
-    converted: the scheme of each module that was replaced, by name.
-    skipped: why each other module with a float matrix was left, by name.
-    bytes_before, bytes_after: of all parameters, counting tied ones once.
-    calibration: None if there was none.
+    """What `quantize` did. Printing it gives a summary.
+
+    Attributes:
+        converted: the scheme of each module that was replaced, by name.
+        skipped: why each other module with a float matrix was left, by name.
+        bytes_before, bytes_after: of all parameters, counting tied ones once.
+        calibration: None if there was none.
     """
 
     converted: dict[str, Scheme]

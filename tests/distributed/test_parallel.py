@@ -17,7 +17,7 @@ from support.helpers import FIXTURES, edit_config, edit_tensors, relative_error
 from support.ranks import World
 
 import qmoe
-from qmoe.distributed import ExpertParallel, ParallelError, ParallelExperts
+from qmoe.distributed import ExpertParallel, ParallelError, ParallelExperts, describe
 from qmoe.layers import GroupedExperts, QuantGroupedExperts
 from qmoe.layers._experts import Experts
 
@@ -85,6 +85,31 @@ def test_a_layer_matches_one_process(world, mode, count, scheme, dtype):
     shares = world.run(on_layer, mode, count, scheme, dtype)
     assert [e for share in shares for e in share] == list(range(count))
     assert max(map(len, shares)) - min(map(len, shares)) <= 1
+
+
+def on_other_activations(rank, mode):
+    whole = GroupedExperts(4, 40, 32, activation="relu2", gated=False, bias=True)
+    qmoe.quantize(model := torch.nn.Sequential(whole), "w8a16")
+    parallel, inputs, returned = ExpertParallel(mode), routed(0, 5, 6), []
+    for experts in whole.requires_grad_(False), model[0]:
+        layer = parallel.shard(experts)
+        layer.local.register_forward_hook(lambda _, __, y: returned.append((y, y.clone())))
+        torch.testing.assert_close(layer(*inputs), experts(*inputs))
+    assert all(torch.equal(*pair) for pair in returned)
+
+    for option, other in ("activation", "gelu"), ("gated", False):
+        odd = torch.nn.Sequential(GroupedExperts(4, 40, 32, **{option: other} if rank else {}))
+        with pytest.raises(ParallelError, match=rf"about 0\.{option}: .* rank 1 has {other!r}"):
+            parallel.shard(odd)
+        assert describe(odd, with_experts=False)[f"0.{option}"] == repr(getattr(odd[0], option))
+    model[0].up_proj.register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match=r"0\.up_proj: is hooked"):
+        parallel.shard(model)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_experts_of_other_activations(world, mode):
+    world.run(on_other_activations, mode)
 
 
 def on_checkpoints(rank, cases):

@@ -16,12 +16,14 @@ from support.tiny import VOCAB, reference_model, token_ids
 from torch import nn
 from torch.nn.functional import gelu, silu
 from transformers import AutoConfig, AutoModelForCausalLM, CompressedTensorsConfig
+from transformers.activations import ACT2FN
 from transformers.integrations.moe import use_experts_implementation
 
 import qmoe
 from qmoe.hf import QmoeConfig, _quantizer
 from qmoe.layers import QuantGroupedExperts, SwiGLUClamp
 from qmoe.layers._stepwise_experts import QuantStepwiseExperts
+from qmoe.quantization import _hf_experts
 
 SIZES = {
     "vocab_size": VOCAB,
@@ -103,8 +105,8 @@ def load(folder, scheme="w4a8", skip=(), **options):
         ("deepseek_v3", QuantGroupedExperts, {"gate": "a router"}),
         ("hunyuan_v1_moe", QuantGroupedExperts, {"wg": "a router"}),
         ("jamba", QuantGroupedExperts, {"dt_proj": "JambaMambaMixer reads its weight directly"}),
-        ("mixtral", QuantStepwiseExperts, {"gate": "a router"}),
-        ("nemotron_h", QuantStepwiseExperts, {"gate": "a router"}),
+        ("mixtral", QuantGroupedExperts, {"gate": "a router"}),
+        ("nemotron_h", QuantGroupedExperts, {"gate": "a router"}),
         ("llama4_text", None, {"experts": "no quantized form of Llama4TextExperts"}),
     ],
 )
@@ -191,6 +193,83 @@ def test_the_gate_is_known_by_what_it_computes(gate, flags, form):
     x, ids, weights = 4 * torch.randn(9, 96), torch.randint(5, (9, 2)), torch.rand(9, 2)
     expected = twin.block(x, ids.clamp(max=3), weights * (ids < 4))  # 4 means "skip"
     torch.testing.assert_close(model.block(x, ids, weights), expected, rtol=1e-4, atol=1e-4)
+
+
+def gated_by(function):
+    return lambda u, v: function(u) * v
+
+
+@pytest.mark.parametrize("gated", [True, False])
+@pytest.mark.parametrize(
+    ("name", "activation"),
+    [
+        ("swish", "silu"),
+        ("gelu", "gelu"),
+        ("gelu_python", "gelu"),
+        ("gelu_pytorch_tanh", "gelu_tanh"),
+        ("gelu_new", "gelu_tanh"),
+        ("gelu_fast", "gelu_tanh"),
+        ("relu2", "relu2"),
+        ("gelu_10", None),
+        ("relu", None),
+        ("mish", None),
+    ],
+)
+def test_transformers_activations_are_told_apart(name, activation, gated):
+    gate = gated_by(ACT2FN[name]) if gated else ACT2FN[name]
+    model = experts_with(gate, has_gate=gated, has_bias=True, is_transposed=not gated)
+    _, twin = quantize_with_twin(model, "w8a16")
+    assert type(model.block) is (QuantGroupedExperts if activation else QuantStepwiseExperts)
+    assert getattr(model.block, "activation", None) == activation
+    inputs = 4 * torch.randn(9, 96), torch.randint(4, (9, 2)), torch.rand(9, 2)
+    torch.testing.assert_close(model.block(*inputs), twin.block(*inputs), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("gate", "flags"),
+    [
+        (gated_by(gelu), {"has_bias": True}),
+        (gated_by(gelu), TURNED),
+        (ACT2FN["relu2"], TURNED | {"has_gate": False}),
+    ],
+)
+def test_files_from_when_these_experts_went_step_by_step(gate, flags, tmp_path, monkeypatch):
+    old, new = experts_with(gate, **flags), experts_with(gate, **flags)
+    with monkeypatch.context() as patch:
+        patch.setattr(_hf_experts, "recognize", lambda *_, **__: None)
+        qmoe.quantize(old, "w4a16")
+    assert type(old.block) is QuantStepwiseExperts
+    qmoe.save_weights(old, tmp_path / "old.safetensors")
+    qmoe.load_weights(new, tmp_path / "old.safetensors")
+    assert_same_tensors(new, old)
+    inputs = torch.randn(9, 96), torch.randint(5, (9, 2)), torch.rand(9, 2)
+    torch.testing.assert_close(new.block(*inputs), old.block(*inputs))
+
+
+def test_no_hook_inside_experts_is_lost():
+    fused, stepwise = (experts_with(act, has_gate=False) for act in (nn.GELU(), nn.ReLU()))
+    seen = []
+    for model in fused, stepwise:
+        model["other"] = nn.Linear(8, 8)
+        model.block.act_fn.register_forward_hook(lambda _, __, y: seen.append(y.shape))
+    assert qmoe.quantize(fused, "w8a8").skipped["block"].startswith("its act_fn has hooks")
+    qmoe.quantize(stepwise, "w8a8")
+    inputs = torch.randn(9, 96), torch.randint(4, (9, 2)), torch.rand(9, 2)
+    stepwise.block(*inputs)
+    assert seen[-1] == (18, 32)
+    stepwise.block.steps.register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="steps: is never called"):
+        stepwise.block(*inputs)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "nemotron_h"])
+def test_gelu_and_relu2_experts_take_adapters(family):
+    model, ids = build(family, torch.bfloat16), token_ids(2, 5)
+    qmoe.quantize(model, "w4a16")
+    factors = qmoe.add_lora(model, 2, targets="*.experts")
+    assert model.dtype == torch.bfloat16
+    model(ids, labels=ids).loss.backward()
+    assert all(b.grad.any() for b in factors[1::2])
 
 
 def test_experts_that_the_interface_does_not_describe_are_left():

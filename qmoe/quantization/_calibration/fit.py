@@ -20,9 +20,11 @@ from qmoe.quantization._report import CalibrationReport
 
 @dataclass
 class Fit:
-    """Attributes:
-    ready: quantized weights, by the parameter that each replaces.
-    values: what the float parameters that smoothing passes through must become.
+    """The result of calibration, not yet applied to the model.
+
+    Attributes:
+        ready: quantized weights, by the parameter that each replaces.
+        values: what the float parameters that smoothing passes through must become.
     """
 
     report: CalibrationReport
@@ -39,7 +41,11 @@ def fit_layers(
     report: CalibrationReport,
     done: Callable[[], None] = lambda: None,
 ) -> Fit:
-    """`links` is None for no smoothing at all. `records` is emptied, and `report` is added to."""
+    """Smooth and round `layers`. This empties `records`, and adds to `report`.
+
+    Args:
+        links: None for no smoothing at all.
+    """
     fit, planned = Fit(report), {layer: schemes[name] for name, layer in layers.items()}
     columns: dict[nn.Module, Tensor] = {}
     rows: dict[nn.Module, Tensor] = {}

@@ -18,8 +18,8 @@ from qmoe.layers import (
     LoRALinear,
     MoEBlock,
     QuantGroupedExperts,
+    replace_modules,
 )
-from qmoe.quantization._convert import swap_modules
 
 _EXPERTS = (QuantGroupedExperts, GroupedExperts)
 _ADAPTABLE = (nn.Linear, Linear, LinearWeightQuant, *_EXPERTS)
@@ -67,10 +67,11 @@ def add_lora(
 
 def remove_lora(module: nn.Module) -> None:
     """Take all adapters off, which leaves the layers as they were, though frozen."""
-    swap_modules(module, {name: adapter.base for name, adapter in adapters_of(module).items()})
+    replace_modules(module, {name: adapter.base for name, adapter in adapters_of(module).items()})
 
 
 def adapters_of(module: nn.Module) -> dict[str, LoRA]:
+    """The adapters inside `module`, by name."""
     if isinstance(module, LoRA):
         raise ValueError("module: expected a model around the adapter, such as an nn.Sequential")
     modules = module.named_modules(remove_duplicate=False)
@@ -98,6 +99,7 @@ def adaptable(module: nn.Module) -> dict[str, nn.Module]:
 
 
 def adapter_for(layer: nn.Module, rank: int, alpha: float | None) -> LoRA:
+    """A new adapter for one of the layers that `adaptable` gives."""
     if isinstance(layer, _EXPERTS):
         return LoRAExperts(layer, rank, alpha)
     assert isinstance(layer, LinearWeightQuant | nn.Linear)
@@ -105,7 +107,8 @@ def adapter_for(layer: nn.Module, rank: int, alpha: float | None) -> LoRA:
 
 
 def install(module: nn.Module, adapters: dict[str, LoRA]) -> None:
-    swap_modules(module, adapters)
+    """Put the adapters in place, and freeze all else."""
+    replace_modules(module, adapters)
     for layer in module.modules():
         for parameter in () if isinstance(layer, LoRA) else layer.parameters(recurse=False):
             parameter.requires_grad_(False)

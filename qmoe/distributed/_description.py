@@ -12,9 +12,14 @@ _BYTES_AT_ONCE = 1 << 26  # that a GPU hands to the host
 
 def describe(model: nn.Module, with_experts: bool = True) -> dict[str, object]:
     """By name: each layer's options, and each tensor's shape, dtype and checksum."""
-    experts = [name for name, layer in model.named_modules() if isinstance(layer, Experts)]
+    experts = {name: layer for name, layer in model.named_modules() if isinstance(layer, Experts)}
     left_out = () if with_experts else tuple(f"{name}." for name in experts)
-    facts: dict[str, object] = {}
+    # These hold for a rank's share as for the whole, so they are compared even without the rest.
+    facts: dict[str, object] = {
+        f"{name}.{option}".lstrip("."): repr(getattr(layer, option))
+        for name, layer in experts.items()
+        for option in ("activation", "gated", "clamp")
+    }
     for name, layer in model.named_modules():
         if not f"{name}.".startswith(left_out):
             facts[name or "the model"] = f"{type(layer).__name__}({layer.extra_repr()})"

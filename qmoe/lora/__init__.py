@@ -1,0 +1,9 @@
+"""LoRA on a whole model. `qmoe.save_lora` and `qmoe.load_lora` write and read the adapters."""
+
+from qmoe.lora._adapt import add_lora, remove_lora
+
+# isort: split
+# For qmoe's other packages. Only `__all__` is public.
+from qmoe.lora._adapt import adaptable, adapter_for, adapters_of, install
+
+__all__ = ["add_lora", "remove_lora"]
