@@ -27,7 +27,7 @@ class Limits:
         self._pattern = max(PATTERNS, key=lambda p: sorted(self._read(p) for _ in range(5))[2])
 
     def _read(self, pattern: tuple[int, int]) -> float:
-        call, size = Call(self._memory, outputs=0), len(self._memory)
+        call, size = Call(self._memory), len(self._memory)
         return size / seconds(lambda: call.run("qmoe_limit", size, *pattern))
 
     def bandwidth(self) -> float:

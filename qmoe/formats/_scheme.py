@@ -147,7 +147,7 @@ def _parse(name: str) -> Scheme:
         if options.setdefault(option, value) != value:
             raise ValueError(f"scheme {name!r} sets {option} twice")
     coding = CODINGS[weights]
-    options = {"group_size": coding.group_size, "scale_dtype": coding.scale_dtype} | options
+    options = {"group_size": coding.group_size, "scale_dtype": coding.scale_dtype, **options}
     return Scheme(weights=weights, activations=activations, **options)
 
 

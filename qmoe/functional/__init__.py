@@ -24,6 +24,7 @@ from qmoe.functional._swiglu import SwiGLUClamp, swiglu, swiglu_quant
 
 # isort: split
 # For qmoe's other packages. Only `__all__` is public.
+from qmoe.formats import Weight
 from qmoe.functional import _ascend as ascend
 from qmoe.functional._activation import EXPERT_ACTIVATIONS, activate, check_activation
 from qmoe.functional._ascend import HIFLOAT8
@@ -39,10 +40,10 @@ from qmoe.functional._refusal import without_gradient
 from qmoe.functional._residual import add_scaled
 from qmoe.functional._round import check_data_free, quantize_gate_up
 from qmoe.functional._route import Rule
+from qmoe.functional._sliced import flatten, sliced_linear, window_product
 from qmoe.functional._stepwise import stepwise_experts
 from qmoe.functional._swiglu import NO_CLAMP, check_form, gate_first, quantize_fused
-from qmoe.functional._weights import Weight, as_stack, flatten
-from qmoe.functional._window import window_product
+from qmoe.functional._weights import as_stack
 
 __all__ = [
     "SparseAttentionResult",

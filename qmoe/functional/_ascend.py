@@ -52,15 +52,17 @@ def as_quant_weight(
     """
     if codes.dtype == torch.float32 or scheme.weights == "hif8":
         codes = codes.view(torch.int32 if codes.dtype == torch.float32 else torch.uint8)
-    if offset is not None and scheme.weights not in ("int8", "int4"):
+    if offset is not None and not scheme.coding.integer:
         raise ValueError(f"antiquant_offset: expected None with {scheme.weights} weights")
     if scale.dtype == torch.int64:
         scale = unpack_scales(scale)[0]
         offset = None if offset is None else offset.float()
     n, groups = out_features(codes, k), layout(scheme, k)[2]
 
+    dtypes = (scheme.scale_dtype,) if scheme.coding.fixed_scales else FLOATS
+
     def spread(name: str, values: Tensor) -> Tensor:
-        check_dtype(name, values.dtype, (torch.uint8,) if scheme.weights == "mxfp4" else FLOATS)
+        check_dtype(name, values.dtype, dtypes)
         full = (groups, n) if turned else (n, groups)
         if values.shape == full:
             values = values.T if turned else values

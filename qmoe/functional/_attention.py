@@ -4,7 +4,7 @@ import functools
 import operator
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from einops import rearrange
@@ -16,8 +16,9 @@ from qmoe._runtime.memory import new_result
 from qmoe._runtime.sizes import ceil_div
 from qmoe.functional._op import define_op
 from qmoe.functional._refusal import without_gradient
+from qmoe.functional._schema import Written
 from qmoe.functional._sequences import check_blocks, check_table
-from qmoe.kernels import AttentionForm, ops
+from qmoe.kernels import AttentionForm, constant, ops
 
 NO_CACHE_GRADIENT = "attention over a KV cache has no gradient: train with cache=None"
 
@@ -50,7 +51,8 @@ def rotary_attention(
         rotary_dim: how many of a head's first channels are rotated; all by default.
         amplitude: multiplies the rotated channels, as YaRN does.
     """
-    return _op(q, k, v, rope_theta, scale, frequencies, window, sinks, rotary_dim, amplitude)
+    options = _Options(rope_theta, scale, frequencies, window, sinks, rotary_dim, amplitude)
+    return _op(_Arguments(q, k, v, options))
 
 
 def cached_rotary_attention(
@@ -138,13 +140,13 @@ def paged_rotary_attention(
         block_table: ``[B, n]``, each sequence's blocks.
         rolling: positions wrap around in those blocks, which need hold only the window.
     """
-    places = key_cache, value_cache, block_table, starts, rolling
-    settings = rope_theta, scale, frequencies, window
+    options = _Options(rope_theta, scale, frequencies, window, sinks, rotary_dim, amplitude)
+    a = _PagedArguments(q, k, v, key_cache, value_cache, block_table, starts, rolling, options)
     inputs = [q, k, v] if sinks is None else [q, k, v, sinks]
     if not (torch.is_grad_enabled() and any(t.requires_grad for t in inputs)):
-        return _paged_op(q, k, v, *places, *settings, sinks, rotary_dim, amplitude)
-    q, k, v, sinks = q.detach(), k.detach(), v.detach(), None if sinks is None else sinks.detach()
-    out = _paged_op(q, k, v, *places, *settings, sinks, rotary_dim, amplitude)
+        return _paged_op(a)
+    options = options._replace(sinks=None if sinks is None else sinks.detach())
+    out = _paged_op(a._replace(q=q.detach(), k=k.detach(), v=v.detach(), options=options))
     return without_gradient(out, NO_CACHE_GRADIENT, *inputs)
 
 
@@ -164,12 +166,36 @@ class _Options(NamedTuple):
         return q.shape[-1] if self.rotary_dim is None else self.rotary_dim
 
 
-@functools.cache  # never dropped, since a CUDA graph may be reading a copy
+class _Arguments(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    options: _Options
+
+
+class _PagedArguments(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    key_cache: Written
+    value_cache: Written
+    block_table: Tensor
+    starts: Tensor
+    rolling: bool
+    options: _Options
+
+
 def _frequencies(dim: int, theta: float) -> Tensor:
     return 1 / theta ** (torch.arange(0, dim, 2, dtype=torch.float32, device="cpu") / dim)
 
 
-def _outputs(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
+@functools.cache  # never dropped, since a CUDA graph may be reading a copy
+def _frequency_table(dim: int, theta: float) -> Tensor:
+    return constant(_frequencies(dim, theta))
+
+
+def _outputs(a: _Arguments | _PagedArguments) -> Tensor:
+    q, k, v, o = a.q, a.k, a.v, a.options
     batch, length, heads, dim = shape = check_rank("q", q, "B", "S", "heads", "D")
     check_dtype("q", q.dtype, FLOATS)
     if heads == 0 or dim == 0 or dim % 2:
@@ -179,7 +205,6 @@ def _outputs(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
         raise ValueError(f"k: expected a number of heads that divides {heads}, got {kv_heads}")
     check("k", k, (batch, length, kv_heads, dim), FLOATS, device)
     check("v", v, (batch, length, kv_heads, dim), FLOATS, device)
-    o = _Options(*options)
     if not o.theta > 0:
         raise ValueError(f"rope_theta: expected a positive number, got {o.theta}")
     if o.window is not None and o.window < 1:
@@ -196,7 +221,7 @@ def _rotate(x: Tensor, start: int, o: _Options) -> Tensor:
     length, dim = x.shape[-3], o.rotated(x)
     positions = torch.arange(start, start + length, device=x.device).float()
     # Uncached: under a gradient transform the result is a wrapper, which must not be kept.
-    steps = _frequencies.__wrapped__(dim, o.theta) if o.frequencies is None else o.frequencies
+    steps = _frequencies(dim, o.theta) if o.frequencies is None else o.frequencies
     angles = positions[:, None] * steps.to(x.device)
     cos, sin = angles.cos() * o.amplitude, angles.sin() * o.amplitude
     first, second, rest = x.float().transpose(-3, -2).tensor_split([dim // 2, dim], dim=-1)
@@ -219,60 +244,46 @@ def _attend(q: Tensor, keys: Tensor, values: Tensor, o: _Options) -> Tensor:
     return rearrange(out, "... kv g s d -> ... s (kv g) d")
 
 
-def _definition(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
-    o = _Options(*options)
-    return _attend(_rotate(q, 0, o), _rotate(k, 0, o), v.transpose(1, 2), o)
+def _definition(a: _Arguments) -> Tensor:
+    o = a.options
+    return _attend(_rotate(a.q, 0, o), _rotate(a.k, 0, o), a.v.transpose(1, 2), o)
 
 
-def _kernel(out: Tensor, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> None:
+def _kernel(out: Tensor, a: _Arguments) -> None:
+    q, k, v = a.q, a.k, a.v
     batch, length, kv_heads, dim = k.shape
     narrow = on_gpu(k.device) and q.dtype == k.dtype == v.dtype == torch.bfloat16
     shape = 2, batch, kv_heads, max(length, 1), dim
     keys, values = k.new_empty(shape, dtype=k.dtype if narrow else torch.float32)
     rows = torch.arange(batch, device=k.device)
     starts = torch.zeros_like(rows)
-    _paged_kernel(out, q, k, v, keys, values, rows[:, None], starts, False, *options)
+    _paged_kernel(
+        out, _PagedArguments(q, k, v, keys, values, rows[:, None], starts, False, a.options)
+    )
 
 
-def _paged_outputs(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    table: Tensor,
-    starts: Tensor,
-    rolling: bool,
-    *options: Any,
-) -> Tensor:
-    out = _outputs(q, k, v, *options)
-    batch, _, kv_heads, dim = k.shape
-    count, _, size, _ = check_rank("key_cache", keys, "blocks", "kv_heads", "block_size", "D")
-    for name, cache in (("key_cache", keys), ("value_cache", values)):
-        check(name, cache, (count, kv_heads, size, dim), FLOATS, q.device)
+def _paged_outputs(a: _PagedArguments) -> Tensor:
+    out = _outputs(a)
+    (batch, _, kv_heads, dim), device = a.k.shape, a.q.device
+    count, _, size, _ = check_rank(
+        "key_cache", a.key_cache, "blocks", "kv_heads", "block_size", "D"
+    )
+    for name, cache in (("key_cache", a.key_cache), ("value_cache", a.value_cache)):
+        check(name, cache, (count, kv_heads, size, dim), FLOATS, device)
         if not cache.is_contiguous():
             raise ValueError(f"{name}: expected a contiguous tensor, since it is written in place")
-    check_table(table, batch, q.device)
-    check("starts", starts, (batch,), INDICES, q.device)
-    if k.numel() and not size * table.shape[1]:
+    check_table(a.block_table, batch, device)
+    check("starts", a.starts, (batch,), INDICES, device)
+    if a.k.numel() and not size * a.block_table.shape[1]:
         raise ValueError("key_cache: expected room for at least one token")
-    if rolling and _Options(*options).window is None:
+    if a.rolling and a.options.window is None:
         raise ValueError("window: expected one, since the cache is rolling")
     return out
 
 
-def _paged_definition(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    table: Tensor,
-    starts: Tensor,
-    rolling: bool,
-    *options: Any,
-) -> Tensor:
-    out, o = torch.empty_like(q), _Options(*options)
+def _paged_definition(a: _PagedArguments) -> Tensor:
+    q, k, v, keys, values, table, starts, rolling, o = a
+    out = torch.empty_like(q)
     length, (count, _, size, _) = q.shape[1], keys.shape
     room, sequences = size * table.shape[1], []
     for blocks, start in zip(table.long(), starts.tolist(), strict=True):
@@ -294,40 +305,20 @@ def _paged_definition(
     return out
 
 
-def _paged_kernel(
-    out: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    table: Tensor,
-    starts: Tensor,
-    rolling: bool,
-    *options: Any,
-) -> None:
-    o = _Options(*options)
+def _paged_kernel(out: Tensor, a: _PagedArguments) -> None:
+    o, tensors = a.options, (a.q, a.k, a.v, a.key_cache, a.value_cache)
     if (steps := o.frequencies) is None:
-        steps = constant_on(q.device, _frequencies(o.rotated(q), o.theta))
-    form = AttentionForm(o.scale_for(q), o.amplitude, o.window, rolling)
-    ops.attention(out, q, k, v, keys, values, steps, o.sinks, table, starts, form)
+        steps = constant_on(a.q.device, _frequency_table(o.rotated(a.q), o.theta))
+    form = AttentionForm(o.scale_for(a.q), o.amplitude, o.window, a.rolling)
+    ops.attention(out, *tensors, steps, o.sinks, a.block_table, a.starts, form)
 
 
-_OPTIONS = (
-    "float rope_theta, float? scale, Tensor? frequencies, SymInt? window, Tensor? sinks, "
-    "SymInt? rotary_dim, float amplitude"
-)
 _op = define_op(
-    "rotary_attention",
-    f"Tensor q, Tensor k, Tensor v, {_OPTIONS}",
-    outputs=_outputs,
-    definition=_definition,
-    kernel=_kernel,
+    "rotary_attention", _Arguments, outputs=_outputs, definition=_definition, kernel=_kernel
 )
 _paged_op = define_op(
     "paged_rotary_attention",
-    "Tensor q, Tensor k, Tensor v, Tensor(a!) key_cache, Tensor(b!) value_cache, "
-    f"Tensor block_table, Tensor starts, bool rolling, {_OPTIONS}",
+    _PagedArguments,
     outputs=_paged_outputs,
     definition=_paged_definition,
     kernel=_paged_kernel,

@@ -1,54 +1,50 @@
 """Looking up rows of a table."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from qmoe._runtime.checks import FLOATS, INDICES, check_dtype, check_rank
 from qmoe._runtime.memory import new_result
-from qmoe.formats import QuantWeight
+from qmoe.formats import QuantWeight, Weight, codes_of, in_features
 from qmoe.functional._op import define_op
 from qmoe.functional._weights import (
-    Weight,
     check_weight,
-    flatten,
-    in_features,
-    unflatten,
-    weight_schema,
 )
 from qmoe.kernels import ops
 
 
 def embedding(input_ids: Tensor, weight: Weight, *, dtype: torch.dtype = torch.float32) -> Tensor:
     """Rows of a ``[V, H]`` table: ids ``[...]`` -> ``[..., H]``. Only those are dequantized."""
-    return _op(input_ids, in_features(weight), dtype, *flatten(weight))
+    return _op(_Arguments(input_ids, weight, dtype))
 
 
-def _outputs(ids: Tensor, width: int, dtype: torch.dtype, *weight: Any) -> Tensor:
-    check_dtype("input_ids", ids.dtype, INDICES)
-    check_dtype("dtype", dtype, FLOATS)
-    check_weight(
-        "weight", weight, (check_rank("weight", weight[0], "V", "H")[0],), width, ids.device
-    )
-    return new_result(ids, (*ids.shape, width), dtype)
+class _Arguments(NamedTuple):
+    input_ids: Tensor
+    weight: Weight
+    dtype: torch.dtype
 
 
-def _definition(ids: Tensor, width: int, dtype: torch.dtype, *weight: Any) -> Tensor:
-    table, count = unflatten(weight, width), len(weight[0])
+def _outputs(a: _Arguments) -> Tensor:
+    check_dtype("input_ids", a.input_ids.dtype, INDICES)
+    check_dtype("dtype", a.dtype, FLOATS)
+    count = check_rank("weight", codes_of(a.weight), "V", "H")[0]
+    check_weight("weight", a.weight, (count,), a.input_ids.device)
+    return new_result(a.input_ids, (*a.input_ids.shape, in_features(a.weight)), a.dtype)
+
+
+def _definition(a: _Arguments) -> Tensor:
+    ids, table, count = a.input_ids, a.weight, a.weight.shape[0]
     if len(outside := ids[(ids < 0) | (ids >= count)]):
         raise ValueError(f"input_ids: expected ids from 0 to {count - 1}, got {int(outside[0])}")
     return table.select(ids).dequantize() if isinstance(table, QuantWeight) else table[ids]
 
 
-def _kernel(out: Tensor, ids: Tensor, width: int, dtype: torch.dtype, *weight: Any) -> None:
-    ops.embedding(out, ids, weight)
-
-
 _op = define_op(
     "embedding",
-    f"Tensor input_ids, SymInt width, ScalarType dtype, {weight_schema('weight')}",
+    _Arguments,
     outputs=_outputs,
     definition=_definition,
-    kernel=_kernel,
+    kernel=lambda out, a: ops.embedding(out, a.input_ids, a.weight),
 )

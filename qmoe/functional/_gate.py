@@ -3,6 +3,8 @@
 They are a kernel so that a whole decoder layer can be replayed.
 """
 
+from typing import NamedTuple
+
 from torch import Tensor
 from torch.nn.functional import silu
 
@@ -12,20 +14,31 @@ from qmoe.functional._op import define_op
 from qmoe.kernels import ops
 
 
-def _outputs(x: Tensor, by: Tensor, per_row: bool) -> Tensor:
-    shape = check_rows("x", x)
-    check("gate", by, (*shape[:-1], 1) if per_row else shape, FLOATS, x.device)
-    return new_result(x, shape)
+def gate(x: Tensor, by: Tensor, per_row: bool) -> Tensor:
+    """``x * silu(by)``, or if `per_row` ``x * sigmoid(by)`` with `by` of shape ``[..., 1]``."""
+    return _op(_Arguments(x, by, per_row))
 
 
-def _definition(x: Tensor, by: Tensor, per_row: bool) -> Tensor:
-    return x.float() * (by.float().sigmoid() if per_row else silu(by.float()))
+class _Arguments(NamedTuple):
+    x: Tensor
+    by: Tensor
+    per_row: bool
 
 
-gate = define_op(
+def _outputs(a: _Arguments) -> Tensor:
+    shape = check_rows("x", a.x)
+    check("gate", a.by, (*shape[:-1], 1) if a.per_row else shape, FLOATS, a.x.device)
+    return new_result(a.x, shape)
+
+
+def _definition(a: _Arguments) -> Tensor:
+    return a.x.float() * (a.by.float().sigmoid() if a.per_row else silu(a.by.float()))
+
+
+_op = define_op(
     "gate",
-    "Tensor x, Tensor by, bool per_row",
+    _Arguments,
     outputs=_outputs,
     definition=_definition,
-    kernel=ops.gate,
+    kernel=lambda out, a: ops.gate(out, a.x, a.by, a.per_row),
 )

@@ -1,7 +1,7 @@
 """The grouped linear map: rows sorted by group, and a matrix for each group."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,10 +21,10 @@ from qmoe._runtime.memory import new_result
 from qmoe.formats import (
     BLOCK,
     QuantWeight,
-    Scheme,
+    Weight,
+    codes_of,
     maps_input,
-    out_features,
-    packed_along_outputs,
+    packing_of,
     restacked,
     unpack_int4,
 )
@@ -32,24 +32,19 @@ from qmoe.functional._activation import FUNCTIONS
 from qmoe.functional._checks import group_slices
 from qmoe.functional._input_map import check_map, mapped, split_map
 from qmoe.functional._linear import rounding_of
-from qmoe.functional._op import define_op
+from qmoe.functional._op import Gradients, define_op
 from qmoe.functional._outer import add_grouped_outer_, divert_weight_gradient, grouped_outer
 from qmoe.functional._quantize import saturate_int8
+from qmoe.functional._sliced import sliced_linear
 from qmoe.functional._sort import sort_by_expert
 from qmoe.functional._weights import (
-    Weight,
     as_float,
     check_weight,
     check_width,
-    flatten,
-    in_features,
     project,
-    unflatten,
     unstack,
-    weight_schema,
 )
-from qmoe.functional._window import window_product
-from qmoe.kernels import ACTIVATIONS, FlatWeight, ops, sums_exactly
+from qmoe.kernels import ACTIVATIONS, ops, sums_exactly
 
 
 def grouped_linear(
@@ -92,14 +87,14 @@ def grouped_linear(
             )
         return _mapped_linear(x, weight, group_list, bias, activation, out_dtype or x.dtype)
     rounding = rounding_of(x, weight, round_weight)
-    options = x_scale, in_features(weight), activation, out_dtype, rounding
+    arguments = _Arguments(x, weight, group_list, bias, x_scale, activation, out_dtype, rounding)
     if main_grad is None:
-        return _op(x, group_list, bias, *options, *flatten(weight))
+        return _op(arguments)
 
     if isinstance(weight, QuantWeight) or activation is not None:
         raise ValueError("main_grad: expected only with a float weight and no activation")
     check("main_grad", main_grad, weight.shape, (torch.float32,), x.device)
-    y = _op(x, group_list, bias, *options, *flatten(weight.detach()))
+    y = _op(arguments._replace(weight=weight.detach()))
     return divert_weight_gradient(
         y, x, weight, group_list, lambda x, dy, ends: add_grouped_outer_(main_grad, dy, x, ends)
     )
@@ -143,102 +138,96 @@ def _mapped_linear(
 
 class _Arguments(NamedTuple):
     x: Tensor
-    ends: Tensor
+    weight: Weight
+    group_list: Tensor
     bias: Tensor | None
     x_scale: Tensor | None
-    k: int
     activation: str | None
-    dtype: torch.dtype | None
+    out_dtype: torch.dtype | None
     rounding: torch.dtype
-    codes: Tensor
-    scale: Tensor | None
-    offset: Tensor | None
-    scheme: str
-
-    @property
-    def weight(self) -> FlatWeight:
-        return self.codes, self.scale, self.offset, self.scheme
 
     @property
     def exact(self) -> bool:
-        return self.x_scale is not None and sums_exactly(self.weight, self.k)
+        return self.x_scale is not None and sums_exactly(self.weight)
 
 
-def _outputs(*arguments: Any) -> Tensor:
-    a = _Arguments(*arguments)
+def _outputs(a: _Arguments) -> Tensor:
     m, device = check_rank("x", a.x, "M", "K")[0], a.x.device
-    groups, n = check_rank("weight", a.codes, "G", "N", "K")[0], out_features(a.codes, a.k)
-    check_weight("weight", a.weight, (groups, n), a.k, device, any_packing=True)
-    check("group_list", a.ends, (groups,), INDICES, device)
+    check_rank("weight", codes_of(a.weight), "G", "N", "K")
+    groups, n, k = a.weight.shape
+    check_weight("weight", a.weight, (groups, n), device, any_packing=True)
+    check("group_list", a.group_list, (groups,), INDICES, device)
     check("bias", a.bias, (groups, n), (*FLOATS, torch.int32) if a.exact else FLOATS, device)
     check_choice("activation", a.activation, ACTIVATIONS)
     if a.x_scale is None:
-        check("x (without x_scale)", a.x, (m, a.k), FLOATS, device)
+        check("x (without x_scale)", a.x, (m, k), FLOATS, device)
     else:
-        width = (a.k + 1) // 2 if a.x.dtype == torch.uint8 else a.k
+        width = (k + 1) // 2 if a.x.dtype == torch.uint8 else k
         check("x (with x_scale)", a.x, (m, width), (torch.int8, torch.uint8), device)
         check("x_scale", a.x_scale, (m,), FLOATS, device)
-        _check_takes_codes(a)
-    dtype = a.dtype or (a.x.dtype if a.x_scale is None else torch.float32)
+        _check_takes_codes(a.weight)
+    dtype = a.out_dtype or (a.x.dtype if a.x_scale is None else torch.float32)
     check_dtype("out_dtype", dtype, (*FLOATS, torch.int8))
     return new_result(a.x, (m, n), dtype)
 
 
-def _check_takes_codes(a: _Arguments) -> None:
-    scheme = Scheme.parse(a.scheme) if a.scheme else None
-    integers = scheme and scheme.weights in ("int8", "int4") and scheme.group_size % BLOCK == 0
-    if not integers or packed_along_outputs(a.codes, a.k):
+def _check_takes_codes(weight: Weight) -> None:
+    if not (
+        isinstance(weight, QuantWeight)
+        and weight.scheme.coding.integer
+        and weight.scheme.group_size % BLOCK == 0
+        and packing_of(weight.codes, weight.in_features) != "words along N"
+    ):
         raise ValueError(
             f"weight: int8 x needs integer weights packed along K, per channel or in groups of a "
-            f"multiple of {BLOCK}, got {a.scheme or a.codes.dtype}"
+            f"multiple of {BLOCK}, "
+            f"got {weight.scheme if isinstance(weight, QuantWeight) else weight.dtype}"
         )
 
 
-def _definition(*arguments: Any) -> Tensor:
-    a = _Arguments(*arguments)
-    x = unpack_int4(a.x, a.k) if a.x.dtype == torch.uint8 else a.x
-    matrices = unstack(unflatten(a.weight, a.k))
-    y = x.new_zeros((len(x), out_features(a.codes, a.k)), dtype=torch.float32)
-    for g, rows in enumerate(group_slices(a.ends, len(x))):
+def _definition(a: _Arguments) -> Tensor:
+    (_, n, k), matrices = a.weight.shape, unstack(a.weight)
+    x = unpack_int4(a.x, k) if a.x.dtype == torch.uint8 else a.x
+    y = x.new_zeros((len(x), n), dtype=torch.float32)
+    for g, rows in enumerate(group_slices(a.group_list, len(x))):
         if rows.start == rows.stop:
             continue
-        bias = None if a.bias is None else a.bias[g]
+        matrix, bias = matrices[g], None if a.bias is None else a.bias[g]
         if a.x_scale is None:
-            part = project(x[rows], matrices[g], a.rounding)
-        elif a.exact and a.scale is not None:
-            sums = x[rows].double() @ a.codes[g].double().T
+            part = project(x[rows], matrix, a.rounding)
+        elif a.exact and isinstance(matrix, QuantWeight):
+            sums = x[rows].double() @ matrix.codes.double().T
             if bias is not None and bias.dtype == torch.int32:
                 sums, bias = sums + bias, None
-            part = sums.float() * a.scale[g].T * a.x_scale[rows, None]
+            part = sums.float() * matrix.scale.T * a.x_scale[rows, None]
         else:
-            part = x[rows].float() @ as_float(matrices[g]).T * a.x_scale[rows, None]
+            part = x[rows].float() @ as_float(matrix).T * a.x_scale[rows, None]
         y[rows] = FUNCTIONS[a.activation](part if bias is None else part + bias)
-    return saturate_int8(y) if a.dtype == torch.int8 else y
+    return saturate_int8(y) if a.out_dtype == torch.int8 else y
 
 
-def _kernel(out: Tensor, *arguments: Any) -> None:
-    a = _Arguments(*arguments)
-    ops.linear(out, a.x, a.weight, a.k, a.bias, a.ends, a.x_scale, a.rounding, a.activation)
+def _kernel(out: Tensor, a: _Arguments) -> None:
+    ops.linear(out, a.x, a.weight, a.bias, a.group_list, a.x_scale, a.rounding, a.activation)
 
 
-def _gradient(grad: Tensor, wanted: Sequence[int], *arguments: Any) -> dict[int, Tensor]:
-    a, found = _Arguments(*arguments), {}
+def _gradient(grad: Tensor, wanted: Collection[str], a: _Arguments) -> Gradients:
+    ends, found = a.group_list, {}
     if a.activation is not None:
-        before = _op(*a._replace(activation=None, dtype=torch.float32))
+        before = _op(a._replace(activation=None, out_dtype=torch.float32))
         (grad,) = torch.func.vjp(FUNCTIONS[a.activation], before)[1](grad.float())
-    if 0 in wanted:
-        found[0] = window_product(grad, a.ends, a.weight, a.k, transposed=True, rounding=a.rounding)
-    if 2 in wanted:
-        found[2] = grouped_outer(grad.new_ones(len(grad), 1), grad, a.ends, out_dtype=torch.float32)
-    if 8 in wanted and not a.scheme:
-        found[8] = grouped_outer(grad, a.x, a.ends, out_dtype=a.codes.dtype)
+    if "x" in wanted:
+        found["x"] = sliced_linear(grad, a.weight, ends, transposed=True, rounding=a.rounding)
+    if "bias" in wanted:
+        ones = grad.new_ones(len(grad), 1)
+        found["bias"] = grouped_outer(ones, grad, ends, out_dtype=torch.float32)
+    if "weight" in wanted and isinstance(a.weight, Tensor):
+        found["weight"] = grouped_outer(grad, a.x, ends, out_dtype=a.weight.dtype)
     return found
 
 
 _op = define_op(
     "grouped_linear",
-    "Tensor x, Tensor group_list, Tensor? bias, Tensor? x_scale, SymInt k, str? activation, "
-    f"ScalarType? out_dtype, ScalarType rounding, {weight_schema('weight')}",
+    _Arguments,
     outputs=_outputs,
     definition=_definition,
     kernel=_kernel,

@@ -1,14 +1,14 @@
 """The lightning indexer, which picks the keys that sparse attention will look at."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from qmoe._runtime.checks import FLOATS, check, check_dtype
 from qmoe.formats import decode_hifloat8
-from qmoe.functional._op import define_op
-from qmoe.functional._sequences import SCHEMA, check_layout, each_queries
+from qmoe.functional._op import define_op, detached
+from qmoe.functional._sequences import check_layout, query_chunks
 from qmoe.kernels import SequenceLayout, ops
 
 _CODES = (torch.int8, torch.float8_e4m3fn, torch.uint8, *FLOATS)
@@ -49,57 +49,66 @@ def lightning_indexer(
         int32 ``[B, S, top_k]`` or ``[T, top_k]``: best first, of equal scores the lower position
         first, NaN last, and then -1. Padding has only -1.
     """
-    tensors = (
-        t if t is None else t.detach() for t in (query, key, weights, query_scale, key_scale)
-    )
-    return _op(*tensors, top_k, round_fp16, query_lengths, key_lengths, block_table, causal)
+    layout = SequenceLayout(query_lengths, key_lengths, block_table, causal)
+    arguments = _Arguments(query, key, weights, query_scale, key_scale, top_k, round_fp16, layout)
+    return _op(detached(arguments))
 
 
-def _outputs(query: Tensor, key: Tensor, *rest: Any) -> Tensor:
-    weights, query_scale, key_scale, top_k, _, *layout = rest
-    check_layout(query, key, SequenceLayout(*layout))
+class _Arguments(NamedTuple):
+    query: Tensor
+    key: Tensor
+    weights: Tensor
+    query_scale: Tensor | None
+    key_scale: Tensor | None
+    top_k: int
+    round_fp16: bool
+    layout: SequenceLayout
+
+
+def _outputs(a: _Arguments) -> Tensor:
+    query, key = a.query, a.key
+    check_layout(query, key, a.layout)
     check_dtype("query", query.dtype, _CODES)
     check_dtype("key", key.dtype, _CODES[:1] if query.dtype == torch.int8 else _CODES[1:])
-    check("weights", weights, query.shape[:-1], FLOATS, query.device)
-    check("query_scale", query_scale, query.shape[:-1], FLOATS, query.device)
-    check("key_scale", key_scale, key.shape[:-1], FLOATS, query.device)
-    if top_k < 1:
-        raise ValueError(f"top_k: expected a positive int, got {top_k}")
-    return query.new_empty((*query.shape[:-2], top_k), dtype=torch.int32)
+    check("weights", a.weights, query.shape[:-1], FLOATS, query.device)
+    check("query_scale", a.query_scale, query.shape[:-1], FLOATS, query.device)
+    check("key_scale", a.key_scale, key.shape[:-1], FLOATS, query.device)
+    if a.top_k < 1:
+        raise ValueError(f"top_k: expected a positive int, got {a.top_k}")
+    return query.new_empty((*query.shape[:-2], a.top_k), dtype=torch.int32)
 
 
 def _values(codes: Tensor) -> Tensor:
     return decode_hifloat8(codes) if codes.dtype == torch.uint8 else codes.float()
 
 
-def _definition(query: Tensor, key: Tensor, *rest: Any) -> Tensor:
-    weights, query_scale, key_scale, top_k, round_fp16, *layout = rest
-    queries, keys = _values(query).flatten(0, -3), _values(key).flatten(0, -2)
-    factors = (weights.float() * (1 if query_scale is None else query_scale)).flatten(0, -2)
-    best = queries.new_full((len(queries), top_k), -1, dtype=torch.int32)
+def _definition(a: _Arguments) -> Tensor:
+    queries, keys = _values(a.query).flatten(0, -3), a.key.flatten(0, -2)
+    factors = (a.weights.float() * (1 if a.query_scale is None else a.query_scale)).flatten(0, -2)
+    best = queries.new_full((len(queries), a.top_k), -1, dtype=torch.int32)
 
-    for rows, key_rows, visible in each_queries(query, key, SequenceLayout(*layout)):
-        dots, factor = (queries[rows] @ keys[key_rows].T).relu(), factors[rows]
-        if round_fp16:
+    for rows, key_rows, visible in query_chunks(a.query, a.key, a.layout):
+        dots, factor = (queries[rows] @ _values(keys[key_rows]).T).relu(), factors[rows]
+        if a.round_fp16:
             dots, factor = (dots / 1024).half().float(), factor.half().float()
         scores = (factor[..., None] * dots).sum(1)
-        if key_scale is not None:
-            scores *= key_scale.flatten()[key_rows]
-        unseen = torch.arange(len(key_rows), device=query.device) >= visible[:, None]
+        if a.key_scale is not None:
+            scores *= a.key_scale.flatten()[key_rows]
+        unseen = torch.arange(len(key_rows), device=queries.device) >= visible[:, None]
         # An ascending stable sort puts NaN last, and among NaNs the unseen keys.
         order = (-scores).masked_fill(unseen, torch.nan).argsort(dim=1, stable=True)
-        best[rows, : len(key_rows)] = order.masked_fill(unseen, -1)[:, :top_k]
-    return best.view(*query.shape[:-2], top_k)
+        best[rows, : len(key_rows)] = order.masked_fill(unseen, -1)[:, : a.top_k]
+    return best.view(*a.query.shape[:-2], a.top_k)
 
 
-def _kernel(out: Tensor, query: Tensor, key: Tensor, *rest: Any) -> None:
-    ops.indexer(out, query, key, rest[:3], SequenceLayout(*rest[5:]), round_fp16=rest[4])
+def _kernel(out: Tensor, a: _Arguments) -> None:
+    factors = a.weights, a.query_scale, a.key_scale
+    ops.indexer(out, a.query, a.key, factors, a.layout, a.round_fp16)
 
 
 _op = define_op(
     "lightning_indexer",
-    "Tensor query, Tensor key, Tensor weights, Tensor? query_scale, Tensor? key_scale, "
-    f"SymInt top_k, bool round_fp16, {SCHEMA}",
+    _Arguments,
     outputs=_outputs,
     definition=_definition,
     kernel=_kernel,

@@ -2,29 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from qmoe._runtime.checks import can_read, check, check_rows
 from qmoe._runtime.memory import new_result
-from qmoe.formats import QuantWeight, maps_input
+from qmoe.formats import QuantWeight, Weight, maps_input
 from qmoe.functional._op import define_op
-from qmoe.functional._weights import Weight
-from qmoe.kernels import FlatMap, ops
+from qmoe.kernels import InputMap, input_map_of, ops
 
-_NO_MAP = None, None, None
-
-
-def map_schema(name: str) -> str:
-    return f"Tensor? {name}_order, Tensor? {name}_input_scale, Tensor? {name}_input_offset"
+_NO_MAP = InputMap(None, None, None)
 
 
-def split_map(weight: Weight) -> tuple[Weight, FlatMap]:
+def split_map(weight: Weight) -> tuple[Weight, InputMap]:
     """The weight as it meets a mapped input, and the map."""
     if not (isinstance(weight, QuantWeight) and maps_input(weight)):
         return weight, _NO_MAP
-    scheme, tensors = weight.scheme, (weight.order, weight.input_scale, weight.input_offset)
+    scheme, tensors = weight.scheme, input_map_of(weight)
     if [t is not None for t in tensors] != [scheme.ordered, scheme.static, scheme.static]:
         raise ValueError(
             f"weight: its order, input_scale and input_offset are not as {scheme} has them"
@@ -32,12 +28,12 @@ def split_map(weight: Weight) -> tuple[Weight, FlatMap]:
     activations = "float" if scheme.static else scheme.activations
     scheme = replace(scheme, activations=activations, static=False, ordered=False)
     return QuantWeight(
-        weight.codes, weight.scale, weight.offset, scheme, weight.in_features
+        weight.codes, weight.scale, weight.offset, scheme, weight.in_features, weight.row_scale
     ), tensors
 
 
 def check_map(
-    name: str, tensors: FlatMap, stack: Sequence[int], k: int, device: torch.device, most: int = 1
+    name: str, tensors: InputMap, stack: Sequence[int], k: int, device: torch.device, most: int = 1
 ) -> int:
     """Returns how many parts it has, of the `most` that it may."""
     order, scale, offset = tensors
@@ -52,7 +48,7 @@ def check_map(
     return parts
 
 
-def mapped(x: Tensor, tensors: FlatMap, part: Tensor | int = 0) -> Tensor:
+def mapped(x: Tensor, tensors: InputMap, part: Tensor | int = 0) -> Tensor:
     """The definition: `x` ``[..., K]`` for one part of the stack, or for one part per row."""
     order, scale, offset = (t if t is None else t.flatten(0, -2)[part] for t in tensors)
     x = x.float()
@@ -67,17 +63,27 @@ def mapped(x: Tensor, tensors: FlatMap, part: Tensor | int = 0) -> Tensor:
     return x
 
 
-def _outputs(x: Tensor, *tensors: Tensor | None) -> Tensor:
-    shape = check_rows("x", x)
-    check_map("weight", tensors, (), shape[-1], x.device)
-    return new_result(x, shape, torch.float32)
+def map_input(x: Tensor, input_map: InputMap) -> Tensor:
+    """`mapped`, as an op, for a map of one part."""
+    return _op(_Arguments(x, input_map))
 
 
-map_input = define_op(
+class _Arguments(NamedTuple):
+    x: Tensor
+    input_map: InputMap
+
+
+def _outputs(a: _Arguments) -> Tensor:
+    shape = check_rows("x", a.x)
+    check_map("weight", a.input_map, (), shape[-1], a.x.device)
+    return new_result(a.x, shape, torch.float32)
+
+
+_op = define_op(
     "map_input",
-    f"Tensor x, {map_schema('weight')}",
+    _Arguments,
     outputs=_outputs,
-    definition=lambda x, *tensors: mapped(x, tensors),
-    kernel=ops.map_input,
+    definition=lambda a: mapped(a.x, a.input_map),
+    kernel=lambda out, a: ops.map_input(out, a.x, a.input_map),
     only_on="cpu",
 )

@@ -1,5 +1,7 @@
 """RMS normalization."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -12,25 +14,30 @@ from qmoe.kernels import ops
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
     """``x / sqrt(mean(x^2) + eps) * weight`` over the last dimension, computed in fp32."""
-    check_width(x, weight)
-    return _op(x, weight, eps)
+    return _op(_Arguments(x, weight, eps))
 
 
-def _outputs(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    shape = check_rows("x", x)
-    check("weight", weight, (shape[-1],), FLOATS, x.device)
-    return new_result(x, shape)
+class _Arguments(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    eps: float
 
 
-def _definition(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    x = x.float()
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+def _outputs(a: _Arguments) -> Tensor:
+    width, shape = check_width(a.x, a.weight), check_rows("x", a.x)
+    check("weight", a.weight, (width,), FLOATS, a.x.device)
+    return new_result(a.x, shape)
+
+
+def _definition(a: _Arguments) -> Tensor:
+    x = a.x.float()
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + a.eps) * a.weight
 
 
 _op = define_op(
     "rms_norm",
-    "Tensor x, Tensor weight, float eps",
+    _Arguments,
     outputs=_outputs,
     definition=_definition,
-    kernel=ops.rms_norm,
+    kernel=lambda out, a: ops.rms_norm(out, a.x, a.weight, a.eps),
 )

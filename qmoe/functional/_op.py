@@ -1,102 +1,177 @@
-"""Registering an op with torch: its checks, its definition, its kernel and its gradient."""
+"""Defining an op: its arguments, checks, definition, kernel and gradient, and how it is called."""
 
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any
+import typing
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from qmoe._runtime.devices import on_gpu
 from qmoe.functional._refusal import without_gradient
-from qmoe.kernels import BadValueError, get_backend
+from qmoe.functional._schema import Schema
+from qmoe.functional._signature import signature_of
+from qmoe.kernels import BadValueError, PreparedCall, Rehearsal, get_backend
+
+A = TypeVar("A", bound=tuple[Any, ...])
+R = TypeVar("R", bound=Tensor | tuple[Tensor, ...] | None)
+Gradients = dict[str, Tensor]
 
 _LIBRARY = torch.library.Library("qmoe", "DEF")
 _CPU = torch.device("cpu")
+_MOST_SIGNATURES = 1024  # of one op. A model has a few for each shape of its input.
 
-Function = Callable[..., Any]
-
-_KERNELS: dict[object, tuple[Function | None, str | None]] = {}
+_OPS: dict[object, "Op[Any, Any]"] = {}
 
 
 def define_op(
     name: str,
-    arguments: str,
+    arguments: type[A],
     *,
-    outputs: Function,
-    definition: Function,
-    kernel: Function | None = None,
+    outputs: Callable[[A], R],
+    definition: Callable[[A], R],
+    kernel: Callable[[R, A], None] | None = None,
     only_on: str | None = None,
-    returns: str = "Tensor",
     differentiable: bool = True,
-    gradient: Function | None = None,
-) -> Function:
-    """Create ``torch.ops.qmoe.<name>``.
+    gradient: Callable[[Tensor, Collection[str], A], Gradients] | None = None,
+) -> Callable[[A], R]:
+    """Create ``torch.ops.qmoe.<name>``, and return a function that calls it.
 
     Args:
-        outputs: checks the arguments and returns empty results. It is the shape function too.
+        arguments: a NamedTuple of tensors, weights, scalars and further NamedTuples. A tensor that
+            is changed in place is annotated `Written`.
+        outputs: checks the arguments and returns empty results. It is the shape function too, and
+            may read no tensor's values.
         definition: the op in plain PyTorch: the oracle, the fallback and the gradient's source.
-        kernel: ``kernel(results, *arguments)`` fills the results with compiled code.
+        kernel: fills the results with compiled code.
         only_on: "cpu" or "gpu", if the other has no such kernel.
         differentiable: whether the first result has a gradient.
-        gradient: ``gradient(grad, wanted, *arguments)`` gives new tensors by the positions in
-            `wanted`. Any that it leaves out come from the definition.
+        gradient: ``gradient(grad, wanted, arguments)`` gives new tensors by the names in `wanted`.
+            Any that it leaves out come from the definition.
+    """
+    op = Op(name, Schema(arguments), outputs, definition, kernel, only_on)
+    _OPS[op.overload] = op
+    if differentiable:
+        _register_gradient(op, gradient)
+    return op.call
+
+
+def detached(arguments: A) -> A:
+    """For an op without a gradient. Tensors in weights and in nested tuples stay as they are."""
+    values = [value.detach() if isinstance(value, Tensor) else value for value in arguments]
+    return type(arguments)(*values)
+
+
+def kernel_of(overload: object, device: torch.device) -> Callable[..., None] | None:
+    """What fills an op's results on `device`, as ``kernel(results, *flat_arguments)``, if any."""
+    if (op := _OPS.get(overload)) is None or (kernel := op.kernel_on(device)) is None:
+        return None
+    return lambda results, *flat: kernel(results, op.schema.unflatten(flat))
+
+
+class Op(Generic[A, R]):
+    """An op, and the ways to call it.
+
+    The first call of a signature goes through torch's dispatcher, as does any that something could
+    be observing. Later ones reuse its packed struct, or else go straight to checks and kernel.
     """
 
-    def anywhere(*args: Any) -> Any:
-        _refuse_forward_mode(name)
-        with _without_autocast(args):
-            empty, results = outputs(*args), definition(*args)
-        # Copying gives the dtypes and strides that the shape function promises.
-        for target, result in zip(_each(empty), _each(results), strict=True):
-            target.copy_(result)
-        return empty
+    def __init__(
+        self,
+        name: str,
+        schema: Schema,
+        outputs: Callable[[A], R],
+        definition: Callable[[A], R],
+        kernel: Callable[[R, A], None] | None,
+        only_on: str | None,
+    ) -> None:
+        self.name, self.schema, self.outputs, self.definition = name, schema, outputs, definition
+        self._kernel, self._only_on, self._written = kernel, only_on, schema.written
+        # By signature: its packed call, or the device to run on, or None for the dispatcher.
+        self._shortcuts: dict[tuple[Any, ...], PreparedCall | torch.device | None] = {}
 
-    def compiled(device: torch.device, args: Sequence[Any]) -> Any:
-        if (fill := kernel_of(op, device)) is None:
-            return anywhere(*args)
-        _refuse_forward_mode(name)
-        results = outputs(*args)
-        try:
-            fill(results, *args)
-        except BadValueError:
-            pass
-        else:
-            return results
-        return anywhere(*args)  # raises, and says which index it was
+        returned = typing.get_type_hints(outputs)["return"]
+        count = 1 if returned is Tensor else len(typing.get_args(returned))
+        unflatten = schema.unflatten
+        self.overload = _register(
+            f"{name}({schema}) -> ({', '.join(['Tensor'] * count)})",
+            lambda *flat: self._run(unflatten(flat), _device_of(flat)),
+            lambda *flat: outputs(unflatten(flat)),
+        )
+        _LIBRARY.impl(name, lambda *flat: self._run(unflatten(flat), _CPU), "CPU")
+        _LIBRARY.impl(name, lambda *flat: self._run(unflatten(flat), _device_of(flat)), "CUDA")
 
-    op = _register(f"{name}({arguments}) -> {returns}", anywhere, outputs)
-    _KERNELS[op] = kernel, only_on
-    _LIBRARY.impl(name, lambda *args: compiled(_CPU, args), "CPU")
-    _LIBRARY.impl(name, lambda *args: compiled(_device_of(args), args), "CUDA")
-    if differentiable:
-        _register_gradient(name, arguments, definition, gradient)
-    return op
+    def call(self, arguments: A) -> R:
+        if not is_compiling() and (found := signature_of(arguments)):
+            signature, addresses = found
+            shortcut = self._shortcuts.get(signature, self)
+            if type(shortcut) is PreparedCall:
+                try:
+                    results: Any = shortcut.run(addresses)
+                except BadValueError:
+                    pass  # the definition will say which index it was
+                else:
+                    if self._written:
+                        self._mark_written(arguments)
+                    return results
+            elif type(shortcut) is torch.device:
+                return self._run(arguments, shortcut)
+            elif shortcut is self:
+                return self._first_call(arguments, signature, addresses)
+        return self.overload(*self.schema.flatten(arguments))
+
+    def kernel_on(self, device: torch.device) -> Callable[[R, A], None] | None:
+        elsewhere = self._only_on and self._only_on != ("gpu" if on_gpu(device) else "cpu")
+        return None if elsewhere or get_backend(device) == "torch" else self._kernel
+
+    def _first_call(self, arguments: A, signature: tuple[Any, ...], addresses: list[int]) -> R:
+        flat, rehearsal = self.schema.flatten(arguments), Rehearsal()
+        with rehearsal.record():
+            results = self.overload(*flat)
+        if len(set(addresses)) == len(addresses):  # or their places could not be told apart
+            if len(self._shortcuts) >= _MOST_SIGNATURES:
+                self._shortcuts.clear()
+            self._shortcuts[signature] = rehearsal.prepare(addresses, _each(results)) or (
+                None if self.schema.needs_conversion(flat) else _device_of(flat)
+            )
+        return results
+
+    def _run(self, arguments: A, device: torch.device) -> R:
+        if forward_ad._current_level >= 0:  # torch would take the missing tangent for zero
+            raise RuntimeError(f"{self.name}: qmoe's ops have no forward-mode derivatives")
+        results = self.outputs(arguments)
+        if kernel := self.kernel_on(device):
+            try:
+                kernel(results, arguments)
+            except BadValueError:
+                kernel = None  # the definition raises, and says which index it was
+        if not kernel:
+            with _without_autocast(device):
+                defined = self.definition(arguments)
+            # Copying gives the dtypes and strides that the shape function promises.
+            for target, result in zip(_each(results), _each(defined), strict=True):
+                target.copy_(result)
+        self._mark_written(arguments)
+        return results
+
+    def _mark_written(self, arguments: A) -> None:
+        """Autograd cannot see what a kernel writes."""
+        for name in self._written:
+            torch.autograd.graph.increment_version(getattr(arguments, name))
 
 
-def kernel_of(op: object, device: torch.device) -> Function | None:
-    """What fills an op's results on `device`, as ``kernel(results, *arguments)``, if anything."""
-    kernel, only_on = _KERNELS.get(op, (None, None))
-    elsewhere = only_on and only_on != ("gpu" if on_gpu(device) else "cpu")
-    return None if elsewhere or get_backend(device) == "torch" else kernel
+def _device_of(flat: Sequence[Any]) -> torch.device:
+    return next(arg for arg in flat if isinstance(arg, Tensor)).device
 
 
-def _refuse_forward_mode(name: str) -> None:
-    """torch would take the missing tangent of a custom op for zero."""
-    if forward_ad._current_level >= 0:
-        raise RuntimeError(f"{name}: qmoe's ops have no forward-mode derivatives")
-
-
-def _device_of(args: Sequence[Any]) -> torch.device:
-    return next(arg for arg in args if isinstance(arg, Tensor)).device
-
-
-def _without_autocast(args: Sequence[Any]) -> contextlib.AbstractContextManager[object]:
+def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """A definition says what is computed in fp32, and the kernels know nothing of autocast."""
-    device = _device_of(args).type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        return torch.autocast(device, enabled=False)
+    kind = device.type
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        return torch.autocast(kind, enabled=False)
     return contextlib.nullcontext()
 
 
@@ -104,7 +179,7 @@ def _each(results: Tensor | tuple[Tensor, ...] | None) -> tuple[Tensor, ...]:
     return (results,) if isinstance(results, Tensor) else results or ()
 
 
-def _register(schema: str, implementation: Function, fake: Function) -> Function:
+def _register(schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     name = _LIBRARY.define(schema)
     _LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
     torch.library.register_fake(f"qmoe::{name}", fake, lib=_LIBRARY)
@@ -112,31 +187,35 @@ def _register(schema: str, implementation: Function, fake: Function) -> Function
 
 
 def _register_gradient(
-    name: str, arguments: str, definition: Function, shortcut: Function | None
+    op: Op[A, R], shortcut: Callable[[Tensor, Collection[str], A], Gradients] | None
 ) -> None:
     """The gradient is an op of its own, so that a compiler need not trace it."""
+    names = [slot.name for slot in op.schema.slots]
 
-    def differentiate(grad: Tensor, wanted: Sequence[int], *args: Any) -> dict[int, Tensor]:
+    def differentiate(grad: Tensor, wanted: Sequence[int], *flat: Any) -> Gradients:
         def result(*inputs: Tensor) -> Tensor:
             replaced = dict(zip(wanted, inputs, strict=True))
-            results = definition(*(replaced.get(i, arg) for i, arg in enumerate(args)))
-            return _each(results)[0].to(grad.dtype)
+            arguments = op.schema.unflatten([replaced.get(i, arg) for i, arg in enumerate(flat)])
+            return _each(op.definition(arguments))[0].to(grad.dtype)
 
-        with _without_autocast(args):
-            pulled = torch.func.vjp(result, *(args[i] for i in wanted))[1](grad)
-        empty = shapes(grad, wanted, *args)
-        return {i: to.copy_(g) for i, to, g in zip(wanted, empty, pulled, strict=True)}
+        with _without_autocast(grad.device):
+            pulled = torch.func.vjp(result, *(flat[i] for i in wanted))[1](grad)
+        empty = shapes(grad, wanted, *flat)
+        return {names[i]: to.copy_(g) for i, to, g in zip(wanted, empty, pulled, strict=True)}
 
-    def gradients(grad: Tensor, wanted: Sequence[int], *args: Any) -> list[Tensor]:
-        found = shortcut(grad, wanted, *args) if shortcut else {}
-        if rest := [i for i in wanted if i not in found]:
-            found |= differentiate(grad, rest, *args)
-        return [found[i].to(args[i].dtype).reshape(args[i].shape).contiguous() for i in wanted]
+    def gradients(grad: Tensor, wanted: Sequence[int], *flat: Any) -> list[Tensor]:
+        named = {names[i] for i in wanted}
+        found = shortcut(grad, named, op.schema.unflatten(flat)) if shortcut else {}
+        if missing := [i for i in wanted if names[i] not in found]:
+            found |= differentiate(grad, missing, *flat)
+        return [
+            found[names[i]].to(flat[i].dtype).reshape(flat[i].shape).contiguous() for i in wanted
+        ]
 
-    def shapes(grad: Tensor, wanted: Sequence[int], *args: Any) -> list[Tensor]:
-        return [args[i].new_empty(args[i].shape) for i in wanted]
+    def shapes(grad: Tensor, wanted: Sequence[int], *flat: Any) -> list[Tensor]:
+        return [flat[i].new_empty(flat[i].shape) for i in wanted]
 
-    schema = f"{name}_backward(Tensor grad, int[] wanted, {arguments}) -> Tensor[]"
+    schema = f"{op.name}_backward(Tensor grad, int[] wanted, {op.schema}) -> Tensor[]"
     backward_op = _register(schema, gradients, shapes)
 
     def remember(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
@@ -144,14 +223,14 @@ def _register_gradient(
         ctx.others = [None if isinstance(arg, Tensor) else arg for arg in inputs]
 
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        args = [b if a is None else a for a, b in zip(ctx.saved_tensors, ctx.others, strict=True)]
+        flat = [b if a is None else a for a, b in zip(ctx.saved_tensors, ctx.others, strict=True)]
         wanted = [i for i, needed in enumerate(ctx.needs_input_grad) if needed]
         with torch.no_grad():
-            results = backward_op(grads[0], wanted, *args)
+            results = backward_op(grads[0], wanted, *flat)
         if torch.is_grad_enabled():  # create_graph
-            reason, sources = f"{name} has no second derivative", [args[i] for i in wanted]
+            reason, sources = f"{op.name} has no second derivative", [flat[i] for i in wanted]
             results = [without_gradient(g, reason, grads[0], *sources) for g in results]
         found = dict(zip(wanted, results, strict=True))
-        return tuple(found.get(i) for i in range(len(args)))
+        return tuple(found.get(i) for i in range(len(flat)))
 
-    torch.library.register_autograd(f"qmoe::{name}", backward, setup_context=remember, lib=_LIBRARY)
+    torch.library.register_autograd(op.overload, backward, setup_context=remember, lib=_LIBRARY)

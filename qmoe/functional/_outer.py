@@ -1,7 +1,7 @@
 """Each group's sum of outer products: the gradient of a grouped weight."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from qmoe._runtime.checks import FLOATS, check, check_dtype, check_rank
 from qmoe._runtime.memory import new_result
 from qmoe.functional._checks import check_groups, group_slices
 from qmoe.functional._op import define_op
+from qmoe.functional._schema import Written
 from qmoe.kernels import ops
 
 
@@ -25,12 +26,12 @@ def grouped_outer(
         group_list: ``[G]``, where each group ends; None means one group.
         out_dtype: that of `a` by default.
     """
-    return _op(a, b, group_list, out_dtype or a.dtype)
+    return _op(_Arguments(a, b, group_list, out_dtype or a.dtype))
 
 
 def add_grouped_outer_(out: Tensor, a: Tensor, b: Tensor, group_list: Tensor | None) -> None:
     """``out += grouped_outer(a, b, group_list)`` for an fp32 `out`. It has no gradient."""
-    _add_op(out.detach(), a.detach(), b.detach(), group_list)
+    _add_op(_AddArguments(out.detach(), a.detach(), b.detach(), group_list))
 
 
 def divert_weight_gradient(
@@ -56,55 +57,66 @@ class _Divert(torch.autograd.Function):
         return grads[0], None, ctx.receive(x, grads[0], ends), None, None
 
 
-def _shape(a: Tensor, b: Tensor, ends: Tensor | None) -> tuple[int, int, int]:
-    (m, n), (_, k) = check_rank("a", a, "M", "N"), check_rank("b", b, "M", "K")
-    check_dtype("a", a.dtype, FLOATS)
-    check("b", b, (m, k), FLOATS, a.device)
-    return check_groups(ends, a.device), n, k
+class _Arguments(NamedTuple):
+    a: Tensor
+    b: Tensor
+    group_list: Tensor | None
+    out_dtype: torch.dtype
 
 
-def _outputs(a: Tensor, b: Tensor, ends: Tensor | None, dtype: torch.dtype) -> Tensor:
-    shape = _shape(a, b, ends)
-    check_dtype("out_dtype", dtype, FLOATS)
-    return new_result(a, shape, dtype)
+class _AddArguments(NamedTuple):
+    out: Written
+    a: Tensor
+    b: Tensor
+    group_list: Tensor | None
 
 
-def _definition(a: Tensor, b: Tensor, ends: Tensor | None, *_: Any) -> Tensor:
-    return torch.stack([a[rows].float().T @ b[rows].float() for rows in group_slices(ends, len(a))])
+def _shape(args: _Arguments | _AddArguments) -> tuple[int, int, int]:
+    (m, n), (_, k) = check_rank("a", args.a, "M", "N"), check_rank("b", args.b, "M", "K")
+    check_dtype("a", args.a.dtype, FLOATS)
+    check("b", args.b, (m, k), FLOATS, args.a.device)
+    return check_groups(args.group_list, args.a.device), n, k
 
 
-def _kernel(out: Tensor, a: Tensor, b: Tensor, ends: Tensor | None, _: Any) -> None:
-    ops.outer(out, a, b, ends, accumulate=False)
+def _outputs(args: _Arguments) -> Tensor:
+    shape = _shape(args)
+    check_dtype("out_dtype", args.out_dtype, FLOATS)
+    return new_result(args.a, shape, args.out_dtype)
 
 
-def _add_outputs(out: Tensor, a: Tensor, b: Tensor, ends: Tensor | None) -> None:
-    check("out", out, _shape(a, b, ends), (torch.float32,), a.device)
+def _definition(args: _Arguments | _AddArguments) -> Tensor:
+    groups = group_slices(args.group_list, len(args.a))
+    return torch.stack([args.a[rows].float().T @ args.b[rows].float() for rows in groups])
 
 
-def _add_definition(out: Tensor, a: Tensor, b: Tensor, ends: Tensor | None) -> None:
-    out += _definition(a, b, ends)
+def _kernel(out: Tensor, args: _Arguments) -> None:
+    ops.outer(out, args.a, args.b, args.group_list, accumulate=False)
 
 
-def _add_kernel(_: None, out: Tensor, a: Tensor, b: Tensor, ends: Tensor | None) -> None:
+def _add_outputs(args: _AddArguments) -> None:
+    check("out", args.out, _shape(args), (torch.float32,), args.a.device)
+
+
+def _add_definition(args: _AddArguments) -> None:
+    args.out.add_(_definition(args))
+
+
+def _add_kernel(_: None, args: _AddArguments) -> None:
+    out, a, b, ends = args
     if out.is_contiguous():
         ops.outer(out, a, b, ends, accumulate=True)
     elif out.mT.is_contiguous():
         ops.outer(out.mT, b, a, ends, accumulate=True)
     else:
-        out += _op(a, b, ends, torch.float32)
+        out += grouped_outer(a, b, ends, out_dtype=torch.float32)
 
 
 _op = define_op(
-    "grouped_outer",
-    "Tensor a, Tensor b, Tensor? group_list, ScalarType out_dtype",
-    outputs=_outputs,
-    definition=_definition,
-    kernel=_kernel,
+    "grouped_outer", _Arguments, outputs=_outputs, definition=_definition, kernel=_kernel
 )
 _add_op = define_op(
     "add_grouped_outer_",
-    "Tensor(a!) out, Tensor a, Tensor b, Tensor? group_list",
-    returns="()",
+    _AddArguments,
     outputs=_add_outputs,
     definition=_add_definition,
     kernel=_add_kernel,

@@ -1,6 +1,7 @@
 """Handing out the blocks of a paged cache, and writing tokens into them."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from qmoe._runtime.checks import FLOATS, INDICES, check, check_rank
 from qmoe._runtime.devices import capturing
 from qmoe.functional._op import define_op
+from qmoe.functional._schema import Written
 from qmoe.functional._sequences import check_blocks, check_table
 from qmoe.kernels import ops
 
@@ -37,16 +39,30 @@ def write_paged(
         starts: ``[B]``.
         lengths: ``[B]``, how many of the `S` tokens are real; all by default.
     """
-    _write_op(list(caches), [value.detach() for value in values], block_table, starts, lengths)
+    detached = [value.detach() for value in values]
+    _write_op(_WriteArguments(list(caches), detached, block_table, starts, lengths))
 
 
-def _write_outputs(
-    caches: list[Tensor],
-    values: list[Tensor],
-    table: Tensor,
-    starts: Tensor,
-    lengths: Tensor | None,
+def reserve_blocks(
+    table: Tensor, rows: Tensor, starts: Tensor, lengths: Tensor, length: int, size: int
 ) -> None:
+    """Give these rows of the table, which is as wide as there are blocks, room for more tokens.
+
+    A CUDA graph cannot raise. There the rows get what blocks there are.
+    """
+    _reserve_op(_ReserveArguments(table, rows, starts, lengths, length, size))
+
+
+class _WriteArguments(NamedTuple):
+    caches: list[Written]
+    values: list[Tensor]
+    block_table: Tensor
+    starts: Tensor
+    lengths: Tensor | None
+
+
+def _write_outputs(a: _WriteArguments) -> None:
+    caches, values, table, starts, lengths = a
     if not caches or len(caches) != len(values):
         raise ValueError(
             f"values: expected one for each of {len(caches)} caches, got {len(values)}"
@@ -71,13 +87,8 @@ def checked_lengths(lengths: Tensor, length: int) -> Tensor:
     return lengths
 
 
-def _write(
-    caches: list[Tensor],
-    values: list[Tensor],
-    table: Tensor,
-    starts: Tensor,
-    lengths: Tensor | None,
-) -> None:
+def _write(a: _WriteArguments) -> None:
+    caches, values, table, starts, lengths = a
     (count, size), length = caches[0].shape[:2], values[0].shape[1]
     lengths = (
         torch.full_like(starts, length) if lengths is None else checked_lengths(lengths, length)
@@ -99,17 +110,21 @@ def _write(
         cache[blocks, slots] = value[b, s].to(cache.dtype)
 
 
-def _reserve_outputs(table: Tensor, rows: Tensor, starts: Tensor, lengths: Tensor, *_: int) -> None:
-    check("lengths", lengths, (check_rank("rows", rows, "B")[0],), INDICES, table.device)
+class _ReserveArguments(NamedTuple):
+    table: Written
+    rows: Tensor
+    starts: Tensor
+    lengths: Tensor
+    length: int
+    size: int
 
 
-def _reserve(
-    table: Tensor, rows: Tensor, starts: Tensor, lengths: Tensor, length: int, size: int
-) -> None:
-    """Give these rows of the table, which is as wide as there are blocks, room for more tokens.
+def _reserve_outputs(a: _ReserveArguments) -> None:
+    check("lengths", a.lengths, (check_rank("rows", a.rows, "B")[0],), INDICES, a.table.device)
 
-    A CUDA graph cannot raise. There the rows get what blocks there are.
-    """
+
+def _reserve(a: _ReserveArguments) -> None:
+    table, rows, starts, lengths, length, size = a
     count, own, checked = table.shape[1], table[rows], not capturing()
     ends = starts + (checked_lengths(lengths, length) if checked else lengths)
     missing = ((ends + size - 1) // size - (own != UNASSIGNED).sum(1)).clamp(min=0).sum()
@@ -131,18 +146,16 @@ def _reserve(
 
 _write_op = define_op(
     "write_paged",
-    "Tensor(a!)[] caches, Tensor[] values, Tensor block_table, Tensor starts, Tensor? lengths",
-    returns="()",
+    _WriteArguments,
     outputs=_write_outputs,
     definition=_write,
-    kernel=lambda _, *arguments: ops.write_paged(*arguments),
+    kernel=lambda _, a: ops.write_paged(*a),
     only_on="gpu",
     differentiable=False,
 )
-reserve_blocks = define_op(
+_reserve_op = define_op(
     "reserve_blocks",
-    "Tensor(a!) table, Tensor rows, Tensor starts, Tensor lengths, SymInt length, SymInt size",
-    returns="()",
+    _ReserveArguments,
     outputs=_reserve_outputs,
     definition=_reserve,
     differentiable=False,

@@ -1,5 +1,7 @@
 """Dynamic int8 quantization of activations."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -23,7 +25,7 @@ def quantize_activations(x: Tensor, *, per_token: bool = True) -> tuple[Tensor, 
     Returns:
         int8 codes ``[..., K]``, and fp32 scales ``[...]`` or ``[..., ceil(K / 32)]``.
     """
-    return _op(x.detach(), per_token)
+    return _op(_Arguments(x.detach(), per_token))
 
 
 def saturate_int8(y: Tensor) -> Tensor:
@@ -45,14 +47,20 @@ def quantize_rows(x: Tensor, largest: int = 127, invert: bool = False) -> tuple[
 
 def round_activations(x: Tensor, per_token: bool) -> Tensor:
     """What is left of fp32 `x` after quantizing it. Gradients pass straight through."""
-    codes, scale = _definition(x.detach(), per_token)
+    codes, scale = _definition(_Arguments(x.detach(), per_token))
     scale = (
         scale[..., None] if per_token else scale.repeat_interleave(BLOCK, -1)[..., : x.shape[-1]]
     )
     return codes * scale + (x - x.detach())
 
 
-def _definition(x: Tensor, per_token: bool) -> tuple[Tensor, Tensor]:
+class _Arguments(NamedTuple):
+    x: Tensor
+    per_token: bool
+
+
+def _definition(a: _Arguments) -> tuple[Tensor, Tensor]:
+    x, per_token = a
     if per_token:
         return quantize_rows(x.float())
     k = x.shape[-1]
@@ -60,15 +68,16 @@ def _definition(x: Tensor, per_token: bool) -> tuple[Tensor, Tensor]:
     return codes.flatten(-2)[..., :k], scale
 
 
-def _outputs(x: Tensor, per_token: bool) -> tuple[Tensor, Tensor]:
+def _outputs(a: _Arguments) -> tuple[Tensor, Tensor]:
+    x, per_token = a
     *rows, k = check_rows("x", x)
     scales = rows if per_token else (*rows, (k + BLOCK - 1) // BLOCK)
     return x.new_empty(x.shape, dtype=torch.int8), x.new_empty(scales, dtype=torch.float32)
 
 
-def _kernel(out: tuple[Tensor, Tensor], x: Tensor, per_token: bool) -> None:
-    (codes, scale), k = out, x.shape[-1]
-    if per_token:
+def _kernel(out: tuple[Tensor, Tensor], a: _Arguments) -> None:
+    (codes, scale), x, k = out, a.x, a.x.shape[-1]
+    if a.per_token:
         return ops.quantize(out, x)
     blocks = pad(x, (0, -k % BLOCK)).reshape(-1, BLOCK)
     padded = codes.new_empty((*x.shape[:-1], k + -k % BLOCK))
@@ -78,8 +87,7 @@ def _kernel(out: tuple[Tensor, Tensor], x: Tensor, per_token: bool) -> None:
 
 _op = define_op(
     "quantize_activations",
-    "Tensor x, bool per_token",
-    returns="(Tensor, Tensor)",
+    _Arguments,
     outputs=_outputs,
     definition=_definition,
     kernel=_kernel,

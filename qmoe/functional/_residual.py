@@ -1,5 +1,7 @@
 """The residual connection. It is a kernel so that a whole decoder layer can be replayed."""
 
+from typing import NamedTuple
+
 from torch import Tensor
 
 from qmoe._runtime.checks import FLOATS, check, check_dtype
@@ -8,21 +10,32 @@ from qmoe.functional._op import define_op
 from qmoe.kernels import ops
 
 
-def _outputs(x: Tensor | None, y: Tensor, alpha: float) -> Tensor:
-    like = y if x is None else x
+def add_scaled(x: Tensor | None, y: Tensor, alpha: float) -> Tensor:
+    """``x + alpha * y``, computed in fp32, in the dtype of `x`; without `x`, ``alpha * y``."""
+    return _op(_Arguments(x, y, alpha))
+
+
+class _Arguments(NamedTuple):
+    x: Tensor | None
+    y: Tensor
+    alpha: float
+
+
+def _outputs(a: _Arguments) -> Tensor:
+    like = a.y if a.x is None else a.x
     check_dtype("x", like.dtype, FLOATS)
-    check("y", y, like.shape, FLOATS, like.device)
+    check("y", a.y, like.shape, FLOATS, like.device)
     return new_result(like, like.shape)
 
 
-def _definition(x: Tensor | None, y: Tensor, alpha: float) -> Tensor:
-    return alpha * y.float() if x is None else x.float() + alpha * y.float()
+def _definition(a: _Arguments) -> Tensor:
+    return a.alpha * a.y.float() if a.x is None else a.x.float() + a.alpha * a.y.float()
 
 
-add_scaled = define_op(
+_op = define_op(
     "add_scaled",
-    "Tensor? x, Tensor y, float alpha",
+    _Arguments,
     outputs=_outputs,
     definition=_definition,
-    kernel=ops.add_scaled,
+    kernel=lambda out, a: ops.add_scaled(out, a.x, a.y, a.alpha),
 )

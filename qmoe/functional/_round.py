@@ -7,7 +7,6 @@ from torch import Tensor
 
 from qmoe._runtime.checks import FLOATS
 from qmoe.formats import QuantWeight, Scheme, restacked, round_into
-from qmoe.functional._weights import flatten
 from qmoe.kernels import BadValueError, get_backend, ops
 
 
@@ -22,10 +21,10 @@ def quantize_weight(weight: Tensor, scheme: str | Scheme) -> QuantWeight:
     check_data_free(scheme)
     result = QuantWeight.zeros(weight.shape, scheme, weight.device)
     plain = type(weight.data) is Tensor and weight.is_cpu and not weight.is_neg()
-    symmetric = scheme.weights in ("int8", "int4") and not scheme.offsets
+    symmetric = scheme.coding.integer and not scheme.offsets
     if plain and weight.dtype in FLOATS and symmetric and get_backend() != "torch":
         with contextlib.suppress(BadValueError):  # the definition will say what is wrong
-            ops.round_weight(flatten(result), weight)
+            ops.round_weight(result, weight)
             return result
     if not weight.is_meta:
         round_into(result, weight)
@@ -42,6 +41,6 @@ def check_data_free(scheme: Scheme) -> None:
 
 def quantize_gate_up(weight: Tensor, scheme: str | Scheme) -> QuantWeight:
     """``[E, 2I, H]``. No square of fp8 may straddle gate and up, since files hold them apart."""
-    if Scheme.parse(scheme).weights != "fp8":
+    if not Scheme.parse(scheme).coding.square_groups:
         return quantize_weight(weight, scheme)
     return restacked(quantize_weight(weight.unflatten(1, (2, -1)), scheme), len(weight))

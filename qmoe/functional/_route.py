@@ -1,6 +1,6 @@
 """Choosing each token's experts."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch import Tensor
 from qmoe._runtime.checks import FLOATS, check, check_choice, check_rank, check_rows
 from qmoe.functional._linear import linear
 from qmoe.functional._op import define_op
-from qmoe.functional._weights import check_weight, check_width, flatten, project
+from qmoe.functional._weights import check_weight, check_width, project
 from qmoe.kernels import ops
 
 
@@ -44,16 +44,17 @@ def route(
         int64 expert ids and fp32 weights, both ``[..., top_k]``: best first, and of equals the
         lower id first. With `return_logits`, fp32 logits ``[..., E]`` follow them.
     """
-    check_width(x, weight)
     check_choice("scoring", scoring, ("softmax", "sigmoid"))
-    rule = top_k, renormalize, scoring == "sigmoid", num_groups, top_groups
-    mixing, ids = _op(x, weight, bias, correction_bias, scale, *rule)
+    rule = Rule(top_k, renormalize, scoring == "sigmoid", num_groups, top_groups)
+    mixing, ids = _op(_Arguments(x, weight, bias, correction_bias, scale, rule))
     if return_logits:
         return ids, mixing, linear(x, weight, bias, out_dtype=torch.float32)
     return ids, mixing
 
 
 class Rule(NamedTuple):
+    """How a router picks; see `route`."""
+
     top_k: int
     renormalize: bool
     sigmoid: bool
@@ -76,15 +77,23 @@ class Rule(NamedTuple):
             )
 
 
-def _outputs(
-    x: Tensor, weight: Tensor, bias: Tensor | None, correction: Tensor | None, _: float, *rest: Any
-) -> tuple[Tensor, Tensor]:
-    (*rows, hidden), rule = check_rows("x", x), Rule(*rest)
-    count = check_rank("weight", weight, "E", "H")[0]
-    check_weight("weight", flatten(weight), (count,), hidden, x.device)
-    check("bias", bias, (count,), FLOATS, x.device)
-    check("correction_bias", correction, (count,), FLOATS, x.device)
-    if correction is not None and not rule.sigmoid:
+class _Arguments(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    correction_bias: Tensor | None
+    scale: float
+    rule: Rule
+
+
+def _outputs(a: _Arguments) -> tuple[Tensor, Tensor]:
+    check_width(a.x, a.weight)
+    x, rows, rule = a.x, check_rows("x", a.x)[:-1], a.rule
+    count = check_rank("weight", a.weight, "E", "H")[0]
+    check_weight("weight", a.weight, (count,), x.device)
+    check("bias", a.bias, (count,), FLOATS, x.device)
+    check("correction_bias", a.correction_bias, (count,), FLOATS, x.device)
+    if a.correction_bias is not None and not rule.sigmoid:
         raise ValueError("correction_bias: expected only with sigmoid scoring")
     rule.check(count)
     shape = (*rows, rule.top_k)
@@ -95,11 +104,9 @@ def _best(values: Tensor, count: int) -> Tensor:
     return values.sort(dim=-1, descending=True, stable=True).indices[..., :count]
 
 
-def _definition(
-    x: Tensor, weight: Tensor, bias: Any, correction: Any, scale: float, *rest: Any
-) -> tuple[Tensor, Tensor]:
-    rule = Rule(*rest)
-    logits = project(x, weight) if bias is None else project(x, weight) + bias
+def _definition(a: _Arguments) -> tuple[Tensor, Tensor]:
+    rule, scale, correction = a.rule, a.scale, a.correction_bias
+    logits = project(a.x, a.weight) if a.bias is None else project(a.x, a.weight) + a.bias
     if not rule.sigmoid:
         ids = _best(logits, rule.top_k)
         if rule.renormalize:
@@ -117,12 +124,8 @@ def _definition(
     return mixing * scale, ids
 
 
-_op = define_op(
-    "route",
-    "Tensor x, Tensor weight, Tensor? bias, Tensor? correction_bias, float scale, SymInt top_k, "
-    "bool renormalize, bool sigmoid, SymInt num_groups, SymInt top_groups",
-    returns="(Tensor, Tensor)",
-    outputs=_outputs,
-    definition=_definition,
-    kernel=ops.route,
-)
+def _kernel(out: tuple[Tensor, Tensor], a: _Arguments) -> None:
+    ops.route(out, a.x, a.weight, a.bias, a.correction_bias, a.scale, *a.rule)
+
+
+_op = define_op("route", _Arguments, outputs=_outputs, definition=_definition, kernel=_kernel)

@@ -9,8 +9,6 @@ from torch import Tensor
 from qmoe._runtime.checks import INDICES, check, check_rank
 from qmoe.kernels import SequenceLayout
 
-SCHEMA = "Tensor? query_lengths, Tensor? key_lengths, Tensor? block_table, bool causal"
-
 _CHUNK = 32  # queries that a definition takes at once, which bounds its memory
 
 
@@ -59,7 +57,7 @@ def check_blocks(used: Tensor, count: int) -> None:
         )
 
 
-class Queries(NamedTuple):
+class QueryChunk(NamedTuple):
     """Some queries of one sequence. Rows are those of the tensors with the batch flattened."""
 
     rows: slice
@@ -67,7 +65,7 @@ class Queries(NamedTuple):
     visible: Tensor  # how many of those keys each query sees
 
 
-def each_queries(query: Tensor, key: Tensor, layout: SequenceLayout) -> Iterator[Queries]:
+def query_chunks(query: Tensor, key: Tensor, layout: SequenceLayout) -> Iterator[QueryChunk]:
     """All queries but the padding, with the values of the lengths and the table checked."""
     query_lengths, key_lengths, table, causal = layout
     batch = len(query if query_lengths is None else query_lengths)
@@ -87,7 +85,7 @@ def each_queries(query: Tensor, key: Tensor, layout: SequenceLayout) -> Iterator
         for first in queries[::_CHUNK]:
             rows = slice(first, min(first + _CHUNK, queries.stop))
             later = queries.stop - 1 - torch.arange(rows.start, rows.stop, device=query.device)
-            yield Queries(rows, key_rows, (len(keys) - later * causal).clamp(min=0))
+            yield QueryChunk(rows, key_rows, (len(keys) - later * causal).clamp(min=0))
 
 
 def _runs(

@@ -1,5 +1,7 @@
 """Sorting tokens by expert and back, for those who run the expert pass step by step."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -25,60 +27,73 @@ def sort_by_expert(
     tokens, _ = check_rank("x", x, "T", "H")
     top_k = check_rank("expert_ids", expert_ids, "T", "k")[1]
     check("expert_ids", expert_ids, (tokens, top_k), INDICES, x.device)
-    token_of_row, group_list, places = _op(expert_ids, num_experts)
+    token_of_row, group_list, places = _op(_Arguments(expert_ids, num_experts))
     return x[token_of_row], group_list, places
 
 
 def unsort_and_mix(rows: Tensor, places: Tensor, expert_weights: Tensor) -> Tensor:
     """``y[t] = sum_j expert_weights[t, j] * rows[places[t, j]]``: the way back from sorting."""
-    return _mix_op(rows, places, expert_weights)
+    return _mix_op(_MixArguments(rows, places, expert_weights))
 
 
-def _mix_outputs(rows: Tensor, places: Tensor, mixing: Tensor) -> Tensor:
-    tokens, top_k = check_rank("places", places, "T", "k")
-    width = check_rank("rows", rows, "T * k", "H")[1]
-    check("rows", rows, (tokens * top_k, width), FLOATS, rows.device)
-    check("places", places, (tokens, top_k), INDICES, rows.device)
-    check("expert_weights", mixing, (tokens, top_k), FLOATS, rows.device)
-    return rows.new_empty((tokens, width))
+class _Arguments(NamedTuple):
+    expert_ids: Tensor
+    num_experts: int
 
 
-def _mix_definition(rows: Tensor, places: Tensor, mixing: Tensor) -> Tensor:
+def _outputs(a: _Arguments) -> tuple[Tensor, Tensor, Tensor]:
+    ids = a.expert_ids
+    check_dtype("expert_ids", ids.dtype, INDICES)
+    if a.num_experts < 1:
+        raise ValueError(f"num_experts: expected a positive int, got {a.num_experts}")
+    shapes = (ids.numel(),), (a.num_experts,), check_rank("expert_ids", ids, "T", "k")
+    tokens, ends, places = (ids.new_empty(shape, dtype=torch.int64) for shape in shapes)
+    return tokens, ends, places
+
+
+def _definition(a: _Arguments) -> tuple[Tensor, Tensor, Tensor]:
+    check_expert_ids(ids := a.expert_ids)
+    in_order, picks = ids.flatten().long().sort(stable=True)
+    ends = torch.searchsorted(in_order, torch.arange(a.num_experts, device=ids.device), right=True)
+    return picks // max(ids.shape[1], 1), ends, picks.argsort().view(ids.shape)
+
+
+class _MixArguments(NamedTuple):
+    rows: Tensor
+    places: Tensor
+    expert_weights: Tensor
+
+
+def _mix_outputs(a: _MixArguments) -> Tensor:
+    tokens, top_k = check_rank("places", a.places, "T", "k")
+    width, device = check_rank("rows", a.rows, "T * k", "H")[1], a.rows.device
+    check("rows", a.rows, (tokens * top_k, width), FLOATS, device)
+    check("places", a.places, (tokens, top_k), INDICES, device)
+    check("expert_weights", a.expert_weights, (tokens, top_k), FLOATS, device)
+    return a.rows.new_empty((tokens, width))
+
+
+def _mix_definition(a: _MixArguments) -> Tensor:
+    rows, places = a.rows, a.places
     if len(outside := places[(places < 0) | (places >= len(rows))]):
         raise ValueError(f"places: expected rows from 0 to {len(rows) - 1}, got {int(outside[0])}")
-    return (rows[places].float() * mixing[..., None]).sum(1)
-
-
-def _outputs(ids: Tensor, num_experts: int) -> tuple[Tensor, ...]:
-    check_dtype("expert_ids", ids.dtype, INDICES)
-    if num_experts < 1:
-        raise ValueError(f"num_experts: expected a positive int, got {num_experts}")
-    shapes = (ids.numel(),), (num_experts,), check_rank("expert_ids", ids, "T", "k")
-    return tuple(ids.new_empty(shape, dtype=torch.int64) for shape in shapes)
-
-
-def _definition(ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    check_expert_ids(ids)
-    in_order, picks = ids.flatten().long().sort(stable=True)
-    ends = torch.searchsorted(in_order, torch.arange(num_experts, device=ids.device), right=True)
-    return picks // max(ids.shape[1], 1), ends, picks.argsort().view(ids.shape)
+    return (rows[places].float() * a.expert_weights[..., None]).sum(1)
 
 
 _op = define_op(
     "sort_by_expert",
-    "Tensor expert_ids, SymInt num_experts",
-    returns="(Tensor, Tensor, Tensor)",
+    _Arguments,
     outputs=_outputs,
     definition=_definition,
-    kernel=ops.sort,
+    kernel=lambda out, a: ops.sort(out, a.expert_ids, a.num_experts),
     only_on="gpu",
     differentiable=False,
 )
 _mix_op = define_op(
     "unsort_and_mix",
-    "Tensor rows, Tensor places, Tensor expert_weights",
+    _MixArguments,
     outputs=_mix_outputs,
     definition=_mix_definition,
-    kernel=ops.mix,
+    kernel=lambda out, a: ops.mix(out, a.rows, a.places, a.expert_weights),
     only_on="gpu",
 )

@@ -1,6 +1,6 @@
 """Attention over the keys that were chosen for each query token."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,12 +8,14 @@ from torch import Tensor
 from qmoe._runtime.checks import FLOATS, INDICES, check, check_dtype, check_rows
 from qmoe._runtime.memory import new_result
 from qmoe.functional._op import define_op
-from qmoe.functional._sequences import SCHEMA, check_layout, each_queries
+from qmoe.functional._sequences import check_layout, query_chunks
 from qmoe.kernels import SequenceLayout, ops
 
 
 class SparseAttentionResult(NamedTuple):
-    """The softmax's denominator is ``softmax_sum * exp(softmax_max)``. Only `out` has a gradient.
+    """What `sparse_attention` returns. Only `out` has a gradient.
+
+    The softmax's denominator is ``softmax_sum * exp(softmax_max)``.
 
     Attributes:
         out: ``[..., H, Dv]``.
@@ -54,34 +56,44 @@ def sparse_attention(
         sinks: ``[H]``, a score that joins each head's softmax and has no value.
     """
     tensors = query, query_rope, key, key_rope, value, indices, sinks
-    out, peak, total = _op(
-        *tensors, scale, keys_per_index, query_lengths, key_lengths, block_table, causal
-    )
+    layout = SequenceLayout(query_lengths, key_lengths, block_table, causal)
+    out, peak, total = _op(_Arguments(*tensors, scale, keys_per_index, layout))
     return SparseAttentionResult(out, peak.detach(), total.detach())
 
 
-def _outputs(
-    query: Tensor, query_rope: Tensor | None, key: Tensor, key_rope: Tensor | None, *rest: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    value, indices, sinks, _, keys_per_index, *layout = rest
-    check_layout(query, key, SequenceLayout(*layout))
+class _Arguments(NamedTuple):
+    query: Tensor
+    query_rope: Tensor | None
+    key: Tensor
+    key_rope: Tensor | None
+    value: Tensor
+    indices: Tensor
+    sinks: Tensor | None
+    scale: float
+    keys_per_index: int
+    layout: SequenceLayout
+
+
+def _outputs(a: _Arguments) -> tuple[Tensor, Tensor, Tensor]:
+    query, key, indices = a.query, a.key, a.indices
+    check_layout(query, key, a.layout)
     heads, rows, device = query.shape[:-1], key.shape[:-1], query.device
     check_dtype("query", query.dtype, FLOATS)
     check_dtype("key", key.dtype, FLOATS)
-    width = check_rows("value", value)[-1]
-    check("value", value, (*rows, width), FLOATS, device)
-    if (query_rope is None) != (key_rope is None):
+    width = check_rows("value", a.value)[-1]
+    check("value", a.value, (*rows, width), FLOATS, device)
+    if (a.query_rope is None) != (a.key_rope is None):
         raise ValueError("query_rope: expected together with key_rope, or neither")
-    if query_rope is not None:
-        turned = check_rows("query_rope", query_rope)[-1]
-        check("query_rope", query_rope, (*heads, turned), FLOATS, device)
-        check("key_rope", key_rope, (*rows, turned), FLOATS, device)
+    if a.query_rope is not None:
+        rotated = check_rows("query_rope", a.query_rope)[-1]
+        check("query_rope", a.query_rope, (*heads, rotated), FLOATS, device)
+        check("key_rope", a.key_rope, (*rows, rotated), FLOATS, device)
     check(
         "indices", indices, (*heads[:-1], indices.shape[-1] if indices.ndim else 1), INDICES, device
     )
-    check("sinks", sinks, heads[-1:], FLOATS, device)
-    if keys_per_index < 1:
-        raise ValueError(f"keys_per_index: expected a positive int, got {keys_per_index}")
+    check("sinks", a.sinks, heads[-1:], FLOATS, device)
+    if a.keys_per_index < 1:
+        raise ValueError(f"keys_per_index: expected a positive int, got {a.keys_per_index}")
     peak, total = (query.new_empty(heads, dtype=torch.float32) for _ in range(2))
     return new_result(query, (*heads, width)), peak, total
 
@@ -100,19 +112,24 @@ def _joined(plain: Tensor, rope: Tensor | None) -> Tensor:
     return plain.float() if rope is None else torch.cat([plain.float(), rope.float()], -1)
 
 
-def _definition(
-    query: Tensor, query_rope: Tensor | None, key: Tensor, key_rope: Tensor | None, *rest: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    value, indices, sinks, scale, size, *layout = rest
-    queries, keys = _joined(query, query_rope).flatten(0, -3), _joined(key, key_rope).flatten(0, -2)
-    values, indices = value.float().flatten(0, -2), indices.flatten(0, -2).long()
+def _definition(a: _Arguments) -> tuple[Tensor, Tensor, Tensor]:
+    query, value, sinks, size = a.query, a.value, a.sinks, a.keys_per_index
+    queries, indices = _joined(query, a.query_rope).flatten(0, -3), a.indices.flatten(0, -2).long()
+
+    def gather(stored: Tensor, rows: Tensor) -> Tensor:
+        return (
+            stored[rows]
+            if stored.ndim == 2
+            else stored[rows // stored.shape[1], rows % stored.shape[1]]
+        )
+
     out = queries.new_zeros((*queries.shape[:2], value.shape[-1]))
     peaks, totals = (
         queries.new_full(queries.shape[:2], -torch.inf),
         queries.new_zeros(queries.shape[:2]),
     )
 
-    for rows, key_rows, visible in each_queries(query, key, SequenceLayout(*layout)):
+    for rows, key_rows, visible in query_chunks(query, a.key, a.layout):
         _check_indices(indices[rows], -(-len(key_rows) // size))
         within = torch.arange(min(size, len(key_rows)), device=query.device)
         chosen = (indices[rows, :, None] * size + within).flatten(1)
@@ -120,9 +137,11 @@ def _definition(
         if not len(live := usable.any(1).nonzero()[:, 0]):
             continue
         tokens, usable, at = rows.start + live, usable[live], key_rows[(chosen * usable)[live]]
+        keys = _joined(gather(a.key, at), None if a.key_rope is None else gather(a.key_rope, at))
+        values = gather(value, at).float()
         # Zeroed, so that what an unusable key holds cannot reach a result or a gradient.
-        seen_keys, seen_values = (t[at].where(usable[..., None], 0) for t in (keys, values))
-        scores = (queries[tokens] @ seen_keys.mT * scale).where(usable[:, None], -torch.inf)
+        seen_keys, seen_values = (t.where(usable[..., None], 0) for t in (keys, values))
+        scores = (queries[tokens] @ seen_keys.mT * a.scale).where(usable[:, None], -torch.inf)
         if sinks is not None:
             scores = torch.cat([scores, sinks.float()[:, None].expand(len(live), -1, 1)], -1)
         out[tokens] = scores.softmax(-1)[..., : at.shape[1]] @ seen_values
@@ -132,18 +151,11 @@ def _definition(
     return out.view(*heads, value.shape[-1]), peaks.view(heads), totals.view(heads)
 
 
-def _kernel(out: tuple[Tensor, Tensor, Tensor], *arguments: Any) -> None:
-    query, query_rope, key, key_rope, value, indices, sinks, scale, size, *layout = arguments
-    tensors = query, query_rope, key, key_rope, value, indices, sinks
-    ops.sparse_attention(out, *tensors, SequenceLayout(*layout), scale, size)
+def _kernel(out: tuple[Tensor, Tensor, Tensor], a: _Arguments) -> None:
+    tensors = a.query, a.query_rope, a.key, a.key_rope, a.value, a.indices, a.sinks
+    ops.sparse_attention(out, *tensors, a.layout, a.scale, a.keys_per_index)
 
 
 _op = define_op(
-    "sparse_attention",
-    "Tensor query, Tensor? query_rope, Tensor key, Tensor? key_rope, Tensor value, Tensor indices, "
-    f"Tensor? sinks, float scale, SymInt keys_per_index, {SCHEMA}",
-    returns="(Tensor, Tensor, Tensor)",
-    outputs=_outputs,
-    definition=_definition,
-    kernel=_kernel,
+    "sparse_attention", _Arguments, outputs=_outputs, definition=_definition, kernel=_kernel
 )

@@ -1,7 +1,7 @@
 """SwiGLU, alone and with quantization of its result."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from qmoe._runtime.checks import FLOATS, check, check_choice, check_rows
 from qmoe._runtime.memory import new_result
 from qmoe.formats import pack_int4
 from qmoe.functional._checks import check_groups, group_slices
-from qmoe.functional._op import define_op
+from qmoe.functional._op import define_op, detached
 from qmoe.functional._quantize import quantize_rows
 from qmoe.kernels import ops
 
@@ -86,22 +86,38 @@ def swiglu_quant(
         int8 codes ``[..., I]`` or uint8 ``[..., ceil(I / 2)]``, and fp32 dequant scales ``[...]``.
     """
     check_form(gate, clamp)
-    tensors = smooth_scales, offsets, group_list, weight_scale, bias, x_scale
-    scaling = "dynamic" if dynamic else "static"
-    return quantize_fused(x, *tensors, gate=gate, scaling=scaling, bits=bits, clamp=clamp)
+    return quantize_fused(
+        x,
+        smooth_scales,
+        offsets,
+        group_list,
+        weight_scale,
+        bias,
+        x_scale,
+        gate=gate,
+        scaling="dynamic" if dynamic else "static",
+        bits=bits,
+        clamp=clamp,
+    )
 
 
 def quantize_fused(
     x: Tensor,
-    *tensors: Tensor | None,
+    smooth_scales: Tensor | None = None,
+    offsets: Tensor | None = None,
+    group_list: Tensor | None = None,
+    weight_scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    x_scale: Tensor | None = None,
+    *,
     gate: str,
     scaling: str,
     bits: int,
     clamp: SwiGLUClamp | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The op itself, which also knows a gate of "none" and Ascend's two other scalings."""
-    detached = [t.detach() if isinstance(t, Tensor) else t for t in (x, *tensors)]
-    return _op(*detached, *[None] * (6 - len(tensors)), gate, scaling, bits, *(clamp or NO_CLAMP))
+    tensors = x, smooth_scales, offsets, group_list, weight_scale, bias, x_scale
+    return _op(detached(_Arguments(*tensors, gate, scaling, bits, clamp or NO_CLAMP)))
 
 
 def gate_first(stack: Tensor) -> Tensor:
@@ -124,31 +140,28 @@ class _Arguments(NamedTuple):
     x: Tensor
     smooth_scales: Tensor | None
     offsets: Tensor | None
-    ends: Tensor | None
+    group_list: Tensor | None
     weight_scale: Tensor | None
     bias: Tensor | None
     x_scale: Tensor | None
     gate: str
     scaling: str
     bits: int
-    limit: float
-    alpha: float
-    up_bias: float
+    clamp: SwiGLUClamp
 
 
-def _outputs(*arguments: Any) -> tuple[Tensor, Tensor]:
-    a = _Arguments(*arguments)
+def _outputs(a: _Arguments) -> tuple[Tensor, Tensor]:
     *rows, both = shape = check_rows("x", a.x, (*FLOATS, torch.int32))
     if a.gate != "none":
         _check_even(shape)
     inner, device = both if a.gate == "none" else both // 2, a.x.device
-    groups = check_groups(a.ends, device)
+    groups = check_groups(a.group_list, device)
     widths = {"smooth_scales": inner, "offsets": inner, "weight_scale": both, "bias": both}
     for name, width in widths.items():
         if (tensor := getattr(a, name)) is not None and tensor.ndim == 2 and len(tensor) != groups:
             raise ValueError(
                 f"group_list: expected shape [{len(tensor)}], an entry for each row of {name}, "
-                f"got {None if a.ends is None else list(a.ends.shape)}"
+                f"got {None if a.group_list is None else list(a.group_list.shape)}"
             )
         dtypes = (*FLOATS, torch.int32) if name == "bias" else FLOATS
         check(name, tensor, (groups, width), dtypes, device)
@@ -178,14 +191,12 @@ def _dequantize(a: _Arguments, sums: Tensor, runs: list[slice]) -> Tensor:
     return x
 
 
-def _definition(*arguments: Any) -> tuple[Tensor, Tensor]:
-    a = _Arguments(*arguments)
+def _definition(a: _Arguments) -> tuple[Tensor, Tensor]:
     t = a.x.reshape(-1, a.x.shape[-1])
-    runs = group_slices(a.ends, len(t))
+    runs = group_slices(a.group_list, len(t))
     t = _dequantize(a, t, runs) if t.dtype == torch.int32 else t.to(torch.float32, copy=True)
     if a.gate != "none":
-        clamp = SwiGLUClamp(a.limit, a.alpha, a.up_bias)
-        t = swiglu(t, gate=a.gate, clamp=None if clamp == NO_CLAMP else clamp)
+        t = swiglu(t, gate=a.gate, clamp=None if a.clamp == NO_CLAMP else a.clamp)
     for g, run in enumerate(runs):
         if a.smooth_scales is not None:
             (t[run].div_ if a.scaling == "static_divisor" else t[run].mul_)(a.smooth_scales[g])
@@ -203,17 +214,14 @@ def _definition(*arguments: Any) -> tuple[Tensor, Tensor]:
     return codes.reshape(*a.x.shape[:-1], codes.shape[1]), scale.reshape(a.x.shape[:-1])
 
 
-def _kernel(out: tuple[Tensor, Tensor], *arguments: Any) -> None:
-    a = _Arguments(*arguments)
-    ops.quantize(out, *a[:9], clamp=(a.limit, a.alpha, a.up_bias))
+def _kernel(out: tuple[Tensor, Tensor], a: _Arguments) -> None:
+    tensors = a.smooth_scales, a.offsets, a.group_list, a.weight_scale, a.bias, a.x_scale
+    ops.quantize(out, a.x, *tensors, a.gate, a.scaling, a.clamp)
 
 
 _op = define_op(
     "swiglu_quant",
-    "Tensor x, Tensor? smooth_scales, Tensor? offsets, Tensor? group_list, Tensor? weight_scale, "
-    "Tensor? bias, Tensor? x_scale, str gate, str scaling, int bits, float limit, float alpha, "
-    "float up_bias",
-    returns="(Tensor, Tensor)",
+    _Arguments,
     outputs=_outputs,
     definition=_definition,
     kernel=_kernel,

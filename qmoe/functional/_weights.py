@@ -1,4 +1,4 @@
-"""Weights as ops see them: a flat run of arguments, whether they are quantized or not."""
+"""Checking a weight, float or quantized, and the definition of a product with it."""
 
 import torch
 from torch import Tensor
@@ -6,100 +6,76 @@ from torch import Tensor
 from qmoe._runtime.checks import FLOATS, check
 from qmoe.formats import (
     QuantWeight,
-    Scheme,
+    Weight,
     channel_scales,
+    in_features,
     layout,
+    map_tensors,
     maps_input,
-    packed_along_outputs,
+    packing_of,
     shifted_codes,
 )
 from qmoe.functional._quantize import round_activations
-from qmoe.kernels import FlatWeight
 
-Weight = Tensor | QuantWeight
-
-
-def weight_schema(name: str) -> str:
-    return f"Tensor {name}, Tensor? {name}_scale, Tensor? {name}_offset, str {name}_scheme"
+_NO_INPUT_MAP = {"order": False, "input_scale": False, "input_offset": False}
 
 
-def flatten(weight: Weight) -> FlatWeight:
-    if not isinstance(weight, QuantWeight):
-        return weight, None, None, ""
-    if maps_input(weight):
-        raise ValueError(f"weight: {weight.scheme} serves linear layers and experts only")
-    third = weight.row_scale if weight.scheme.weights == "nvfp4" else weight.offset
-    return weight.codes, weight.scale, third, weight.scheme.name
-
-
-def in_features(weight: Weight) -> int:
-    if isinstance(weight, QuantWeight):
-        return weight.in_features
-    return weight.shape[-1] if weight.ndim else 0
-
-
-def check_width(x: Tensor, weight: Weight) -> None:
-    """Ops take K from the input, and packed codes alone cannot tell an odd K from the next."""
+def check_width(x: Tensor, weight: Weight) -> int:
+    """Check an input ``[..., K]`` against the weight, and return `K`."""
     k = in_features(weight)
     if not x.ndim or x.shape[-1] != k:
         raise ValueError(f"x: expected shape [..., {k}] to match the weight, got {list(x.shape)}")
-
-
-def unflatten(weight: FlatWeight, k: int) -> Weight:
-    codes, scale, third, name = weight
-    if scale is None:
-        return codes
-    if (scheme := Scheme.parse(name)).weights == "nvfp4":
-        return QuantWeight(codes, scale, None, scheme, k, row_scale=third)
-    return QuantWeight(codes, scale, third, scheme, k)
+    return k
 
 
 def check_weight(
     name: str,
-    weight: FlatWeight,
+    weight: Weight,
     rows: tuple[int, ...],
-    k: int,
     device: torch.device,
     any_packing: bool = False,
 ) -> None:
-    """Check a weight that should stand for ``[*rows, k]``.
+    """Check a weight that should stand for ``[*rows, K]``, and have no input map.
 
     Args:
         any_packing: the op can read words that are packed along the outputs.
     """
-    codes, scale, offset, scheme = weight
+    k = in_features(weight)
     if k <= 0 or 0 in rows:
         raise ValueError(f"{name}: expected no empty dimension, got {[*rows, k]}")
-    if not scheme and scale is None and offset is None:
-        return check(name, codes, (*rows, k), FLOATS, device)
-    if scale is None:
-        raise ValueError(f"{name} scale: expected a tensor, since the weight is quantized")
-    coding = Scheme.parse(scheme)
-    dtype, width, groups = layout(coding, k)
+    if not isinstance(weight, QuantWeight):
+        return check(name, weight, (*rows, k), FLOATS, device)
+    scheme, coding = weight.scheme, weight.scheme.coding
+    if maps_input(weight):
+        raise ValueError(f"{name}: {scheme} serves linear layers and experts only")
+    needed = {"scale": True, "row_scale": coding.row_scale} | (
+        {} if coding.integer else {"offset": False}
+    )
+    for field, wanted in (needed | _NO_INPUT_MAP).items():
+        if (getattr(weight, field) is not None) != wanted:
+            raise ValueError(
+                f"{name} {field}: expected {'a tensor' if wanted else 'None'} with {scheme} codes"
+            )
+
+    dtype, width, groups = layout(scheme, k)
     shape = (*rows, width)
-    if codes.dtype == torch.int32 and coding.bits == 4:
-        if any_packing and packed_along_outputs(codes, k) and coding.activations == "float":
+    if coding.word_element and (packing := packing_of(weight.codes, k)) != "bytes":
+        if packing == "words along N" and any_packing and scheme.activations == "float":
             dtype, shape = torch.int32, (*rows[:-1], rows[-1] // 8, k)
         elif k % 8 == 0:
             dtype, shape = torch.int32, (*rows, k // 8)
-    check(name, codes, shape, (dtype,), device)
-    scale_dtypes = FLOATS if coding.scale_dtype in FLOATS else (coding.scale_dtype,)
-    check(f"{name} scale", scale, (*rows, groups), scale_dtypes, device)
-    if coding.weights == "nvfp4":
-        if offset is None:
-            raise ValueError(f"{name} row_scale: expected a tensor with nvfp4 codes")
-        check(f"{name} row_scale", offset, (*rows, 1), (torch.float32,), device)
-    elif offset is not None:
-        if coding.weights not in ("int8", "int4"):
-            raise ValueError(f"{name} offset: expected None with {coding.weights} codes")
-        check(f"{name} offset", offset, (*rows, groups), (*FLOATS, torch.int8), device)
+    check(name, weight.codes, shape, (dtype,), device)
+    scale_dtypes = (coding.scale_dtype,) if coding.fixed_scales else FLOATS
+    check(f"{name} scale", weight.scale, (*rows, groups), scale_dtypes, device)
+    check(f"{name} offset", weight.offset, (*rows, groups), (*FLOATS, torch.int8), device)
+    check(f"{name} row_scale", weight.row_scale, (*rows, 1), (torch.float32,), device)
 
 
-def as_stack(weight: FlatWeight, count: int = 1) -> FlatWeight:
-    """A matrix as `count` of them, each with its share of the rows."""
-    codes, scale, offset = (t if t is None else t.unflatten(0, (count, -1)) for t in weight[:3])
-    assert codes is not None
-    return codes, scale, offset, weight[3]
+def as_stack(weight: Weight, count: int = 1) -> Weight:
+    """A matrix without an input map as `count` of them, each with its share of the rows."""
+    if isinstance(weight, QuantWeight):
+        return map_tensors(weight, lambda tensor: tensor.unflatten(0, (count, -1)))
+    return weight.unflatten(0, (count, -1))
 
 
 def unstack(weight: Weight) -> list[Weight]:

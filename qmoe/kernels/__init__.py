@@ -14,13 +14,14 @@ from qmoe.kernels import _ops as ops
 from qmoe.kernels._arguments import (
     ACTIVATIONS,
     AttentionForm,
-    FlatMap,
-    FlatWeight,
+    InputMap,
     SequenceLayout,
+    input_map_of,
     sums_exactly,
 )
-from qmoe.kernels._backend import BACKENDS
+from qmoe.kernels._backend import BACKENDS, backend_choice
 from qmoe.kernels.cpu._library import BadValueError
-from qmoe.kernels.cpu._tape import Tape
+from qmoe.kernels.cpu._prepared import PreparedCall, Rehearsal, constant
+from qmoe.kernels.cpu._tape import Tape, recording
 
 __all__ = ["SlowPathWarning", "available_backends", "get_backend", "set_backend", "use_backend"]

@@ -1,18 +1,11 @@
 """What the kernels take, on any device."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from qmoe.formats import Scheme
-
-# A weight as ops take it: codes or floats, scale, offset, and the scheme's name or "" for floats.
-# nvfp4 has no offset, and its row scale takes that place.
-FlatWeight = tuple[Tensor, Tensor | None, Tensor | None, str]
-# An input map as ops take it: order, scale and offset, each [..., parts, 1 or K] or None.
-FlatMap = Sequence[Tensor | None]
+from qmoe.formats import QuantWeight, Weight
 
 ACTIVATIONS = (None, "relu", "gelu_tanh", "gelu", "fast_gelu", "silu", "relu2")
 DEEPEST_EXACT = 2**17 - 1  # that many int8 products always fit an int32
@@ -36,21 +29,37 @@ class AttentionForm(NamedTuple):
     rolling: bool
 
 
-def take_apart(weight: FlatWeight, k: int) -> tuple[str, int, Tensor | None, Tensor | None]:
-    """How it is coded, or "float"; the columns that share a scale; its offset; its row scale."""
-    codes, _, third, name = weight
-    if not name:
-        return "float", k, None, None
-    scheme = Scheme.parse(name)
-    coding = "fp4" if scheme.weights in ("mxfp4", "nvfp4") else scheme.weights
-    if codes.dtype == torch.int32 and coding == "int4":
-        coding = "int4_signed"
-    offset, row_scale = (None, third) if scheme.weights == "nvfp4" else (third, None)
-    return coding, min(scheme.group_size or k, k), offset, row_scale
+class InputMap(NamedTuple):
+    """What an input goes through on its way to a weight: each ``[..., parts, K or 1]``, or None."""
+
+    order: Tensor | None
+    scale: Tensor | None
+    offset: Tensor | None
+
+    @property
+    def parts(self) -> int:
+        """How many runs of a matrix's rows have a map of their own; 0 if there is none."""
+        return next((tensor.shape[-2] for tensor in self if tensor is not None), 0)
 
 
-def sums_exactly(weight: FlatWeight, k: int) -> bool:
+def input_map_of(weight: Weight) -> InputMap:
+    if isinstance(weight, QuantWeight):
+        return InputMap(weight.order, weight.input_scale, weight.input_offset)
+    return InputMap(None, None, None)
+
+
+def int8_scaling(weight: Weight) -> Literal["block", "token"] | None:
+    """What shares a scale when the kernel quantizes its input; None if that stays in floats."""
+    if not isinstance(weight, QuantWeight):
+        return None
+    if weight.scheme.activations != "int8" or weight.scheme.static:  # its input map does that
+        return None
+    return "token" if weight.scheme.per_token else "block"
+
+
+def sums_exactly(weight: Weight) -> bool:
     """Whether its products with int8 codes, one scale per token, are summed in int32."""
-    codes, scale, offset, _ = weight
-    one_scale = scale is not None and scale.shape[-1] == 1 and offset is None
-    return codes.dtype == torch.int8 and one_scale and k <= DEEPEST_EXACT
+    if not isinstance(weight, QuantWeight) or weight.codes.dtype != torch.int8:
+        return False
+    one_scale = weight.scale.shape[-1] == 1 and weight.offset is None
+    return one_scale and weight.in_features <= DEEPEST_EXACT

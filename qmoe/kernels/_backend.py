@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import torch
 
+from qmoe._runtime import devices
 from qmoe._runtime.devices import on_gpu
 from qmoe.kernels.cpu import _library as library
 
@@ -40,6 +41,11 @@ def get_backend(device: torch.device | str = _CPU) -> str:
         plain = (_forced or os.environ.get("QMOE_BACKEND")) == "torch"
         return "torch" if plain else _default_on_gpu(device)
     return (_forced or _default()) if device.type == "cpu" else "torch"
+
+
+def backend_choice() -> tuple[str | None, bool]:
+    """A value that changes whenever the CPU's backend does, and is cheaper than `get_backend`."""
+    return _forced, "cpu" in devices.GPU_TYPES
 
 
 def current_library() -> ctypes.CDLL:

@@ -40,7 +40,7 @@ quantize = _on_either(_ops.quantize)
 rms_norm = _on_either(_ops.rms_norm)
 route = _on_either(_matmuls.route)
 sparse_attention = _on_either(_ops.sparse_attention)
-window_product = _on_either(_matmuls.window_product)
+sliced_linear = _on_either(_matmuls.sliced_linear)
 
 # The PyTorch definitions of these serve the other device as they are.
 map_input = _matmuls.map_input

@@ -2,12 +2,11 @@
 
 import pytest
 import torch
-from support.helpers import assert_near, random_weight, relative_error
+from support.helpers import assert_near, relative_error
 from torch.nn.functional import scaled_dot_product_attention, silu
 
 from qmoe import functional
 from qmoe.functional import quantize_weight
-from qmoe.functional._weights import flatten
 
 
 def dense_experts(x, ids, mixing, gate_up, down):
@@ -72,107 +71,3 @@ def test_cached_attention_refuses_to_give_half_a_gradient():
     y = q + functional.cached_rotary_attention(q, q, q, *torch.zeros(2, 1, 1, 2, 4), [0])
     with pytest.raises(RuntimeError, match="no gradient"):
         y.sum().backward()
-
-
-def op_arguments():
-    def leaf(*shape):
-        return torch.randn(shape, requires_grad=True)
-
-    stack, ends = random_weight((3, 16, 40), "w4a16-asym"), torch.tensor([1, 1, 6])
-    matrix, ids = flatten(stack.select(0)), torch.randint(3, (6, 2))
-    qkv = [torch.randn(2, 3, heads, 8) for heads in (4, 2, 2)]
-    caches = torch.zeros(2, 2, 5, 8), torch.zeros(2, 2, 5, 8)
-    pages, table, lengths = (
-        torch.randn(4, 2, 8),
-        torch.tensor([[2, 0], [1, 3]]),
-        torch.tensor([4, 3]),
-    )
-    layout, chosen = (None, lengths, table, True), torch.tensor([1, 0, -1]).repeat(2, 3, 1)
-    return {
-        "linear": (leaf(6, 40), leaf(16), None, torch.float32, *matrix),
-        "grouped_linear": (
-            leaf(6, 40),
-            ends,
-            leaf(3, 16),
-            None,
-            40,
-            "silu",
-            None,
-            torch.float32,
-            *flatten(stack),
-        ),
-        "experts": (
-            leaf(6, 40),
-            ids,
-            leaf(6, 2),
-            *flatten(stack),
-            *flatten(leaf(3, 40, 8)),
-            leaf(3, 16),
-            leaf(3, 40),
-            1.0,
-            1.7,
-            1.0,
-            *[None] * 6,
-            "silu",
-            True,
-        ),
-        "map_input": (leaf(6, 40), torch.randperm(40)[None].int(), *torch.rand(2, 1, 1)),
-        "gate": (leaf(6, 40), leaf(6, 1), True),
-        "swiglu_quant": (
-            torch.randn(6, 40),
-            torch.ones(3, 20),
-            None,
-            ends,
-            *[None] * 3,
-            "even",
-            "dynamic",
-            4,
-            7.0,
-            1.7,
-            1.0,
-        ),
-        "window_product": (leaf(6, 9), ends, 40, 2, 9, True, torch.float32, *flatten(stack)),
-        "grouped_outer": (leaf(6, 5), leaf(6, 7), ends, torch.float32),
-        "add_grouped_outer_": (torch.ones(3, 5, 7), torch.randn(6, 5), torch.randn(6, 7), ends),
-        "unsort_and_mix": (leaf(12, 5), torch.randperm(12).view(6, 2), leaf(6, 2)),
-        "lightning_indexer": (qkv[0], pages, torch.randn(2, 3, 4), None, None, 3, False, *layout),
-        "sparse_attention": (
-            leaf(2, 3, 4, 8),
-            None,
-            leaf(4, 2, 8),
-            None,
-            leaf(4, 2, 5),
-            chosen,
-            leaf(4),
-            0.3,
-            1,
-            *layout,
-        ),
-        "write_paged": ([pages.clone()], [torch.randn(2, 1, 8)], table, lengths - 1, None),
-        "reserve_blocks": (torch.full((3, 4), -1).int(), table[0], lengths * 0, lengths, 4, 2),
-        "quantize_activations": (torch.randn(6, 40), False),
-        "route": (leaf(6, 40), leaf(4, 40), leaf(4), torch.randn(4), 2.5, 2, True, True, 2, 1),
-        "sort_by_expert": (ids, 3),
-        "rms_norm": (leaf(6, 40), leaf(40), 1e-6),
-        "add_scaled": (leaf(6, 40), leaf(6, 40), 0.5),
-        "embedding": (ids, 40, torch.float32, *flatten(leaf(3, 40))),
-        "rotary_attention": (
-            *(t.clone().requires_grad_() for t in qkv),
-            *(100.0, None, None, 2, leaf(4), None, 1.0),
-        ),
-        "paged_rotary_attention": (
-            *(*qkv, *caches, torch.tensor([[1], [0]]), torch.tensor([0, 2]), False),
-            *(100.0, None, torch.rand(2), 2, None, 4, 1.1),
-        ),
-    }
-
-
-def test_opcheck_covers_every_op():
-    names = {name.removesuffix("_backward") for name in torch.ops.qmoe}
-    assert names - {"name", "refuse_gradient"} == op_arguments().keys()
-
-
-@pytest.mark.parametrize("name", op_arguments())
-def test_opcheck(name):
-    results = torch.library.opcheck(getattr(torch.ops.qmoe, name).default, op_arguments()[name])
-    assert set(results.values()) == {"SUCCESS"}

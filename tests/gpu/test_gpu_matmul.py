@@ -20,8 +20,7 @@ from qmoe import functional
 from qmoe._runtime.memory import allocate
 from qmoe.formats import QuantWeight, Scheme, pack_int4
 from qmoe.formats._weight import map_tensors
-from qmoe.functional._weights import flatten
-from qmoe.functional._window import window_product
+from qmoe.functional._sliced import sliced_linear
 
 KINDS = [*SCHEMES, *FLOAT_SCHEMES, "w4a16-g128-asym", "w8a16-asym", *FLOATS]
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -161,10 +160,10 @@ def test_a_bad_row_shows_and_stays_in_its_row(card, kind, poison):
 @pytest.mark.parametrize("m", [FEW, MANY])
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("kind", ["w8a8", "w4a8-asym", "nvfp4", BF16], ids=str)
-def test_window_product(card, kind, transposed, m):
-    weight, x = flatten(random_weight((2, 50, 70), kind)), torch.randn(m, 37 if transposed else 70)
-    arguments = x, torch.tensor([1, m - 1]), weight, 70, (9, 37)
-    assert_near(*card.and_definition(window_product, *arguments, transposed=transposed))
+def test_sliced_linear(card, kind, transposed, m):
+    weight, x = random_weight((2, 50, 70), kind), torch.randn(m, 37 if transposed else 70)
+    arguments = x, weight, torch.tensor([1, m - 1]), (9, 37)
+    assert_near(*card.and_definition(sliced_linear, *arguments, transposed=transposed))
 
 
 @pytest.mark.parametrize(

@@ -95,13 +95,16 @@ def test_the_features_are_spelled_as_torch_spells_them():
 
 
 @needs_kernels
-def test_a_recorded_step_follows_the_backend(tiny_folder, monkeypatch):
+def test_a_recorded_step_follows_the_backend(tiny_folder):
     model, cache, ids = qmoe.load(tiny_folder, "w8a8"), qmoe.KVCache(), torch.ones(1, 1).long()
     model(ids, cache), model(ids, cache)
-    first = cache._recorded_step
-    monkeypatch.setattr("qmoe.models._replay.get_backend", lambda device: "another")
-    model(ids, cache)
-    assert cache._recorded_step is not first
+    with mock.patch.object(_library, "run", wraps=_library.run) as run:
+        with qmoe.use_backend("torch"):
+            model(ids, cache)
+        assert not run.called
+        with qmoe.use_backend(name := qmoe.available_backends()[-2]):
+            model(ids, cache)
+    assert {call.args[0] for call in run.call_args_list} == {_library.load(name)}
 
 
 @on_x86

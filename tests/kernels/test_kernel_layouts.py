@@ -23,8 +23,8 @@ from support.helpers import (
 import qmoe
 from qmoe import functional
 from qmoe.formats import QuantWeight, unpack_int4
-from qmoe.functional._weights import as_float, flatten
-from qmoe.functional._window import window_product
+from qmoe.functional._sliced import sliced_linear
+from qmoe.functional._weights import as_float
 
 pytestmark = needs_kernels
 
@@ -116,14 +116,14 @@ def test_every_code_and_scale_is_decoded(scheme):
 
 @given(seeds, groups, widths, widths, weight_kinds, st.booleans(), st.booleans(), dtypes)
 @example(0, [2, 20], 300, 2100, "w4a8-g96-asym-fp32", True, False, torch.float32)
-def test_window_product(seed, counts, n, k, kind, transposed, k_first, dtype):
+def test_sliced_linear(seed, counts, n, k, kind, transposed, k_first, dtype):
     torch.manual_seed(seed)
     weight = random_weight((len(counts), n, k), kind)
-    weight = flatten(stored_k_first(weight) if k_first else weight)
-    window = (0, n) if seed % 2 else (n // 3, n - n // 2)
-    x = torch.randn(sum(counts) + 1, window[1] if transposed else k).to(dtype)
-    arguments = x, torch.tensor(counts).cumsum(0), weight, k, window
-    assert_near(*in_place_and_definition(window_product, *arguments, transposed=transposed))
+    weight = stored_k_first(weight) if k_first else weight
+    rows = (0, n) if seed % 2 else (n // 3, n - n // 2)
+    x = torch.randn(sum(counts) + 1, rows[1] if transposed else k).to(dtype)
+    arguments = x, weight, torch.tensor(counts).cumsum(0), rows
+    assert_near(*in_place_and_definition(sliced_linear, *arguments, transposed=transposed))
 
 
 @given(seeds, groups, widths, widths, dtypes, dtypes)

@@ -25,14 +25,13 @@ DTYPES |= {
 
 
 class Call:
-    """A struct in the making. It starts with the arrays that the kernel only writes."""
+    """A struct in the making."""
 
-    __slots__ = ("fields", "outputs", "tensors")
+    __slots__ = ("fields", "tensors")
 
-    def __init__(self, *arrays: Tensor | None, outputs: int = 1, bytes_are: str = "int4") -> None:
+    def __init__(self, *arrays: Tensor | None, bytes_are: str = "int4") -> None:
         self.fields: list[int] = []
         self.tensors: list[Tensor] = []  # keeps contiguous copies alive too
-        self.outputs = outputs
         self.arrays(arrays, bytes_are)
 
     def arrays(self, tensors: Sequence[Tensor | None], bytes_are: str = "int4") -> None:

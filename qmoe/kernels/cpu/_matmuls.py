@@ -8,59 +8,64 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qmoe.formats import Scheme, out_features, packed_along_outputs
-from qmoe.kernels._arguments import ACTIVATIONS, FlatMap, FlatWeight, sums_exactly, take_apart
+from qmoe.formats import QuantWeight, Weight, codes_of, element_of, group_width, packing_of
+from qmoe.kernels._arguments import ACTIVATIONS, InputMap, input_map_of, int8_scaling, sums_exactly
 from qmoe.kernels.cpu._call import DTYPES, Call
 
-_FLOATING, _INT8_PER_BLOCK, _INT8_PER_TOKEN = range(3)
+_SCALINGS = (None, "block", "token")  # the enum Activations
+
+
+def _is_stored_transposed(weight: Weight, scaling: str | None) -> bool:
+    """Whether it is the view of a ``[K, N]`` tensor, which the transposed loop can read."""
+    codes = codes_of(weight)
+    if codes.is_contiguous() or not codes.mT.is_contiguous():
+        return False
+    if isinstance(weight, QuantWeight) and weight.scheme.bits < 8:
+        return False
+    return scaling is None or (scaling == "token" and sums_exactly(weight))
 
 
 def _add_weight(
     call: Call,
-    weight: FlatWeight,
-    k: int,
-    activations: int | None = None,
+    weight: Weight,
+    scaling: str | None,
     rounding: torch.dtype = torch.float32,
-    may_turn: bool = False,
+    allow_transposed: bool = False,
 ) -> bool:
     """Append a struct Weight. Returns whether it describes ``W.T``, which is how it is stored."""
-    codes, scale, _, name = weight
-    n, (coding, group, offset, row_scale) = out_features(codes, k), take_apart(weight, k)
-    if name:
-        scheme = Scheme.parse(name)
-        if activations is None and scheme.activations == "int8":
-            activations = _INT8_PER_TOKEN if scheme.per_token else _INT8_PER_BLOCK
-    activations = activations or _FLOATING
-
-    turned = packed_along_outputs(codes, k)
-    if may_turn and not codes.is_contiguous() and codes.shape[-1] == k:
-        exact = activations == _INT8_PER_TOKEN and sums_exactly(weight, k)
-        whole_bytes = not name or scheme.bits == 8
-        turned |= whole_bytes and codes.mT.is_contiguous() and (activations == _FLOATING or exact)
-    call.array(codes.mT if turned else codes, coding if name else codes.dtype)
-    call.arrays([t.mT if turned and t is not None else t for t in (scale, offset)], "e8m0")
-    sizes = (n, k, group, 1) if not turned else (k, n, 1, group) if name else (k, n, n, 1)
-    call.fields += (*sizes, activations, DTYPES[rounding])
+    codes, (n, k), group = codes_of(weight), weight.shape[-2:], group_width(weight)
+    transposed = packing_of(codes, k) == "words along N" or (
+        allow_transposed and _is_stored_transposed(weight, scaling)
+    )
+    stored = codes.mT if transposed else codes
+    if isinstance(weight, QuantWeight):
+        call.array(stored, element_of(weight))
+        tables = weight.scale, weight.offset
+        call.arrays([t.mT if transposed and t is not None else t for t in tables], "e8m0")
+        sizes, row_scale = (k, n, 1, group) if transposed else (n, k, group, 1), weight.row_scale
+    else:
+        call.arrays([stored, None, None])
+        sizes, row_scale = (k, n, n, 1) if transposed else (n, k, k, 1), None
+    call.fields += (*sizes, _SCALINGS.index(scaling), DTYPES[rounding])
     call.arrays([row_scale])
-    return turned
+    return transposed
 
 
-def _add_map(call: Call, tensors: FlatMap) -> None:
-    call.arrays(tensors)
-    call.fields.append(next((t.shape[-2] for t in tensors if t is not None), 0))
+def _add_map(call: Call, input_map: InputMap) -> None:
+    call.arrays(input_map)
+    call.fields.append(input_map.parts)
 
 
-def map_input(out: Tensor, x: Tensor, *tensors: Tensor | None) -> None:
+def map_input(out: Tensor, x: Tensor, input_map: InputMap) -> None:
     call, k = Call(out, x), x.shape[-1]
-    _add_map(call, tensors)
+    _add_map(call, input_map)
     call.run("qmoe_map_input", x.numel() // k, k)
 
 
 def linear(
     out: Tensor,
     x: Tensor,
-    weight: FlatWeight,
-    k: int,
+    weight: Weight,
     bias: Tensor | None,
     ends: Tensor | None = None,
     x_scale: Tensor | None = None,
@@ -68,27 +73,26 @@ def linear(
     activation: str | None = None,
 ) -> None:
     call, n = Call(out, x, x_scale, bias, ends), out.shape[-1]
-    coded = None if x_scale is None else _INT8_PER_TOKEN
-    turned = _add_weight(call, weight, k, coded, rounding, may_turn=True)
-    sizes = out.numel() // n, 1 if ends is None else ends.shape[0], 0, k if turned else n
-    call.run("qmoe_linear", *sizes, turned, ACTIVATIONS.index(activation))
+    scaling = int8_scaling(weight) if x_scale is None else "token"
+    transposed = _add_weight(call, weight, scaling, rounding, allow_transposed=True)
+    sizes = out.numel() // n, 1 if ends is None else ends.shape[0]
+    rows = 0, weight.shape[-1] if transposed else n
+    call.run("qmoe_linear", *sizes, *rows, transposed, ACTIVATIONS.index(activation))
 
 
-def window_product(
+def sliced_linear(
     out: Tensor,
     x: Tensor,
+    weight: Weight,
     ends: Tensor | None,
-    weight: FlatWeight,
-    k: int,
-    window: tuple[int, int],
+    rows: tuple[int, int],
     transposed: bool,
     rounding: torch.dtype,
 ) -> None:
-    call = Call(out, x, None, None, ends)
-    whole = window[1] == out_features(weight[0], k)
-    if _add_weight(call, weight, k, _FLOATING, rounding, may_turn=whole):
-        window, transposed = (0, k), not transposed
-    call.run("qmoe_linear", len(x), 1 if ends is None else len(ends), *window, transposed, 0)
+    call, (n, k) = Call(out, x, None, None, ends), weight.shape[-2:]
+    if _add_weight(call, weight, None, rounding, allow_transposed=rows[1] == n):
+        rows, transposed = (0, k), not transposed
+    call.run("qmoe_linear", len(x), 1 if ends is None else len(ends), *rows, transposed, 0)
 
 
 def outer(out: Tensor, a: Tensor, b: Tensor, ends: Tensor | None, accumulate: bool) -> None:
@@ -100,23 +104,20 @@ def experts(
     x: Tensor,
     ids: Tensor,
     mixing: Tensor,
-    gate_up: FlatWeight,
-    down: FlatWeight,
-    biases: Sequence[Tensor | None],
-    clamp: Sequence[float],
-    maps: tuple[FlatMap, FlatMap],
+    gate_up: Weight,
+    down: Weight,
+    biases: tuple[Tensor | None, Tensor | None],
     activation: str,
     gated: bool,
+    clamp: Sequence[float],
 ) -> None:
-    hidden = x.shape[-1]
-    count, both, _ = gate_up[0].shape
     call = Call(out, x, ids, mixing, *biases)
-    _add_weight(call, gate_up, hidden)
-    _add_weight(call, down, both // (1 + gated))
-    for tensors in maps:
-        _add_map(call, tensors)
-    sizes = x.numel() // hidden, ids.shape[-1], count, gated, ACTIVATIONS.index(activation)
-    call.run("qmoe_experts", *sizes, reals=clamp)
+    for weight in (gate_up, down):
+        _add_weight(call, weight, int8_scaling(weight))
+    for weight in (gate_up, down):
+        _add_map(call, input_map_of(weight))
+    sizes = x.numel() // x.shape[-1], ids.shape[-1], down.shape[0]
+    call.run("qmoe_experts", *sizes, gated, ACTIVATIONS.index(activation), reals=clamp)
 
 
 def route(
@@ -126,22 +127,24 @@ def route(
     bias: Tensor | None,
     correction: Tensor | None,
     scale: float,
-    *rule: int,
+    top_k: int,
+    renormalize: bool,
+    sigmoid: bool,
+    groups: int,
+    top_groups: int,
 ) -> None:
-    hidden = x.shape[-1]
-    call = Call(*out, x, bias, correction, outputs=2)
-    _add_weight(call, (weight, None, None, ""), hidden)
-    call.run("qmoe_route", x.numel() // hidden, *rule, reals=[scale])
+    call, rule = Call(*out, x, bias, correction), (top_k, renormalize, sigmoid, groups, top_groups)
+    _add_weight(call, weight, None)
+    call.run("qmoe_route", x.numel() // x.shape[-1], *rule, reals=[scale])
 
 
-def embedding(out: Tensor, ids: Tensor, weight: FlatWeight) -> None:
+def embedding(out: Tensor, ids: Tensor, weight: Weight) -> None:
     call = Call(out, ids)
-    _add_weight(call, weight, out.shape[-1])
+    _add_weight(call, weight, int8_scaling(weight))
     call.run("qmoe_embedding", ids.numel())
 
 
-def round_weight(out: FlatWeight, source: Tensor) -> None:
-    k = source.shape[-1]
-    call = Call(source, outputs=0)
-    _add_weight(call, out, k)
-    call.run("qmoe_round_weight", source.numel() // k)
+def round_weight(out: QuantWeight, source: Tensor) -> None:
+    call = Call(source)
+    _add_weight(call, out, int8_scaling(out))
+    call.run("qmoe_round_weight", source.numel() // source.shape[-1])

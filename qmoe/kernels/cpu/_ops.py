@@ -28,7 +28,7 @@ def quantize(
     scaling: str = "dynamic",
     clamp: Sequence[float] = (math.inf, 1, 0),
 ) -> None:
-    call = Call(*out, x, smooth, offsets, ends, weight_scale, bias, x_scale, outputs=2)
+    call = Call(*out, x, smooth, offsets, ends, weight_scale, bias, x_scale)
     width = x.shape[-1] // (1 if gate == "none" else 2)
     sizes = out[1].numel(), width, 1 if ends is None else ends.shape[0]
     call.run("qmoe_quantize", *sizes, GATES.index(gate), SCALINGS.index(scaling), reals=clamp)
@@ -104,7 +104,7 @@ def sparse_attention(
     scale: float,
     keys_per_entry: int,
 ) -> None:
-    call = Call(*out, query, query_rope, key, key_rope, value, indices, sinks, outputs=3)
+    call = Call(*out, query, query_rope, key, key_rope, value, indices, sinks)
     _add_layout(call, query, key, layout)
     widths = key.shape[-1], 0 if key_rope is None else key_rope.shape[-1], value.shape[-1]
     sizes = query.shape[-2], *widths, indices.shape[-1], keys_per_entry

@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qmoe.formats import BLOCK, Scheme
-from qmoe.kernels._arguments import FlatWeight
+from qmoe.formats import BLOCK, Weight, maps_input
+from qmoe.kernels._arguments import int8_scaling
 from qmoe.kernels.triton._groups import find_tile
-from qmoe.kernels.triton._inputs import Rows, empty_blocks, int8_blocks, prepare, wants_blocks
+from qmoe.kernels.triton._inputs import Rows, empty_blocks, int8_blocks, prepare
 from qmoe.kernels.triton._launch import dense, launch
 from qmoe.kernels.triton._linear import multiply
 from qmoe.kernels.triton._numbers import activate, swiglu
@@ -28,17 +28,16 @@ def experts(
     x: Tensor,
     ids: Tensor,
     mixing: Tensor,
-    gate_up: FlatWeight,
-    down: FlatWeight,
-    biases: Sequence[Tensor | None],
-    clamp: Sequence[float],
-    maps: Sequence[Sequence[Tensor | None]],
+    gate_up: Weight,
+    down: Weight,
+    biases: tuple[Tensor | None, Tensor | None],
     activation: str,
     gated: bool,
+    clamp: Sequence[float],
 ) -> None:
-    assert all(t is None for tensors in maps for t in tensors), "these go step by step"
-    hidden, picks = x.shape[-1], ids.numel()
-    w, form = describe(gate_up, hidden)
+    assert not any(map(maps_input, (gate_up, down))), "these go step by step"
+    hidden, picks, scaling = x.shape[-1], ids.numel(), int8_scaling(down)
+    w, form = describe(gate_up)
     inner = form.n // (1 + gated)
     tokens, ends, places = (
         x.new_empty(shape, dtype=torch.int64) for shape in (picks, form.count, ids.shape)
@@ -47,19 +46,18 @@ def experts(
 
     # fp16 could overflow between the steps, and nothing is rounded on its way to int8.
     between = torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float32
-    if fused := wants_blocks(down[3]):
+    if fused := scaling == "block":
         h = empty_blocks(x, picks, inner)
     else:
-        rounded_later = down[3] and Scheme.parse(down[3]).per_token
-        h = Rows(x.new_empty((picks, inner), dtype=torch.float32 if rounded_later else between))
-    rows = prepare(x.reshape(-1, hidden).contiguous(), gate_up[3], form)
+        h = Rows(x.new_empty((picks, inner), dtype=torch.float32 if scaling else between))
+    rows = prepare(x.reshape(-1, hidden).contiguous(), int8_scaling(gate_up), form)
     tile = choose_tile(rows, w, form, picks, least_outputs=2 * BLOCK if fused else 16)
     arguments = h.scale, rows, tokens, w, dense(biases[0]), ends, picks, form, tile
     steps = activation, gated, Clamp(*clamp)
     launch(_gate_up, tile.grid(picks, form.count), h.data, *arguments, *steps, **tile.options)
 
-    w, form = describe(down, inner)
-    h = h if fused else prepare(h.data, down[3], form)
+    w, form = describe(down)
+    h = h if fused else prepare(h.data, scaling, form)
     answers = x.new_empty((picks, hidden), dtype=between)
     multiply(answers, h, w, form, choose_tile(h, w, form, picks), ends, biases[1])
     mix(out, answers, places, mixing, used=ends[-1:])

@@ -46,8 +46,10 @@ def indexer(
     tensors = dense(as_bytes(query)), dense(as_bytes(key)), *map(dense, factors)
 
     top_k = out.shape[-1]
-    width = ceil_div(max(sequences.room, top_k), shape.key_block) * shape.key_block
+    width = ceil_div(max(sequences.room, 1), shape.key_block) * shape.key_block
     out, each = out.view(-1, top_k), max(1, _RANKS_AT_ONCE // width)
+    if top_k > width:
+        out, top_k = out.fill_(-1)[:, :width], width
     for first in range(0, len(out), each):
         part = out[first : first + each]
         ranks = out.new_empty((len(part), width), dtype=torch.int64)

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qmoe._runtime.sizes import ceil_div
-from qmoe.formats import BLOCK, Scheme
+from qmoe.formats import BLOCK
 from qmoe.kernels.triton._launch import generation, launch
 from qmoe.kernels.triton._numbers import (
     INFINITY_BITS,
@@ -39,22 +39,17 @@ def block_of(x: Rows) -> int:
     return BLOCK if x.rest is None else FP8_BLOCK
 
 
-def wants_blocks(scheme: str) -> bool:
-    """Whether it takes int8 with a scale for each `BLOCK` channels."""
-    return bool(scheme) and (s := Scheme.parse(scheme)).activations == "int8" and not s.per_token
-
-
 def empty_blocks(like: Tensor, rows: int, k: int) -> Rows:
     scale = like.new_empty((rows, ceil_div(k, BLOCK)), dtype=torch.float32)
     return Rows(like.new_empty((rows, k), dtype=torch.int8), scale)
 
 
-def prepare(x: Tensor, scheme: str, form: Form) -> Rows:
-    """`x`, contiguous floats ``[M, K]``, for a weight of this scheme."""
+def prepare(x: Tensor, scaling: str | None, form: Form) -> Rows:
+    """`x`, contiguous floats ``[M, K]``, for a weight of this `int8_scaling`."""
     rows, k = x.shape
-    if wants_blocks(scheme):
+    if scaling == "block":
         return _in_blocks(empty_blocks(x, rows, k), x)
-    if scheme and Scheme.parse(scheme).per_token:
+    if scaling == "token":
         out = torch.empty_like(x, dtype=torch.int8), x.new_empty(rows, dtype=torch.float32)
         quantize(out, x)
         return Rows(*out)

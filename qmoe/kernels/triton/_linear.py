@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qmoe.formats import unpack_int4
-from qmoe.kernels._arguments import FlatWeight
+from qmoe.formats import Weight, unpack_int4
+from qmoe.kernels._arguments import int8_scaling
 from qmoe.kernels.triton._groups import find_tile
 from qmoe.kernels.triton._inputs import Rows, prepare
 from qmoe.kernels.triton._launch import dense, launch
@@ -19,39 +19,37 @@ from qmoe.kernels.triton._weights import Form, Stack, describe
 def linear(
     out: Tensor,
     x: Tensor,
-    weight: FlatWeight,
-    k: int,
+    weight: Weight,
     bias: Tensor | None,
     ends: Tensor | None = None,
     x_scale: Tensor | None = None,
     rounding: torch.dtype = torch.float32,
     activation: str | None = None,
 ) -> None:
-    w, form = describe(weight, k)
-    x = (unpack_int4(x, k) if x.dtype == torch.uint8 else x).reshape(-1, k).contiguous()
+    w, form = describe(weight)
+    x = (unpack_int4(x, form.k) if x.dtype == torch.uint8 else x).reshape(-1, form.k).contiguous()
     if x_scale is not None:
         rows = Rows(x, x_scale.float().contiguous())
     else:
-        rows = prepare(x, weight[3], form) if rounding == torch.float32 else Rows(x)
+        rows = prepare(x, int8_scaling(weight), form) if rounding == torch.float32 else Rows(x)
     tile = choose_tile(rows, w, form, len(x), rounding=rounding)
     multiply(out, rows, w, form, tile, ends, bias, activation)
 
 
-def window_product(
+def sliced_linear(
     out: Tensor,
     x: Tensor,
+    weight: Weight,
     ends: Tensor | None,
-    weight: FlatWeight,
-    k: int,
-    window: tuple[int, int],
+    rows: tuple[int, int],
     transposed: bool,
     rounding: torch.dtype,
 ) -> None:
-    (w, form), rows = describe(weight, k), Rows(x.contiguous())
+    (w, form), inputs = describe(weight), Rows(x.contiguous())
     tile = choose_tile(
-        rows, w, form, len(x), window=window, transposed=transposed, rounding=rounding
+        inputs, w, form, len(x), weight_rows=rows, transposed=transposed, rounding=rounding
     )
-    multiply(out, rows, w, form, tile, ends)
+    multiply(out, inputs, w, form, tile, ends)
 
 
 def multiply(

@@ -7,7 +7,7 @@ would have to wait for them: a kernel skips a bad pick, and answers other bad in
 from qmoe.kernels.triton._attention import attention
 from qmoe.kernels.triton._experts import experts
 from qmoe.kernels.triton._indexer import indexer
-from qmoe.kernels.triton._linear import linear, window_product
+from qmoe.kernels.triton._linear import linear, sliced_linear
 from qmoe.kernels.triton._outer import outer
 from qmoe.kernels.triton._paging import write_paged
 from qmoe.kernels.triton._quantize import quantize
@@ -29,8 +29,8 @@ __all__ = [
     "quantize",
     "rms_norm",
     "route",
+    "sliced_linear",
     "sort",
     "sparse_attention",
-    "window_product",
     "write_paged",
 ]

@@ -42,7 +42,7 @@ def route(
 ) -> None:
     count, hidden = weight.shape
     logits = x.new_empty((x.numel() // hidden, count), dtype=torch.float32)
-    linear(logits, x, (weight, None, None, ""), hidden, bias)
+    linear(logits, x, weight, bias)
     size = count // groups
     blocks = map(block_for, (groups, size, top_k))
     rule = Rule(top_k, renormalize, sigmoid, groups, top_groups, size, *blocks)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qmoe._runtime.sizes import ceil_div
-from qmoe.kernels._arguments import FlatWeight
+from qmoe.formats import Weight
 from qmoe.kernels.triton._launch import block_for, dense, launch
 from qmoe.kernels.triton._numbers import nan_where
 from qmoe.kernels.triton._weights import Stack, dequantized, describe
@@ -29,8 +29,8 @@ def gate(out: Tensor, x: Tensor, by: Tensor, per_row: bool) -> None:
     launch(_gate, grid, out, dense(x), dense(by), x.numel(), width, _BLOCK)
 
 
-def embedding(out: Tensor, ids: Tensor, weight: FlatWeight) -> None:
-    w, form = describe(weight, out.shape[-1])
+def embedding(out: Tensor, ids: Tensor, weight: Weight) -> None:
+    w, form = describe(weight)
     block = block_for(form.k, 32, _BLOCK)
     launch(_embedding, (ids.numel(), ceil_div(form.k, block)), out, dense(ids), w, form, block)
 

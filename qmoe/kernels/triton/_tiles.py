@@ -60,13 +60,13 @@ def choose_tile(
     form: Form,
     count: int,
     *,
-    window: tuple[int, int] | None = None,
+    weight_rows: tuple[int, int] | None = None,
     transposed: bool = False,
     rounding: torch.dtype = torch.float32,
     least_outputs: int = 16,
 ) -> Tile:
     """For `count` rows of `x`, spread over the stack."""
-    first, used = window or (0, form.n)
+    first, used = weight_rows or (0, form.n)
     depth, width = (used, form.k) if transposed else (form.k, used)
     block, size = block_of(x), x.data.element_size()
     # The longest run of channels that has one scale on either side.

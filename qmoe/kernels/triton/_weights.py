@@ -3,18 +3,22 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from qmoe._runtime.sizes import ceil_div
-from qmoe.formats import Scheme, out_features, packed_along_outputs, words_to_bytes
-from qmoe.kernels._arguments import FlatWeight, take_apart
+from qmoe.formats import (
+    QuantWeight,
+    Weight,
+    codes_of,
+    element_of,
+    group_width,
+    packing_of,
+    words_to_bytes,
+)
 from qmoe.kernels.triton._launch import Constants, as_bytes, dense
 from qmoe.kernels.triton._numbers import decode
-
-_SCALE_CODINGS = {"mxfp4": "e8m0", "nvfp4": "fp8"}
 
 
 class Stack(NamedTuple):
@@ -42,22 +46,23 @@ class Form(Constants):
     packed_rows: bool  # a byte holds the nibbles of two rows, not of two columns
 
 
-def describe(weight: FlatWeight, k: int) -> tuple[Stack, Form]:
+def describe(weight: Weight) -> tuple[Stack, Form]:
     """A matrix counts as a stack of one."""
-    codes, scale, _, name = weight
+    codes, (n, k), group = codes_of(weight), weight.shape[-2:], group_width(weight)
     codes = codes if codes.ndim == 3 else codes[None]
-    n, packed_rows = out_features(codes, k), packed_along_outputs(codes, k)
-    coding, group, offset, row_scale = take_apart(weight, k)
-    scale_coding = _SCALE_CODINGS[Scheme.parse(name).weights] if coding == "fp4" else "float"
-    if codes.dtype == torch.int32:
-        codes = words_to_bytes(codes.mT if packed_rows else codes, signed=False)
-        codes = codes.mT if packed_rows else codes
-    scale = None if scale is None else as_bytes(scale)
-    stack = Stack(as_bytes(codes), dense(scale), dense(offset), dense(row_scale))
+    packing = packing_of(codes, k)
+    if packed_rows := packing == "words along N":
+        codes = words_to_bytes(codes.mT, signed=False).mT
+    elif packing == "words":
+        codes = words_to_bytes(codes, signed=False)
+    stack, scale_coding, nibbles = Stack(codes, None, None, None), "float", False
+    if isinstance(weight, QuantWeight):
+        tables = as_bytes(weight.scale), weight.offset, weight.row_scale
+        stack = Stack(as_bytes(codes), *map(dense, tables))
+        scale_coding, nibbles = weight.scheme.coding.scale_element, weight.scheme.bits == 4
     matrix, row, column = codes.stride()
-    sizes = len(codes), n, k, group, ceil_div(k, group)
-    nibbles = coding in ("int4", "int4_signed", "fp4")
-    return stack, Form(coding, scale_coding, *sizes, matrix, row, column, nibbles, packed_rows)
+    sizes = len(codes), n, k, group, ceil_div(k, group), matrix, row, column
+    return stack, Form(element_of(weight), scale_coding, *sizes, nibbles, packed_rows)
 
 
 @triton.jit
