@@ -101,10 +101,9 @@ class Loader:
         swap_modules(self.root, self.layers)
         for slot, tensor in self._bindings:
             setattr(slot.owner, slot.attribute, tensor)
-        self.layers, self.weights, self._bindings = {}, {}, []
-        while self._copies:
-            tensor, value = self._copies.popitem()
+        for tensor, value in self._copies.items():
             tensor.copy_(self.files.read(value) if isinstance(value, str) else value)
+        self.layers, self.weights, self._bindings, self._copies = {}, {}, [], {}
 
 
 def check_buffers(root: nn.Module, state: dict[str, Tensor]) -> None:
