@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from samples import surface
-from samples.make import INPUT_IDS, LoneLayers, OwnModel, SparseModel
+from samples.make import INPUT_IDS, LoneLayers, OtherExperts, OwnModel, SparseModel
 from samples.pickles import MORE
 
 import qmoe
@@ -139,10 +139,19 @@ def test_saved_samples_open_whole(version, backend):
 
 @pytest.mark.filterwarnings("error")
 def test_adapters_with_profiles_open_whole(backend):
-    """Only this format has a second version, so the model is that of the first."""
+    """Only this format has later versions, so the model is that of the first."""
     qmoe.load_lora(model := qmoe.load(SAMPLES / "v1/folder"), SAMPLES / "v2/lora.safetensors")
     expected = load_file(SAMPLES / "v1/outputs.safetensors")["lora"]
     torch.testing.assert_close(model(INPUT_IDS), expected)
+
+
+@pytest.mark.filterwarnings("error")
+def test_weights_and_adapters_of_other_experts_open_whole(backend):
+    folder, model, outputs = SAMPLES / "v3/experts", OtherExperts(), {}
+    for name, load in (("weights", qmoe.load_weights), ("lora", qmoe.load_lora)):
+        load(model, folder / f"{name}.safetensors")
+        outputs[name] = model(INPUT_IDS)
+    torch.testing.assert_close(outputs, load_file(folder / "outputs.safetensors"))
 
 
 @pytest.mark.parametrize("kind", ["compressed", "native"])

@@ -6,18 +6,19 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from qmoe._runtime.aliases import PathLike
+from qmoe._runtime.aliases import Json, PathLike
 from qmoe._runtime.checks import FLOATS
 from qmoe._runtime.modules import uncompiled
 from qmoe.checkpoint._loader import Loader, Slot
 from qmoe.checkpoint._profile import differs, profile
+from qmoe.checkpoint._settings import check_settings, record_settings
 from qmoe.checkpoint._source import check_format_version, parse_json
 from qmoe.checkpoint._staging import file_target, staged_file, write_tensors
 from qmoe.checkpoint._tensors import TensorFiles, name_some
-from qmoe.layers import LoRA
+from qmoe.layers import Experts, LoRA
 from qmoe.quantization import adaptable, adapter_for, adapters_of, install
 
-FORMAT_VERSION = 2  # 1 has no profiles
+FORMAT_VERSION = 3  # 1 has no profiles, and 2 no settings
 _KEY = "qmoe_lora"
 
 
@@ -33,15 +34,19 @@ def save_lora(module: nn.Module, path: PathLike) -> None:
         name: {"rank": layer.rank, "alpha": layer.alpha, "profile": profile(layer.base)}
         for name, layer in adapters.items()
     }
-    record = json.dumps({"format_version": FORMAT_VERSION, "layers": layers})
+    record: Json = {"format_version": 2, "layers": layers}  # the oldest that can hold them
+    bases = {name: a.base for name, a in adapters.items() if isinstance(a.base, Experts)}
+    if settings := record_settings(bases):
+        record |= {"format_version": FORMAT_VERSION, "settings": settings}
     with staged_file(target) as staging:
-        write_tensors(staging, tensors, **{_KEY: record})
+        write_tensors(staging, tensors, **{_KEY: json.dumps(record)})
 
 
 def load_lora(module: nn.Module, path: PathLike) -> None:
     """Give `module` the adapters in a file from `save_lora`, and freeze all else.
 
     Layers that have an adapter of the same rank keep its parameters, so an optimizer stays valid.
+    Experts must have the `activation` and `gated` of those that the adapters were trained on.
     If anything does not fit, nothing is changed.
     """
     file, module = Path(path).expanduser(), uncompiled(module)
@@ -67,6 +72,7 @@ def load_lora(module: nn.Module, path: PathLike) -> None:
         for name, options in layers.items():
             adapter = present.get(name)
             base = bare[name] if adapter is None else adapter.base
+            check_settings(name, base, record.get("settings", {}).get(name))
             if adapter is None or adapter.rank != options["rank"]:
                 adapter = adapter_for(base, options["rank"], options["alpha"])
             adapters[name] = by_base.setdefault(base, adapter)

@@ -23,6 +23,7 @@ _PREDICTOR = re.compile(r"(model\.layers\.\d+\.)(eh_proj|enorm|hnorm|shared_head
 
 
 def read_config(folder: Path) -> Json:
+    """A folder's config.json, unless a newer qmoe wrote it."""
     config = read_json(folder / CONFIG)
     if "qmoe" in config:
         check_format_version(config["qmoe"], FORMAT_VERSION, folder)
@@ -30,24 +31,27 @@ def read_config(folder: Path) -> Json:
 
 
 def find_checkpoint(source: PathLike) -> Path:
+    """The folder of a checkpoint of any family, downloaded if its format can be read."""
     return find_folder(source, lambda folder: find_reader(folder, read_config(folder)))
 
 
 def find_model(source: PathLike) -> Path:
     """As `find_checkpoint`, for one that the decoder must be able to run."""
 
-    def vet(folder: Path) -> None:
+    def check_config(folder: Path) -> None:
         config = read_config(folder)
         family_of(config.get("model_type")).read_config(config)
         find_reader(folder, config)
 
-    return find_folder(source, vet)
+    return find_folder(source, check_config)
 
 
 class Checkpoint(TensorFiles):
-    """Attributes:
-    family: None if qmoe has no description of it.
-    method, reader: None if it is not quantized.
+    """A checkpoint's tensors, together with what its config says about them.
+
+    Attributes:
+        family: None if qmoe has no description of it.
+        method, reader: None if it is not quantized.
     """
 
     def __init__(self, folder: Path, paths: Sequence[Path] = (), progress: Progress | None = None):

@@ -9,7 +9,6 @@ from qmoe.checkpoint._tensors import name_some
 from qmoe.formats import QuantWeight, restacked
 from qmoe.functional import Weight
 from qmoe.layers import (
-    PROJECTIONS,
     Experts,
     GroupedExperts,
     Linear,
@@ -33,14 +32,16 @@ _FLOAT_FORMS: dict[type, type] = {
 _SETTINGS = (
     *("top_k", "renormalize", "scoring", "num_groups", "top_groups", "scale", "clamp"),
     *("rope_theta", "yarn", "window", "qk_norm", "clip_qkv", "config", "eps", "residual_scale"),
+    *("activation", "gated", "rotary_dim", "rope_scaling"),
 )
 
 
 def contents_of(model: Decoder) -> Contents:
-    family, held = family_of(model.config.model_type), _held(model)
+    """What `save` writes. It refuses a model that its config does not describe."""
+    family, weights = family_of(model.config.model_type), _weights_of(model)
     with torch.device("meta"):
         blank = Decoder(model.config)
-    found, expected = _structure(model, held), _structure(blank, _held(blank))
+    found, expected = _structure(model, weights), _structure(blank, _weights_of(blank))
     if changed := {name for name, _ in found.items() ^ expected.items()}:
         raise ValueError(
             f"{name_some(changed)}: not as model.config describes, so the "
@@ -48,35 +49,37 @@ def contents_of(model: Decoder) -> Contents:
         )
 
     contents: Contents = {}
-    for name, value in held.items():
+    for name, value in weights.items():
         path, _, attribute = name.rpartition(".")
         if not isinstance(layer := model.get_submodule(path), Experts):
             contents[family.disk_names(name if isinstance(value, Tensor) else path)[0]] = value
-        elif attribute == PROJECTIONS[0]:
+        elif attribute == layer.projections[0]:
             contents |= _experts(family, path, layer)
     return contents
 
 
-def _held(model: Decoder) -> Contents:
+def _weights_of(model: Decoder) -> Contents:
     """The state_dict that the model would have in float, with quantized weights in their places."""
-    held: Contents = dict(model.state_dict())
+    weights: Contents = dict(model.state_dict())
     for name, layer in model.named_modules(remove_duplicate=False):
         if isinstance(layer, QuantModule) and layer.scheme is not None:
             for part in QuantModule._exact:
-                held.pop(f"{name}.{part}", None)
+                weights.pop(f"{name}.{part}", None)
             stack = isinstance(layer, QuantGroupedLinear)
-            held[name if stack else f"{name}.weight"] = layer.quant_weight
-            if stack and f"{name}.bias" in held:
-                held[f"{name}_bias"] = held.pop(f"{name}.bias")
-    return held
+            weights[name if stack else f"{name}.weight"] = layer.quant_weight
+            if stack and f"{name}.bias" in weights:
+                weights[f"{name}_bias"] = weights.pop(f"{name}.bias")
+    return weights
 
 
-def _structure(model: Decoder, held: Contents) -> dict[str, object]:
-    found: dict[str, object] = {name: tuple(value.shape) for name, value in held.items()}
+def _structure(model: Decoder, weights: Contents) -> dict[str, object]:
+    found: dict[str, object] = {name: tuple(value.shape) for name, value in weights.items()}
     for path, layer in model.named_modules(remove_duplicate=False):
         if path and type(layer) is not QuantGroupedLinear:
             found[path] = _FLOAT_FORMS.get(type(layer), type(layer))
-            found |= {f"{path}.{key}": vars(layer)[key] for key in _SETTINGS if key in vars(layer)}
+            found |= {
+                f"{path}.{key}": getattr(layer, key) for key in _SETTINGS if hasattr(layer, key)
+            }
     return found
 
 
@@ -90,7 +93,7 @@ def _experts(family: Family, path: str, layer: Experts) -> Contents:
     contents: Contents = {}
     spellings = family.projections[:2], family.projections[2:]
     for matrix, stack, bias, parts in zip(
-        PROJECTIONS, layer._weights(), layer._biases(), spellings, strict=True
+        layer.projections, layer._weights(), layer._biases(), spellings, strict=True
     ):
         if isinstance(stack, Tensor) and family.fused:
             name = family.disk_names(f"{path}.{matrix}")[0]

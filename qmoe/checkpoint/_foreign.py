@@ -21,6 +21,7 @@ def load_checkpoint(
     ignore: str | Iterable[str],
     activations: str | None,
 ) -> None:
+    """`load_weights` for a checkpoint: a folder, a name on the hub, or one file of it."""
     path, rename = Path(source).expanduser(), _renaming(names or {})
     files = (
         Checkpoint(path.parent, [path]) if path.is_file() else Checkpoint(find_checkpoint(source))

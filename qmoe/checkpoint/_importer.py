@@ -18,7 +18,6 @@ from qmoe.checkpoint._stacks import ExpertStack, Names, locate, stacked
 from qmoe.formats import BLOCK, QuantWeight, Scheme, map_tensors, maps_input, tensors_of
 from qmoe.functional import Weight
 from qmoe.layers import (
-    PROJECTIONS,
     Experts,
     QuantEmbedding,
     QuantGroupedExperts,
@@ -37,7 +36,7 @@ from qmoe.quantization import (
 
 def with_activations(scheme: Scheme, activations: str | None) -> Scheme:
     """The scheme with dynamic int8 or with float activations, if its kernels have that choice."""
-    able = scheme.weights in ("int8", "int4") and scheme.group_size % BLOCK == 0
+    able = scheme.coding.integer and scheme.group_size % BLOCK == 0
     if not able or activations is None or (activations == "int8" and scheme.per_token):
         return scheme
     return replace(scheme, activations=activations, per_token=False, static=False)
@@ -183,7 +182,7 @@ class Importer(Loader):
                 elif scheme:
                     with errors_in(module):
                         packed = rounded("weight", weight, scheme)
-                self._hold(packable, [packed])
+                self._give_weights(packable, [packed])
             for name, layer in layers.items():
                 if name not in packable:  # a router, say, even if it arrives quantized
                     self._fill(layer.weight, weight)
@@ -197,7 +196,9 @@ class Importer(Loader):
     def _plan_experts(self, layers: dict[str, Any]) -> None:
         (name, layer), *_ = layers.items()
         share = self._share(layer.num_experts)
-        stacks = [ExpertStack(self.files, self._names, name, layer, m, share) for m in PROJECTIONS]
+        stacks = [
+            ExpertStack(self.files, self._names, name, layer, m, share) for m in layer.projections
+        ]
         if (stacks[0].scheme is None) != (stacks[1].scheme is None):
             plain, coded = sorted(stacks, key=lambda stack: stack.scheme is not None)
             raise ValueError(
@@ -206,7 +207,7 @@ class Importer(Loader):
             )
         schemes = [self._scheme_to_give(name, layer, s.module, s.scheme) for s in stacks]
         self._claimed.update(layer.parameters())
-        for matrix, stack, to in zip(PROJECTIONS, stacks, schemes, strict=True):
+        for matrix, stack, to in zip(layer.projections, stacks, schemes, strict=True):
             self._experts[f"{name}.{matrix}"] = stack, to
         if not share:
             return
@@ -215,14 +216,14 @@ class Importer(Loader):
             found = [stack.read(to) for stack, to in zip(stacks, schemes, strict=True)]
             packed = [weight for weight, _ in found if isinstance(weight, QuantWeight)]
             if packed and name in self._packable:
-                self._hold(layers, packed)
+                self._give_weights(layers, packed)
             else:
-                for matrix, (weight, _) in zip(PROJECTIONS, found, strict=True):
+                for matrix, (weight, _) in zip(layer.projections, found, strict=True):
                     self._fill(getattr(layer, matrix), weight)
             for old, (_, bias) in zip(layer._biases(), found, strict=True):
                 self._fill(old, bias)
 
-        self.steps[f"{name}.{PROJECTIONS[0]}"] = step
+        self.steps[f"{name}.{layer.projections[0]}"] = step
 
     def _plan_tensor(self, tensor: Tensor, names: list[str]) -> None:
         candidates = [on_disk for name in names for on_disk in self._names(name)]
@@ -252,7 +253,7 @@ class Importer(Loader):
         for slots in self._slots.pop(old):
             self.assign(slots, value.to(old.dtype) if slots[0].exact else value)
 
-    def _hold(self, layers: dict[str, nn.Module], weights: list[QuantWeight]) -> None:
+    def _give_weights(self, layers: dict[str, nn.Module], weights: list[QuantWeight]) -> None:
         """Layers that are quantized already take these weights, and the others are replaced."""
         device = real_device(next(iter(layers.values()))) or self._device
         weights = [self._finished(weight, device) for weight in weights]
@@ -282,7 +283,7 @@ class Importer(Loader):
 
 def _holders(layer: nn.Module) -> list[QuantModule]:
     """The parts of a layer that hold its quantized matrices: none, if it is in float."""
-    parts = layer.children() if isinstance(layer, QuantGroupedExperts) else [layer]
+    parts = layer._layers() if isinstance(layer, QuantGroupedExperts) else [layer]
     return [part for part in parts if isinstance(part, QuantModule)]
 
 

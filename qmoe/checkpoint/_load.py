@@ -70,7 +70,7 @@ def load(
         raise TypeError(f"parallel: expected an ExpertParallel, got {type(parallel).__name__}")
     # What fails on one rank must reach the others, who would wait for it.
     with contextlib.ExitStack() as stack:
-        with _agreeing(parallel) as facts:
+        with _on_all_ranks(parallel) as facts:
             device, calibrating = usable_device(device), calibration is not None
             plan = _planner(scheme, overrides, calibrating)
             if dtype is not None:
@@ -84,7 +84,7 @@ def load(
             if parallel:
                 facts |= vars(model.config) | opened.describe_experts()
                 facts |= {"activations": activations, "stop_tokens": model.stop_tokens}
-        with _agreeing(parallel) as facts:
+        with _on_all_ranks(parallel) as facts:
             if calibration is None:
                 opened.fill(None, device)
             else:
@@ -95,7 +95,7 @@ def load(
     return model.requires_grad_(False).eval().to(device)
 
 
-def _agreeing(parallel: ExpertParallel | None) -> AbstractContextManager[dict[str, object]]:
+def _on_all_ranks(parallel: ExpertParallel | None) -> AbstractContextManager[dict[str, object]]:
     return parallel._ranks.agreeing() if parallel else contextlib.nullcontext({})
 
 
@@ -135,6 +135,7 @@ def open_decoder(
     keep_floats: bool = False,
     share: Callable[[int], range] = range,
 ) -> Iterator[OpenDecoder]:
+    """Check a checkpoint's headers against an empty decoder. The options are `Importer`'s."""
     folder = find_model(source)
     json = read_config(folder)
     family, dtype = family_of(json.get("model_type")), dtype or _saved_dtype(json)

@@ -19,6 +19,8 @@ _LARGEST_E8M0 = 252  # times a larger one, fp4's 6 is beyond fp32
 
 
 class Affine(NamedTuple):
+    """A projection's weight and its bias."""
+
     weight: Weight
     bias: Tensor | None
 
@@ -29,7 +31,7 @@ def errors_in(module: str) -> AbstractContextManager[None]:
 
 
 class Matrix:
-    """``[n, k]``, or if it is fused, `parts` of them (gate and up) for each of `experts`.
+    """A stored ``[n, k]`` projection, or if fused `parts` of them (gate, up) for each expert.
 
     Args:
         share: the only experts to read of a fused one.
@@ -124,14 +126,14 @@ class Matrix:
     def read_floats(self) -> tuple[Tensor, Tensor | None]:
         """``[experts, parts * n, k]`` of a float matrix, and its bias."""
         weight = self._gate_first(self._read_stack("weight")).contiguous()
-        return weight, self._wanted(self._read_bias())
+        return weight, self._checked_bias(self._read_bias())
 
     def read(self) -> Iterator[Affine]:
         """Each ``[n, k]`` in turn: an expert's gate, then its up."""
         bias = self._read_bias()
         for i, (weight, folded) in enumerate(self._decoded()):
             own = None if bias is None else bias.view(self._count * self._parts, -1)[i]
-            yield Affine(weight, self._wanted(own if folded is None else folded))
+            yield Affine(weight, self._checked_bias(own if folded is None else folded))
 
     def _decoded(self) -> Iterator[Affine]:
         if not (self.scheme and self._reader):
@@ -157,7 +159,7 @@ class Matrix:
 
         return map_tensors(weight, rows)
 
-    def _wanted(self, bias: Tensor | None) -> Tensor | None:
+    def _checked_bias(self, bias: Tensor | None) -> Tensor | None:
         if not self._bias and bias is not None and bias.any():
             raise ValueError(f"{self.stored.name('bias')}: in the checkpoint but not in the model")
         return bias if self._bias else None

@@ -37,6 +37,7 @@ def profile(layer: Any) -> list[float]:
 
 
 def differs(layer: Any, stored: list[float]) -> bool:
+    """Whether the layer's profile is further from the `stored` one than rounding explains."""
     return math.dist(profile(layer), stored) > _TOLERANCE
 
 

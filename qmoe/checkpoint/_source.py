@@ -33,11 +33,11 @@ QUANTIZATION_FILES = {
 LARGEST_JSON = 10**8  # bytes, as for a safetensors header
 
 
-def find_folder(source: PathLike, vet: Callable[[Path], object]) -> Path:
+def find_folder(source: PathLike, check_config: Callable[[Path], object]) -> Path:
     """The folder that holds `source`, which is downloaded if it is a name and not a path.
 
     Args:
-        vet: given a folder that has only config.json yet, it may refuse before gigabytes arrive.
+        check_config: gets the folder while it has only config.json, and may refuse the download.
     """
     path = Path(source).expanduser()
     if path.is_dir():
@@ -48,10 +48,10 @@ def find_folder(source: PathLike, vet: Callable[[Path], object]) -> Path:
         raise NotADirectoryError(f"{source}: expected a model's folder, not a file")
     if not (isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)):
         raise FileNotFoundError(f"{source}: no such folder, and not a name like 'owner/model'")
-    return _download(source, vet)
+    return _download(source, check_config)
 
 
-def _download(name: str, vet: Callable[[Path], object]) -> Path:
+def _download(name: str, check_config: Callable[[Path], object]) -> Path:
     try:
         from huggingface_hub import hf_hub_download, snapshot_download
     except ImportError as error:
@@ -65,19 +65,21 @@ def _download(name: str, vet: Callable[[Path], object]) -> Path:
         raise FileNotFoundError(
             f"{name}: no such folder, and it could not be fetched from huggingface.co ({reason})"
         ) from error
-    vet(Path(config).parent)
+    check_config(Path(config).parent)
     weights = [f"{stem}*.safetensors*" for stem in ("model", "quant_model_weight", "gptq_model")]
     wanted = [*SIDE_FILES, *QUANTIZATION_FILES, *weights]
     return Path(snapshot_download(name, allow_patterns=wanted))
 
 
 def refuse_lfs_pointer(path: Path) -> None:
+    """A clone without Git LFS has small text files in place of the large ones."""
     with path.open("rb") as file:
         if b"version https://git-lfs" in file.read(32):
             raise ValueError(f"{path}: is a Git LFS pointer, not the file; run 'git lfs pull'")
 
 
 def read_json(path: Path) -> Json:
+    """The JSON object in a file, whose size is checked first."""
     if (size := path.stat().st_size) > LARGEST_JSON:
         raise ValueError(f"{path}: has {size:,} bytes, and the limit is {LARGEST_JSON:,}")
     refuse_lfs_pointer(path)
@@ -96,6 +98,7 @@ def parse_json(text: str | bytes, origin: object) -> Json:
 
 
 def check_format_version(record: Any, newest: int, origin: object) -> None:
+    """Refuse a record whose `format_version` this release does not know."""
     version = record.get("format_version") if isinstance(record, dict) else None
     if not isinstance(version, int) or not 1 <= version <= newest:
         raise ValueError(

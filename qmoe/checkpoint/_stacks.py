@@ -22,6 +22,7 @@ Names = Callable[[str], list[str]]  # a name in the model -> those it may have i
 
 _SPELLINGS = {
     "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),
+    "up_proj": (("up_proj",),),
     "down_proj": (("down_proj",), ("w2",)),
 }
 _MAIN_SUFFIXES = ("weight", "weight_packed", "weight_scale", "qweight", "scales", "blocks", "codes")
@@ -34,7 +35,7 @@ def locate(files: Checkpoint, modules: Iterable[str], **options: Any) -> Stored 
 
 
 class ExpertStack:
-    """`gate_up_proj` or `down_proj` of some experts, checked from the headers.
+    """One projection of a layer's experts, such as `gate_up_proj`, checked from the headers.
 
     Args:
         share: the experts to read. The headers of all are checked.
@@ -48,16 +49,15 @@ class ExpertStack:
     ) -> None:
         self._matrix, self._count, total = matrix, len(share), layer.num_experts
         self._parts = len(_SPELLINGS[matrix][0])
-        hidden, inner = layer.hidden_size, layer.intermediate_size
-        n, k = (inner, hidden) if self._parts == 2 else (hidden, inner)
-        bias = layer._biases()[2 - self._parts] is not None
+        _, rows, k = layer._shapes()[matrix]
+        n, bias = rows // self._parts, layer._biases()[layer.projections.index(matrix)] is not None
 
         modules = [name.removesuffix(".weight") for name in names(f"{path}.{matrix}".lstrip("."))]
         if fused := locate(files, modules, fused=True):
             sources = [Matrix(files, fused, (n, k), bias, total, self._parts, share)]
             self._sources = sources if share else []
         else:
-            prefix, projections = _spelling(files, names(path), matrix, modules[0])
+            prefix, projections = _find_per_expert(files, names(path), matrix, modules[0])
             each = (f"{prefix}.{e}.{p}" for e in range(total) for p in projections)
             sources = [Matrix(files, Stored(files, name), (n, k), bias) for name in each]
             self._sources = sources[share.start * self._parts : share.stop * self._parts]
@@ -112,7 +112,7 @@ class ExpertStack:
             yield from map(weight.select, range(self._parts))
 
 
-def _spelling(
+def _find_per_expert(
     files: Checkpoint, prefixes: list[str], matrix: str, fused: str
 ) -> tuple[str, tuple[str, ...]]:
     for prefix in prefixes:
@@ -127,11 +127,11 @@ def _storage(source: Matrix) -> str:
     """What must agree within a stack. Offsets and an order can be made up where they lack."""
     if source.scheme is None:
         return str(source.stored.dtype("weight")).removeprefix("torch.")
-    return _plain_name(source.scheme)
+    return _name_without_extras(source.scheme)
 
 
 @functools.cache
-def _plain_name(scheme: Scheme) -> str:
+def _name_without_extras(scheme: Scheme) -> str:
     return replace(scheme, offsets=False, ordered=False).name
 
 

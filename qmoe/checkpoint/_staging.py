@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 
-def _beside(path: Path, purpose: str) -> Path:
+def _hidden_sibling(path: Path, purpose: str) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     return path.with_name(f".{path.name}.{purpose}-{uuid.uuid4().hex[:8]}")
 
@@ -24,6 +24,7 @@ def _flush(path: Path) -> None:
 
 
 def file_target(path: str | os.PathLike[str]) -> Path:
+    """Where a file that a user named will be written."""
     target = Path(path).expanduser().resolve()
     if target.is_dir():
         raise IsADirectoryError(f"{path}: expected the name of a .safetensors file, not a folder")
@@ -31,6 +32,7 @@ def file_target(path: str | os.PathLike[str]) -> Path:
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], **metadata: str) -> None:
+    """Write a safetensors file. Equal tensors and metadata give equal bytes."""
     path.touch()
     mode = path.stat().st_mode  # safetensors would leave the file readable by its owner alone
     ready = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
@@ -63,7 +65,7 @@ def _sort_metadata(path: Path) -> None:
 @contextlib.contextmanager
 def staged_file(path: Path) -> Iterator[Path]:
     """A file that replaces `path` if the block succeeds."""
-    staging = _beside(path, "partial")
+    staging = _hidden_sibling(path, "partial")
     try:
         yield staging
         _flush(staging)
@@ -78,7 +80,7 @@ def staged_folder(folder: Path, superseded: Callable[[str], bool]) -> Iterator[P
 
     Entries of the old folder are carried over, unless they were written anew or are `superseded`.
     """
-    staging, previous = _beside(folder, "partial"), _beside(folder, "previous")
+    staging, previous = _hidden_sibling(folder, "partial"), _hidden_sibling(folder, "previous")
     staging.mkdir()
     try:
         yield staging

@@ -9,7 +9,7 @@ from qmoe.checkpoint._checkpoint import Checkpoint
 from qmoe.checkpoint._readers.base import Stored
 from qmoe.formats import Scheme
 
-_FUSED = re.compile(r"(.*experts\.(gate_up|down)_proj)([._]|$)")
+_FUSED = re.compile(r"(.*experts\.(gate_up|up|down)_proj)([._]|$)")
 # The first match wins.
 _PARTS = {
     "norms": r"norm",
@@ -26,6 +26,8 @@ _PARTS = {
 
 @dataclass
 class Part:
+    """One kind of layer, summed over the model: its formats, its weights and their bytes."""
+
     formats: set[Scheme | str] = field(default_factory=set)
     weights: int = 0
     nbytes: int = 0

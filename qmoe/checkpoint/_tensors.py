@@ -66,11 +66,12 @@ def _shards(index: Path) -> list[Path]:
 
 
 def name_some(names: Iterable[str]) -> str:
+    """The first few names in order, for a message."""
     return first_few(sorted(names))
 
 
 def is_finite(tensor: Tensor) -> bool:
-    """Without a temporary of its size."""
+    """Whether it holds no NaN or infinity. No temporary of its size is made."""
     if not tensor.numel() or not tensor.is_floating_point():
         return True
     if tensor.dtype == torch.float8_e8m0fnu:
@@ -84,7 +85,11 @@ def is_finite(tensor: Tensor) -> bool:
 
 
 class TensorFiles(ExitStack):
-    """Use it in a ``with`` block. `unused` holds the names not yet claimed, read or skipped."""
+    """Open safetensors files, for use in a ``with`` block.
+
+    Attributes:
+        unused: the names that have not yet been claimed, read or skipped.
+    """
 
     def __init__(self, paths: Sequence[Path], progress: Progress | None = None) -> None:
         super().__init__()

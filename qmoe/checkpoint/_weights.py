@@ -12,19 +12,18 @@ from qmoe._runtime.aliases import Json, PathLike
 from qmoe._runtime.modules import uncompiled
 from qmoe.checkpoint._foreign import NameMap, load_checkpoint
 from qmoe.checkpoint._loader import Loader, Slot, check_buffers, real_device
+from qmoe.checkpoint._settings import check_settings, record_settings
 from qmoe.checkpoint._source import CONFIG, check_format_version, parse_json
 from qmoe.checkpoint._staging import file_target, staged_file, write_tensors
 from qmoe.checkpoint._tensors import TensorFiles, name_some
 from qmoe.formats import TENSORS, Scheme
-from qmoe.functional import HIFLOAT8
 from qmoe.layers import (
+    Experts,
     LinearWeightQuant,
-    LoRA,
     QuantEmbedding,
     QuantGroupedExperts,
     QuantModule,
     QuantStepwiseExperts,
-    SwiGLUQuant,
     as_parameters,
 )
 from qmoe.quantization import blank, converted, convertible
@@ -37,6 +36,7 @@ Modules = dict[str, nn.Module]
 def save_weights(module: nn.Module, path: PathLike) -> None:
     """Write the state_dict of `module`, with each layer's scheme and which tensors are tied.
 
+    Settings that give tensors their meaning, such as the experts' activation, are recorded too.
     The file appears whole or not at all. Tied tensors are stored once.
     """
     target, module = file_target(path), uncompiled(module)
@@ -53,7 +53,7 @@ def save_weights(module: nn.Module, path: PathLike) -> None:
             tensors[name] = tensor
     modules = dict(module.named_modules(remove_duplicate=False))
     record = {"format_version": FORMAT_VERSION, "layers": _describe(modules), "ties": ties}
-    record["settings"] = _settings(modules)
+    record["settings"] = record_settings(modules)
     with staged_file(target) as staging:
         write_tensors(staging, tensors, qmoe=json.dumps(record))
 
@@ -70,39 +70,6 @@ def _describe(modules: Modules) -> dict[str, Json]:
     return layers
 
 
-def _settings(modules: Modules) -> dict[str, Json]:
-    """What gives a layer's tensors their meaning, but cannot be seen from their shapes."""
-    found: dict[str, Json] = {}
-    for name, layer in modules.items():
-        if isinstance(layer, LinearWeightQuant) and layer.scheme is None:
-            found[name] = {
-                "in_features": layer.in_features,
-                "out_features": layer.out_features,
-                "antiquant_group_size": layer.antiquant_group_size,
-                "hifloat8": layer.weight_dtype == HIFLOAT8,
-            }
-        elif isinstance(layer, SwiGLUQuant):
-            found[name] = {
-                "bits": layer.bits,
-                "gate": layer.gate,
-                "clamp": layer.clamp and list(layer.clamp),
-            }
-        elif isinstance(layer, LoRA):
-            found[name] = {"alpha": layer.alpha}
-    return found
-
-
-def _check_settings(modules: Modules, stored: dict[str, Json]) -> None:
-    found = _settings(modules)
-    for name, settings in stored.items():
-        for key, value in settings.items():
-            if name not in found or found[name].get(key) != value:
-                raise ValueError(
-                    f"{name or 'module'}: the file has {key} = {value}, and the model has "
-                    f"{found[name].get(key) if name in found else 'another kind of layer'}"
-                )
-
-
 def load_weights(
     module: nn.Module,
     path: PathLike,
@@ -116,6 +83,9 @@ def load_weights(
     Layers that arrive quantized become so, with the file's scheme, and tied tensors are tied again.
     Float tensors keep the module's dtype and device, or on the meta device take the file's dtype
     and go to the CPU. If anything does not fit, nothing is changed.
+
+    A file from `save_weights` is refused by experts with another `activation` or `gated`. Those of
+    a checkpoint are not compared with its config: build the module as the config says.
 
     Args:
         path: a file from `save_weights`, or a checkpoint in any format that `qmoe.load` reads, of
@@ -145,10 +115,9 @@ def _load_state(root: nn.Module, files: TensorFiles, file: Path) -> None:
     if "qmoe" in files.metadata:
         record = parse_json(files.metadata["qmoe"], file)
         check_format_version(record, FORMAT_VERSION, file)
-    loader, settings = Loader(root, files), record.get("settings", {})
-    modules, slots = _plan_layers(loader, record["layers"])
-    _check_settings(modules, settings)
-    _plan_tensors(loader, slots, record["ties"], settings)
+    loader = Loader(root, files)
+    modules, slots = _plan_layers(loader, record)
+    _plan_tensors(loader, slots, record["ties"], record.get("settings", {}))
     loader.run()
     for name, described in record["layers"].items():
         layer, codes = modules[name], f"{name}.weight".lstrip(".")
@@ -156,12 +125,24 @@ def _load_state(root: nn.Module, files: TensorFiles, file: Path) -> None:
             layer.dtype = getattr(torch, described["dtype"])
 
 
-def _plan_layers(loader: Loader, described: dict[str, Json]) -> tuple[Modules, dict[str, Slot]]:
+def _check_settings(root: nn.Module, modules: Modules, stored: dict[str, Json]) -> None:
+    """Early files hold transformers' experts of any kind, unrecorded. Their config decides."""
+    for name in stored:
+        check_settings(name, modules.get(name), stored[name])
+    for name, layer in modules.items():
+        if isinstance(layer, Experts) and name not in stored:
+            parent = modules[name.removesuffix(".base").rpartition(".")[0]]
+            classes = type(parent).__mro__ + type(root.get_submodule(name)).__mro__
+            if not any(cls.__module__.startswith("transformers") for cls in classes):
+                check_settings(name, layer, None)
+
+
+def _plan_layers(loader: Loader, record: Json) -> tuple[Modules, dict[str, Slot]]:
     """The modules and tensors that the model will have, once its layers have the file's schemes."""
     modules = dict(loader.root.named_modules(remove_duplicate=False))
     state = loader.root.state_dict(keep_vars=True)
     check_buffers(loader.root, state)
-    schemes = {name: Scheme.parse(layer["scheme"]) for name, layer in described.items()}
+    schemes = {name: Scheme.parse(layer["scheme"]) for name, layer in record["layers"].items()}
     floats = {n: s for n, s in schemes.items() if n and convertible(modules.get(n))}
     devices = {name: real_device(modules[name]) for name in schemes.keys() & modules.keys()}
     loader.layers = converted(modules, floats, lambda name, w, s: blank(name, w.to("meta"), s))
@@ -172,6 +153,8 @@ def _plan_layers(loader: Loader, described: dict[str, Json]) -> tuple[Modules, d
         parts = dict(layer.named_modules(prefix=name, remove_duplicate=False))
         modules |= parts
         devices |= dict.fromkeys(parts, devices[name])
+    if "format_version" in record:  # a plain state_dict says nothing of settings
+        _check_settings(loader.root, modules, record.get("settings", {}))
 
     for name, scheme in schemes.items():
         layer = modules.get(name)
@@ -183,7 +166,7 @@ def _plan_layers(loader: Loader, described: dict[str, Json]) -> tuple[Modules, d
                 f"{'nothing' if layer is None else f'a {type(layer).__name__} that cannot take it'}"
             )
         weight = layer.quant_weight
-        if weight.in_features != (k := described[name]["in_features"]):
+        if weight.in_features != (k := record["layers"][name]["in_features"]):
             raise ValueError(f"{name}: expected {weight.in_features} input features, got {k}")
         if layer.scheme != scheme:
             like = torch.empty(weight.shape, device="meta")

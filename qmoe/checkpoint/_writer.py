@@ -14,52 +14,59 @@ from qmoe.formats import (
     QuantWeight,
     Scheme,
     map_tensors,
-    pack_int4,
     tensor_specs,
     tensors_of,
     words_to_bytes,
 )
 
-_FORMATS = {"fp8": "float", "mxfp4": "mxfp4-pack", "nvfp4": "nvfp4-pack"}
+# The codings that compressed-tensors has, and its format for each.
+_FORMATS = {
+    "int8": "pack-quantized",
+    "int4": "pack-quantized",
+    "fp8": "float-quantized",
+    "mxfp4": "mxfp4-pack-quantized",
+    "nvfp4": "nvfp4-pack-quantized",
+}
 
 
 class Writer:
-    """Attributes:
-    obstacle: why compressed-tensors cannot hold these weights; None if it can.
+    """Turns a model's quantized weights into tensors and a ``quantization_config``.
+
+    Attributes:
+        obstacle: why compressed-tensors cannot hold these weights; None if it can.
     """
 
     def __init__(self, weights: Mapping[str, QuantWeight]) -> None:
         self._weights = {name: _checked(name, weight) for name, weight in weights.items()}
         obstacles = (f"{n} {why}" for n, w in self._weights.items() if (why := _obstacle(w)))
         self.obstacle = next(obstacles, None)
-        fp8 = [
-            w for w in self._weights.values() if w.scheme.weights == "fp8" and w.scheme.group_size
-        ]
-        self._in_squares = {w.scheme for w in fp8} - {w.scheme for w in fp8 if not _has_squares(w)}
+        grouped = [w for w in self._weights.values() if w.scheme.group_size]
+        blocked = [w for w in grouped if w.scheme.coding.square_groups]
+        uneven = {w.scheme for w in blocked if not _has_square_blocks(w)}
+        self._in_blocks = {w.scheme for w in blocked} - uneven
 
     def tensors(self, module: str) -> dict[str, Tensor]:
+        """What is stored for one weight, by the names that it has on disk."""
         weight = map_tensors(self._weights[module], Tensor.cpu)
         found = tensors_of(weight) if self.obstacle else self._compressed(weight)
         return {f"{module}.{suffix}": tensor for suffix, tensor in found.items()}
 
     def _compressed(self, weight: QuantWeight) -> dict[str, Tensor]:
         codes, scale, offset, scheme, *_ = weight
-        if scheme.weights == "fp8":
-            step = scheme.group_size if scheme in self._in_squares else 1
+        if scheme.coding.storage.is_floating_point:
+            step = scheme.group_size if scheme in self._in_blocks else 1
             return {"weight": codes, "weight_scale": scale[::step]}
         tensors = {"weight_packed": codes, "weight_scale": scale}
         if weight.row_scale is not None:
             tensors["weight_global_scale"] = 1 / weight.row_scale[0]
-        if scheme.weights not in _FORMATS:
+        if scheme.coding.integer:
             tensors |= {
                 "weight_packed": _to_words(codes),
                 "weight_shape": torch.tensor(weight.shape),
             }
         if offset is not None:
             zero = (-offset.float().T).to(torch.int8).contiguous()
-            tensors["weight_zero_point"] = _to_words(
-                pack_int4(zero) if scheme.bits == 4 else zero
-            ).T
+            tensors["weight_zero_point"] = _to_words(scheme.coding.pack(zero)).T
         return tensors
 
     def config(self, floats: list[str]) -> Json:
@@ -98,23 +105,23 @@ class Writer:
         weights = arguments(
             scheme.bits, size, "channel", symmetric=not scheme.offsets, dynamic=False
         )
-        if scheme.weights in _FORMATS:
+        if not scheme.coding.integer:
             weights["type"] = "float"
-        if scheme in self._in_squares:
+        if scheme in self._in_blocks:
             weights |= {"strategy": "block", "group_size": None, "block_structure": [size, size]}
-        if scheme.weights in ("mxfp4", "nvfp4"):
+        if scheme.coding.fixed_scales:
             weights["scale_dtype"] = str(scheme.scale_dtype)
-        if scheme.weights == "nvfp4":
+        if scheme.coding.row_scale:
             weights["strategy"] = "tensor_group"
-        layout = f"{_FORMATS.get(scheme.weights, 'pack')}-quantized"
+        layout = _FORMATS[scheme.weights]
         return {"format": layout, "weights": weights, "input_activations": activations}
 
 
 def _checked(module: str, weight: QuantWeight) -> QuantWeight:
     """A user may have replaced its tensors. Ascend's int4 words come back as bytes."""
     (n, k), scheme = weight.shape, weight.scheme
-    if weight.codes.dtype == torch.int32 and scheme.bits == 4:
-        weight = weight._replace(codes=words_to_bytes(weight.codes, scheme.weights == "int4"))
+    if weight.codes.dtype == torch.int32 and scheme.coding.word_element:
+        weight = weight._replace(codes=words_to_bytes(weight.codes, scheme.coding.integer))
     if scheme.offsets != (weight.offset is not None):
         raise ValueError(f"{module}: its offsets are not as {scheme} has them")
     for name, (shape, dtype) in tensor_specs(scheme, n, k).items():
@@ -130,7 +137,7 @@ def _checked(module: str, weight: QuantWeight) -> QuantWeight:
 
 def _obstacle(weight: QuantWeight) -> str | None:
     scheme = weight.scheme
-    if scheme.weights == "hif8" or scheme.ordered or scheme.static:
+    if scheme.weights not in _FORMATS or scheme.ordered or scheme.static:
         return f"is {scheme}"
     if weight.offset is not None:
         zero, half = -weight.offset.float(), 2 ** (scheme.bits - 1)
@@ -145,7 +152,7 @@ def _obstacle(weight: QuantWeight) -> str | None:
     return None
 
 
-def _has_squares(weight: QuantWeight) -> bool:
+def _has_square_blocks(weight: QuantWeight) -> bool:
     size = weight.scheme.group_size
     return weight.scale.equal(weight.scale[torch.arange(len(weight.scale)) // size * size])
 

@@ -17,7 +17,7 @@ from qmoe.evaluation._scores import Scores, bits_per_weight
 from qmoe.models import Decoder
 from qmoe.text import Text, Windows, check_same_tokens
 
-_TOKENS_AT_ONCE = 16384  # whose hidden states are kept. A reference is read once for each lot.
+_TOKENS_AT_ONCE = 16384  # whose hidden states are kept. A reference is read once for each batch.
 
 
 def evaluate(
@@ -76,9 +76,9 @@ def evaluate(
             if progress:
                 progress(round(1000 * done), 1000 * len(windows))
 
-        lot, own_share = max(1, _TOKENS_AT_ONCE // window), 1 if reference is None else 0.3
-        for first in range(0, len(windows), lot):
-            batch = [windows.read(i) for i in range(first, min(first + lot, len(windows)))]
+        count, own_share = max(1, _TOKENS_AT_ONCE // window), 1 if reference is None else 0.3
+        for first in range(0, len(windows), count):
+            batch = [windows.read(i) for i in range(first, min(first + count, len(windows)))]
             expected = _reference_logits(
                 reference, model, batch, scored, comparison, lambda s: advance(s * (1 - own_share))
             )
@@ -95,15 +95,17 @@ def evaluate(
 
 
 def check_options(window: int, max_windows: int | None) -> None:
+    """Check these arguments of `evaluate`, which needs no model."""
     check_positive(window=window, max_windows=1 if max_windows is None else max_windows)
     if window < 3:
         raise ValueError(f"window: expected at least 3 tokens, got {window}")
 
 
 def open_text(
-    model: nn.Module, text: Text, window: int, most: int | None, field: str | None
+    model: nn.Module, text: Text, window: int, max_windows: int | None, field: str | None
 ) -> Windows:
-    windows = Windows("text", text, model, window, field, most)
+    """The windows that `evaluate` would score. There must be at least one."""
+    windows = Windows("text", text, model, window, field, max_windows)
     if not len(windows):
         windows.close()
         raise ValueError(

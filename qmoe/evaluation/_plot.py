@@ -14,7 +14,7 @@ _PANELS = {
 
 
 def new_figure(path: str | os.PathLike[str]) -> Any:
-    """Raises if one could not be saved there, so that a caller can find out early."""
+    """An empty figure. It raises if that could not be saved to `path`, before work is lost."""
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
@@ -28,6 +28,7 @@ def new_figure(path: str | os.PathLike[str]) -> Any:
 
 
 def plot_layers(layers: Sequence[Any], path: str | os.PathLike[str]) -> None:
+    """Draw each `LayerError`'s figures against the layer's number."""
     figure = new_figure(path)
     panels = figure.subplots(len(_PANELS), sharex=True)
     for axes, (title, fields) in zip(panels, _PANELS.items(), strict=True):

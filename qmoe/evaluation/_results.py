@@ -9,7 +9,7 @@ from qmoe.evaluation._plot import plot_layers
 
 
 class LayerError(NamedTuple):
-    """One layer beside the reference's. Errors are shares of the size of that layer's output.
+    """How far one layer strays from the reference's, as shares of the size of its output.
 
     Attributes:
         attention, feed_forward: what each block adds, when it is given the reference's input.
@@ -25,7 +25,7 @@ class LayerError(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
-    """The figures that need a reference are None without one.
+    """A model's scores on a text. Those that need a reference are None without one.
 
     Attributes:
         tokens: how many were scored, in `windows` windows.

@@ -14,6 +14,8 @@ _SMALLEST, _BIN, _BINS = 1e-16, 1e-3, 56_000
 
 
 class Scores:
+    """Perplexity, KL divergence and top-1 agreement, gathered a window at a time."""
+
     def __init__(self) -> None:
         self.tokens = self._agreements = 0
         self._loss = self._reference_loss = self._kl = self._kl_squared = 0.0

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -136,3 +136,29 @@ def test_a_quantized_skeleton_is_filled_as_quantize_would(family, tmp_path):
     qmoe.load_weights(expected, tmp_path, names)
     qmoe.quantize(expected, "w4a8")
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("scheme", [None, "w4a8"])
+@pytest.mark.parametrize("fused", [False, True])
+def test_nemotrons_ungated_experts(fused, scheme, tmp_path):
+    options = {"n_routed_experts": E, "n_group": 1, "topk_group": 1, "use_mamba_kernels": False}
+    options |= {"moe_shared_expert_intermediate_size": INNER, "layers_block_type": ["moe"] * 2}
+    state = written(tmp_path, "nemotron_h", **options)
+    prefix = "model.layers.1.mixer.experts"
+    weights = state[f"{prefix}.up_proj"], state[f"{prefix}.down_proj"]
+    if fused:
+        save_file(dict(state), tmp_path / "model.safetensors")
+    else:
+        prefix = prefix.replace("model", "backbone")
+        assert f"{prefix}.3.up_proj.weight" in load_file(tmp_path / "model.safetensors")
+    kind = {"activation": "relu2", "gated": False}
+    if scheme:
+        layer = layers.QuantGroupedExperts(E, H, INNER, scheme, **kind)
+        expected = layers.QuantGroupedExperts.from_float(*weights, scheme, **kind)
+    else:
+        layer = layers.GroupedExperts(E, H, INNER, device="meta", **kind)
+        expected = layers.GroupedExperts.from_float(*weights, **kind)
+    qmoe.load_weights(layer, tmp_path, {"": prefix}, ignore="*")
+    torch.testing.assert_close(layer.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    with pytest.raises(ValueError, match=r"0\.gate_proj\.weight: missing"):
+        qmoe.load_weights(layers.GroupedExperts(E, H, INNER), tmp_path, {"": prefix}, ignore="*")

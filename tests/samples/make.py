@@ -1,4 +1,4 @@
-"""Writes the samples of a new format version: python tests/samples/make.py tests/samples/v3
+"""Writes the samples of a new format version: python tests/samples/make.py tests/samples/v4
 
 Samples of earlier versions are what users have on disk. They are never written again.
 """
@@ -69,6 +69,36 @@ class SparseModel(nn.Module):
         return self.ascend(self.mxfp4(self.fp8(self.attention(self.embedding(input_ids)))))
 
 
+class OtherExperts(nn.Module):
+    """Experts that are not SwiGLU."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(12, 8)
+        self.blocks = nn.Sequential(
+            *(
+                layers.MoEBlock(layers.TopKRouter(8, 2, 2), layers.GroupedExperts(2, 8, 4, **kind))
+                for kind in ({"activation": "gelu"}, {"activation": "relu2", "gated": False})
+            )
+        )
+
+    def forward(self, input_ids):
+        x = self.embedding(input_ids)
+        return torch.cat([block(x) for block in self.blocks])
+
+
+def write_other_experts(folder):
+    folder.mkdir(parents=True)
+    torch.manual_seed(0)
+    qmoe.quantize(model := OtherExperts(), "w8a16", skip="blocks.0")
+    qmoe.save_weights(model, folder / "weights.safetensors")
+    outputs = {"weights": model(INPUT_IDS).detach()}
+    for parameter in qmoe.add_lora(model, 1):
+        parameter.data.normal_(std=0.3)
+    qmoe.save_lora(model, folder / "lora.safetensors")
+    save_file(outputs | {"lora": model(INPUT_IDS).detach()}, folder / "outputs.safetensors")
+
+
 def main(folder):
     folder.mkdir()
     torch.manual_seed(0)
@@ -98,6 +128,7 @@ def main(folder):
     outputs = {name: model(INPUT_IDS).detach() for name, model in models.items()}
     save_file(outputs, folder / "outputs.safetensors")
     write_folders(folder / "folders")
+    write_other_experts(folder / "experts")
 
 
 def write_folders(folder):

@@ -1,4 +1,4 @@
-"""Records a release's signatures and flags: python tests/samples/surface.py tests/samples/v3
+"""Records a release's signatures and flags: python tests/samples/surface.py tests/samples/v4
 
 Run it with that release on the path. Like the other samples, a record is never written again.
 """

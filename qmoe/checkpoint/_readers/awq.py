@@ -12,6 +12,8 @@ from qmoe.formats import QuantWeight, Scheme
 
 
 class Awq(GroupedIntegers):
+    """The reader of AWQ checkpoints."""
+
     widths = (4,)
 
     def __init__(self, options: Json) -> None:

@@ -12,7 +12,7 @@ from qmoe._runtime.aliases import Json
 from qmoe._runtime.checks import FLOATS
 from qmoe._runtime.sizes import ceil_div
 from qmoe.checkpoint._tensors import TensorFiles
-from qmoe.formats import QuantWeight, Scheme, pack_int4, tensor_specs, unpack_int4, words_to_bytes
+from qmoe.formats import QuantWeight, Scheme, tensor_specs, words_to_bytes
 
 Tensors = dict[str, Tensor]  # by suffix
 
@@ -80,7 +80,8 @@ class Reader(ABC):
         """None if the matrix is not quantized. `decode` may correct `offsets` and `ordered`."""
 
     @abstractmethod
-    def specs(self, stored: Stored, scheme: Scheme, n: int, k: int) -> dict[str, Spec]: ...
+    def specs(self, stored: Stored, scheme: Scheme, n: int, k: int) -> dict[str, Spec]:
+        """By suffix, the tensors that an ``[n, k]`` matrix is stored as."""
 
     @abstractmethod
     def decode(
@@ -100,6 +101,7 @@ class Reader(ABC):
 
 
 def option(options: Json, key: str, supported: Iterable[object], default: object = None) -> Any:
+    """A config's value for `key`, which must be one of those that qmoe supports."""
     value = default if options.get(key) is None else options[key]
     if value not in supported:
         raise ValueError(
@@ -118,6 +120,7 @@ def group_size(options: Json) -> int:
 
 
 def block_size(sizes: Any) -> tuple[int, int]:
+    """The rows and columns that share a scale."""
     if not (
         isinstance(sizes, list) and len(sizes) == 2 and all(type(n) is int and n > 0 for n in sizes)
     ):
@@ -126,18 +129,19 @@ def block_size(sizes: Any) -> tuple[int, int]:
 
 
 def words_for(count: int, scheme: Scheme) -> int:
+    """How many int32 words hold `count` codes."""
     return ceil_div(count * scheme.bits, 32)
 
 
 def codes_from_words(words: Tensor, scheme: Scheme, count: int) -> Tensor:
     """Rows of int32 words, offset binary and low bits first, as codes. It reuses their memory."""
     data = words_to_bytes(words, signed=False)[:, : ceil_div(count * scheme.bits, 8)]
-    return data if scheme.bits == 4 else data.bitwise_xor_(0x80).view(torch.int8)
+    return data.bitwise_xor_(0x80).view(torch.int8) if scheme.coding.storage.is_signed else data
 
 
 def values_from_words(words: Tensor, scheme: Scheme, count: int) -> Tensor:
-    codes = codes_from_words(words, scheme, count)
-    return unpack_int4(codes, count) if scheme.bits == 4 else codes
+    """As `codes_from_words`, with an int8 for each value."""
+    return scheme.coding.unpack(codes_from_words(words, scheme, count), count)
 
 
 def spread_rows(scale: Tensor, n: int, rows: int = 0) -> Tensor:
@@ -172,14 +176,14 @@ def with_group_index(weight: QuantWeight, groups: Tensor | None) -> QuantWeight:
         raise ValueError(
             f"g_idx: expected groups 0 to {int(runs[-1])}, of {scheme.group_size or k} columns each"
         )
-    codes = weight.codes
-    codes = pack_int4(unpack_int4(codes, k)[:, order]) if scheme.bits == 4 else codes[:, order]
+    codes = scheme.coding.pack(scheme.coding.unpack(weight.codes, k)[:, order])
     return weight._replace(
         codes=codes, scheme=replace(scheme, ordered=True), order=order[None].int()
     )
 
 
 def with_static_input(weight: QuantWeight, scale: Tensor, offset: Tensor | None) -> QuantWeight:
+    """For inputs that are rounded with a fixed scale and offset."""
     scale = scale.float().reshape(-1, 1)
     if not (scale > 0).all():
         raise ValueError(f"input_scale: expected a positive number, got {float(scale.min())}")

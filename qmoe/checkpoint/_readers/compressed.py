@@ -12,7 +12,7 @@ from qmoe._runtime.checks import FLOATS, INDICES
 from qmoe._runtime.sizes import ceil_div
 from qmoe.checkpoint._readers import base
 from qmoe.checkpoint._readers.base import SCALAR, Reader, Spec, Stored, Tensors, option
-from qmoe.formats import BLOCK, QuantWeight, Scheme, layout, pack_int4
+from qmoe.formats import BLOCK, QuantWeight, Scheme, layout
 
 _FORMATS = [
     f"{word}-quantized" for word in ("pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack")
@@ -25,6 +25,8 @@ class _Group(NamedTuple):
 
 
 class CompressedTensors(Reader):
+    """The reader of compressed-tensors, whose config gives a scheme to each group of targets."""
+
     unneeded = ("input_scale", "input_zero_point", "input_global_scale")
     codes_parts_apart = True
 
@@ -48,7 +50,7 @@ class CompressedTensors(Reader):
         """As in compressed-tensors, a name outranks a regex, and a regex outranks a class."""
         names = [stored.module]
         if stored.fused:  # it was quantized expert by expert
-            names.append(re.sub(r"(gate|down)(_up)?_proj$", r"0.\1_proj", stored.module))
+            names.append(re.sub(r"(gate|up|down)(_up)?_proj$", r"0.\1_proj", stored.module))
         for name in names:
             matches = (group for pattern, group in self._patterns if pattern.match(name))
             if group := self._names.get(name) or next(matches, None):
@@ -63,9 +65,9 @@ class CompressedTensors(Reader):
         if not (stored.has("weight_packed", "weight_scale") or stored.has_codes):
             return None
         scheme = self._group(stored).scheme
-        if scheme.scale_dtype not in FLOATS:
+        if scheme.coding.fixed_scales:
             return scheme
-        ordered = scheme.ordered or (stored.has("weight_g_idx") and scheme.weights != "fp8")
+        ordered = scheme.ordered or (stored.has("weight_g_idx") and scheme.coding.integer)
         return replace(scheme, scale_dtype=stored.scale_dtype("weight_scale"), ordered=ordered)
 
     def specs(self, stored: Stored, scheme: Scheme, n: int, k: int) -> dict[str, Spec]:
@@ -74,10 +76,10 @@ class CompressedTensors(Reader):
         specs = {"weight_scale": scale}
         # llm-compressor leaves a fused stack of 8-bit codes in the dtype of the model.
         widened = FLOATS if stored.fused else ()
-        if scheme.weights == "fp8":
+        if (coding := scheme.coding).storage.is_floating_point:
             return specs | {"weight": Spec((n, k), [dtype, *widened])}
-        if scheme.weights in ("mxfp4", "nvfp4"):
-            specs |= {"weight_global_scale": SCALAR} if scheme.weights == "nvfp4" else {}
+        if not coding.integer:
+            specs |= {"weight_global_scale": SCALAR} if coding.row_scale else {}
             return specs | {"weight_packed": Spec((n, width), [dtype])}
 
         if stored.has("weight"):
@@ -102,11 +104,9 @@ class CompressedTensors(Reader):
     ) -> QuantWeight:
         codes, scale = tensors.get("weight", tensors.get("weight_packed")), tensors["weight_scale"]
         assert codes is not None
+        coding = scheme.coding
         if codes.dtype in FLOATS:
-            wide, codes = (
-                codes,
-                codes.to(torch.float8_e4m3fn if scheme.weights == "fp8" else torch.int8),
-            )
+            wide, codes = codes, codes.to(torch.int8 if coding.integer else coding.storage)
             if not codes.to(wide.dtype).equal(wide):
                 raise ValueError(
                     f"weight: has a scale, but holds floats that are not {codes.dtype} codes"
@@ -115,15 +115,15 @@ class CompressedTensors(Reader):
             if (shape := tensors["weight_shape"].tolist()) != [n, k]:
                 raise ValueError(f"weight_shape: expected {[n, k]}, got {shape}")
             codes = base.codes_from_words(codes, scheme, k)
-        elif scheme.weights == "int4":
-            codes = pack_int4(codes)
+        elif coding.integer:
+            codes = coding.pack(codes)
 
         if scale.ndim == 1:
             scale = base.spread_rows(scale, n)
         elif len(scale) != n:
             scale = base.spread_rows(scale, n, self._group(stored).rows)
         weight = QuantWeight(codes, scale, None, scheme, k)
-        if scheme.weights == "nvfp4":
+        if coding.row_scale:
             return weight._replace(
                 row_scale=base.spread_rows(1 / tensors["weight_global_scale"].float(), n)
             )
@@ -168,7 +168,7 @@ def _read_group(group: Json) -> _Group:
         ordered = weights.get("actorder") in (True, "group", "dynamic")  # others leave no trace
         scheme = replace(scheme, ordered=ordered, **_read_activations(inputs))
 
-    strategies = ["tensor", "channel", "group", *(["block"] if scheme.weights == "fp8" else [])]
+    strategies = ["tensor", "channel", "group", *(["block"] if scheme.coding.square_groups else [])]
     strategy = option(weights, "strategy", strategies)
     if strategy == "block":
         rows, columns = base.block_size(weights["block_structure"])

@@ -18,6 +18,8 @@ def _scale_suffix(stored: Stored) -> str:
 
 
 class Fp8(Reader):
+    """The reader of checkpoints whose `quant_method` is "fp8"."""
+
     unneeded = ("input_scale", "activation_scale")
 
     def __init__(self, options: Json) -> None:

@@ -9,6 +9,8 @@ from qmoe.formats import QuantWeight, Scheme
 
 
 class GptOssMxfp4(Reader):
+    """The reader of gpt-oss's published experts."""
+
     def __init__(self, options: Json) -> None:
         pass
 

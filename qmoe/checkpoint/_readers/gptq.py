@@ -11,6 +11,8 @@ from qmoe.formats import QuantWeight, Scheme
 
 
 class Gptq(GroupedIntegers):
+    """The reader of GPTQ checkpoints, with either version's zero points."""
+
     widths = (4, 8)
 
     def __init__(self, options: Json) -> None:
@@ -38,7 +40,7 @@ class Gptq(GroupedIntegers):
         zeros = tensors["qzeros"]
         if self._v1:
             # One was taken from every field at once, so a 0 has borrowed from its neighbour.
-            zeros = zeros + (0x11111111 if scheme.bits == 4 else 0x01010101)
+            zeros = zeros + sum(1 << bit for bit in range(0, 32, scheme.bits))
         codes = base.codes_from_words(tensors["qweight"].T, scheme, k)
         weight = QuantWeight(codes, tensors["scales"].T, None, scheme, k)
         zeros = base.values_from_words(zeros, scheme, n).T

@@ -12,6 +12,8 @@ from qmoe.formats import Scheme, layout
 
 
 class GroupedIntegers(Reader):
+    """The base of the GPTQ and AWQ readers. `widths` are the bits that a format may have."""
+
     widths: tuple[int, ...]
 
     def __init__(self, options: Json) -> None:

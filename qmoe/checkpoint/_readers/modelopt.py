@@ -8,6 +8,8 @@ from qmoe.formats import QuantWeight, Scheme, layout
 
 
 class ModelOpt(Reader):
+    """The reader of ModelOpt checkpoints."""
+
     unneeded = ("input_scale",)
 
     def __init__(self, options: Json) -> None:
@@ -25,7 +27,7 @@ class ModelOpt(Reader):
     def specs(self, stored: Stored, scheme: Scheme, n: int, k: int) -> dict[str, Spec]:
         dtype, width, groups = layout(scheme, k)
         specs = {"weight": Spec((n, width), [dtype])}
-        if scheme.weights == "fp8":
+        if not scheme.coding.row_scale:
             return specs | {"weight_scale": SCALAR}
         return specs | {
             "weight_scale": Spec((n, groups), [scheme.scale_dtype]),
@@ -36,7 +38,7 @@ class ModelOpt(Reader):
         self, stored: Stored, tensors: Tensors, scheme: Scheme, n: int, k: int
     ) -> QuantWeight:
         codes, scale = tensors["weight"], tensors["weight_scale"]
-        if scheme.weights == "fp8":
+        if not scheme.coding.row_scale:
             return QuantWeight(codes, spread_rows(scale, n), None, scheme, k)
         row_scale = spread_rows(tensors["weight_scale_2"].float(), n)
         return QuantWeight(codes, scale, None, scheme, k, row_scale)

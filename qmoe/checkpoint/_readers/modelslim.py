@@ -11,7 +11,7 @@ from qmoe._runtime.aliases import Json
 from qmoe._runtime.checks import FLOATS
 from qmoe.checkpoint._readers import base
 from qmoe.checkpoint._readers.base import SCALAR, Reader, Spec, Stored, Tensors, option
-from qmoe.formats import QuantWeight, Scheme, pack_int4
+from qmoe.formats import QuantWeight, Scheme
 
 _LABELS = ("W8A8", "W8A8_DYNAMIC", "W4A8_DYNAMIC")
 
@@ -28,6 +28,8 @@ def _packed(stored: Stored) -> bool:
 
 
 class ModelSlim(Reader):
+    """The reader of msModelSlim checkpoints, whose description labels each tensor."""
+
     # Some exports give a static layer its weight scale twice.
     unneeded = ("scale_bias", "weight_scale", "weight_offset")
 
@@ -69,8 +71,7 @@ class ModelSlim(Reader):
             return base.with_static_input(weight, tensors["input_scale"], tensors["input_offset"])
         if len(codes) != n:
             codes = rearrange([codes << 4 >> 4, codes >> 4], "half n k -> (n half) k")
-        codes = pack_int4(codes) if scheme.bits == 4 else codes
-        weight = QuantWeight(codes, tensors["weight_scale"], None, scheme, k)
+        weight = QuantWeight(scheme.coding.pack(codes), tensors["weight_scale"], None, scheme, k)
         return base.with_any_zero_points(weight, tensors["weight_offset"])
 
     def folded_bias(self, tensors: Tensors) -> Tensor | None:
@@ -83,6 +84,5 @@ class ModelSlim(Reader):
         return (steps * _output_scale(tensors) * (steps.abs() > rounding).any()).float()
 
     def count(self, stored: Stored, scheme: Scheme) -> int:
-        return math.prod(stored.shape("weight")) * (
-            2 if scheme.bits == 4 and _packed(stored) else 1
-        )
+        packed = not scheme.static and _packed(stored)
+        return math.prod(stored.shape("weight")) * (2 if packed else 1)
