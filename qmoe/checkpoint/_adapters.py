@@ -16,7 +16,7 @@ from qmoe.checkpoint._source import check_format_version, parse_json
 from qmoe.checkpoint._staging import file_target, staged_file, write_tensors
 from qmoe.checkpoint._tensors import TensorFiles, name_some
 from qmoe.layers import Experts, LoRA
-from qmoe.quantization import adaptable, adapter_for, adapters_of, install
+from qmoe.lora import adaptable, adapter_for, adapters_of, install
 
 FORMAT_VERSION = 3  # 1 has no profiles, and 2 no settings
 _KEY = "qmoe_lora"

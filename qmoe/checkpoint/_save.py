@@ -20,8 +20,8 @@ from qmoe.checkpoint._writer import Writer
 from qmoe.distributed import ParallelExperts
 from qmoe.formats import QuantWeight
 from qmoe.layers import GroupedExperts, TopKRouter
+from qmoe.lora import adapters_of
 from qmoe.models import Decoder, family_of, token_list
-from qmoe.quantization import adapters_of
 
 # int8 codes change on the way out, so a shard is a copy; small ones keep the peak memory low.
 _SHARD_BYTES = 256 * 10**6

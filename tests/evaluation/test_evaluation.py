@@ -88,6 +88,15 @@ def test_the_report_shows_where_error_arises(tiny_folder, tmp_path):
     assert (tmp_path / "layers.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_report_follows_a_layers_own_forward(tiny_folder):
+    model, reference, ids = qmoe.load(tiny_folder), qmoe.load(tiny_folder), token_ids(2, 16)
+    model.layers[1].register_forward_hook(lambda layer, inputs, out: 1.5 * out)
+    first, second = qmoe.evaluate(model, ids, reference, window=16, per_layer=True).layers
+    assert (first.accumulated, second.accumulated) == (0, pytest.approx(0.5))
+    assert (second.attention, second.feed_forward) == (0, 0)
+    assert not any(part._forward_hooks or part._forward_pre_hooks for part in reference.modules())
+
+
 def test_a_reference_is_read_a_layer_at_a_time(tiny_folder, monkeypatch):
     model, ids, steps = qmoe.load(tiny_folder, "w4a8"), token_ids(3, 16), []
     expected = qmoe.evaluate(model, ids, tiny_folder, window=16, per_layer=True)

@@ -27,7 +27,7 @@ class Stored:
     kind: str = "Linear"
 
     def name(self, suffix: str) -> str:
-        usual = f"{self.module}.{suffix}"
+        usual = f"{self.module}.{suffix}".lstrip(".")  # a file may hold one layer, without a name
         if not self.fused or usual in self.files:
             return usual
         if suffix == "weight":
