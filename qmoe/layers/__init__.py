@@ -24,7 +24,7 @@ from qmoe.layers._experts import PROJECTIONS, Experts
 from qmoe.layers._hooks import has_hooks
 from qmoe.layers._indexer import LightningIndexer
 from qmoe.layers._latent_attention import AnyLayerCache
-from qmoe.layers._lora import LoRA
+from qmoe.layers._lora import LoRA, check_lora_options
 from qmoe.layers._replace import pretrained_models, replace_modules
 from qmoe.layers._rope import read_rope
 from qmoe.layers._stepwise_experts import QuantStepwiseExperts

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from qmoe._runtime.checks import FLOATS, check
-from qmoe.formats import TENSORS, QuantWeight, Scheme, map_tensors, tensor_specs
+from qmoe.formats import CODINGS, TENSORS, QuantWeight, Scheme, map_tensors, tensor_specs
 
 
 def frozen(tensor: Tensor | None) -> nn.Parameter | None:
@@ -65,7 +65,7 @@ def check_quant_weight(
     input_map = weight.order if scheme.ordered else weight.input_scale
     split = getattr(input_map, "shape", ())[-2:-1] == (max_parts,) and n % max_parts == 0
     specs = tensor_specs(scheme, n, k, max_parts if split else 1)
-    if codes.dtype == torch.int32 and specs["codes"][0][1] * 2 == k and k % 8 == 0:
+    if codes.dtype == torch.int32 and CODINGS[scheme.weights].word_element and k % 8 == 0:
         specs["codes"] = (n, k // 8), torch.int32  # Ascend's words
     for field in TENSORS:
         tensor = getattr(weight, field)

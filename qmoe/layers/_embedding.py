@@ -14,6 +14,7 @@ from qmoe._runtime.memory import Device
 from qmoe.formats import QuantWeight, Scheme, maps_input
 from qmoe.functional import quantize_weight
 from qmoe.layers._base import QuantModule, check_quant_weight
+from qmoe.layers._hooks import warn_if_customized
 from qmoe.layers._linear import LinearWeightQuant
 
 
@@ -46,6 +47,7 @@ class QuantEmbedding(QuantModule):
             raise TypeError(f"embedding: expected an nn.Embedding, got {type(embedding).__name__}")
         if embedding.max_norm is not None:
             raise ValueError("embedding: expected no max_norm, which rewrites the table as it runs")
+        warn_if_customized("embedding", embedding, nn.Embedding)
         weight = embedding.weight
         return cls.from_quant_weight(quantize_weight(weight, scheme), weight.dtype)
 

@@ -29,6 +29,7 @@ PROJECTIONS = ("gate_up_proj", "down_proj")
 _UNGATED_PROJECTIONS = ("up_proj", "down_proj")
 
 Biases = tuple[Tensor | None, Tensor | None]
+Operands = tuple[Weight, Weight, Tensor | None, Tensor | None]
 Adapter = Callable[[str, Tensor, Tensor, Tensor], Tensor]
 
 
@@ -80,8 +81,9 @@ class Experts(nn.Module):
         """Apply one projection to rows that are sorted by expert."""
         raise NotImplementedError
 
-    def _can_fuse(self) -> bool:
-        return True
+    def _operands(self) -> Operands | None:
+        """The weights and biases for the fused call, or None if that would bypass something."""
+        raise NotImplementedError
 
     def forward(
         self,
@@ -97,9 +99,9 @@ class Experts(nn.Module):
             adapter: how `LoRAExperts` acts between the steps. It gets a projection's name, its fp32
                 rows, their group list and its output, and returns the output to use.
         """
-        if adapter is not None or not self._can_fuse():
+        if adapter is not None or (operands := self._operands()) is None:
             return self._stepwise(x, expert_ids, expert_weights, adapter)
-        (first, down), (first_bias, down_bias) = self._weights(), self._biases()
+        first, down, first_bias, down_bias = operands
         return functional.experts(
             x,
             expert_ids,
@@ -237,6 +239,9 @@ class GroupedExperts(Experts):
     def _biases(self) -> Biases:
         return self.gate_up_proj_bias if self.gated else self.up_proj_bias, self.down_proj_bias
 
+    def _operands(self) -> Operands:
+        return self._weights() + self._biases()
+
     def _project(self, name: str, rows: Tensor, ends: Tensor) -> Tensor:
         weight, bias = getattr(self, name), getattr(self, f"{name}_bias")
         return functional.grouped_linear(rows, weight, ends, bias)
@@ -371,9 +376,11 @@ class QuantGroupedExperts(Experts):
     def _project(self, name: str, rows: Tensor, ends: Tensor) -> Tensor:
         return getattr(self, name)(rows, ends)
 
-    def _can_fuse(self) -> bool:
+    def _operands(self) -> Operands | None:
         first, down = self._layers()
-        return can_fuse(first) and can_fuse(down) and not has_global_hooks()
+        if has_global_hooks() or not (can_fuse(first) and can_fuse(down)):
+            return None
+        return first.quant_weight, down.quant_weight, first.bias, down.bias
 
     def __repr__(self) -> str:
         if any(type(layer) is not QuantGroupedLinear for layer in self._layers()):

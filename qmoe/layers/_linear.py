@@ -19,6 +19,7 @@ from qmoe.layers._base import (
     copy_of,
     frozen,
 )
+from qmoe.layers._hooks import warn_if_customized
 from qmoe.layers._members import parameter
 
 
@@ -115,6 +116,7 @@ class LinearWeightQuant(QuantModule):
         """A quantized copy of `linear`."""
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"linear: expected an nn.Linear, got {type(linear).__name__}")
+        warn_if_customized("linear", linear, nn.Linear, Linear)
         return cls.from_quant_weight(quantize_weight(linear.weight, scheme), copy_bias(linear.bias))
 
     @classmethod
@@ -142,36 +144,37 @@ class LinearWeightQuant(QuantModule):
     @property
     def quant_weight(self) -> QuantWeight:
         """The parameters, not copies of them, as `qmoe.functional` takes them."""
-        codes, scale, offset, scheme, k, *_ = weight = self._stored_weight()
+        weight = self._stored_weight()
+        codes, k = weight.codes, self._width
         if codes.ndim != 2 or codes.shape[0] != self.out_features:
             raise ValueError(
                 f"weight: expected {self.out_features} rows, one per output, "
                 f"got shape {list(codes.shape)}"
             )
+        scheme = self._scheme
         if self._ascend:
             scheme = scheme_of(codes.dtype, self.weight_dtype, self.antiquant_group_size)
-        if codes.element_size() == 4 and 8 * codes.shape[1] != k:
+        if codes.itemsize == 4 and 8 * codes.shape[1] != k:
             raise ValueError(
                 f"weight: expected codes; as {codes.dtype} that is eight to a word, in shape "
                 f"[{self.out_features}, {k} / 8], got {list(codes.shape)}"
             )
-        if scale.ndim == 2 and not self._ascend:
-            return weight
-        return ascend.as_quant_weight(codes, scale, offset, scheme, k, False)
+        if self._ascend or weight.scale.ndim != 2:
+            return ascend.as_quant_weight(codes, weight.scale, weight.offset, scheme, k, False)
+        return weight
 
     def forward(self, x: Tensor) -> Tensor:
         """``[..., in_features]`` -> ``[..., out_features]``."""
-        own, weight = self._parameters, self._stored_weight()
+        own = self._parameters
         bias = own["bias"]
         if (
             self._ascend
             or own["quant_scale"] is not None
             or own["quant_offset"] is not None
-            or weight.scale.ndim != 2
             or (bias is not None and bias.shape != (self.out_features,))
         ):
             return self._ascend_forward(x)
-        return functional.linear(x, weight, bias)
+        return functional.linear(x, self.quant_weight, bias)
 
     def _ascend_forward(self, x: Tensor) -> Tensor:
         """With what only Ascend's layer has: its rounding, broadcast tensors and int8 output."""
@@ -223,6 +226,7 @@ def copy_projections(
             raise ValueError(f"{name}: expected shape {[n, k]}, got {list(source.weight.shape)}")
         copy: nn.Module
         if scheme is None:
+            warn_if_customized(name, source, nn.Linear, Linear)
             copy = Linear(k, n, source.bias is not None, "meta")
             copy.load_state_dict(
                 {p: copy_of(t) for p, t in source.state_dict().items()}, assign=True

@@ -16,6 +16,12 @@ from qmoe.layers._linear import LinearWeightQuant
 from qmoe.layers._members import parameter, submodule
 
 
+def check_lora_options(rank: int, alpha: float | None) -> None:
+    check_positive(rank=rank)
+    if alpha is not None and not (isinstance(alpha, int | float) and math.isfinite(alpha)):
+        raise ValueError(f"alpha: expected a finite number, got {alpha!r}")
+
+
 class LoRA(nn.Module):
     """An adapter: a layer `base` whose weights act as ``W + alpha / rank * B @ A``."""
 
@@ -23,9 +29,7 @@ class LoRA(nn.Module):
 
     def __init__(self, base: nn.Module, rank: int, alpha: float | None) -> None:
         super().__init__()
-        check_positive(rank=rank)
-        if alpha is not None and not (isinstance(alpha, int | float) and math.isfinite(alpha)):
-            raise ValueError(f"alpha: expected a finite number, got {alpha!r}")
+        check_lora_options(rank, alpha)
         self.base, self.rank = base, rank
         self.alpha = float(2 * rank if alpha is None else alpha)
         self.training = base.training

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
+from qmoe._runtime.checks import prefixed
 from qmoe._runtime.modules import uncompiled
 from qmoe.layers import (
     GroupedExperts,
@@ -18,6 +19,7 @@ from qmoe.layers import (
     LoRALinear,
     MoEBlock,
     QuantGroupedExperts,
+    check_lora_options,
     replace_modules,
 )
 
@@ -42,6 +44,7 @@ def add_lora(
     Returns:
         The new parameters, for an optimizer.
     """
+    check_lora_options(rank, alpha)
     layers = adaptable(module := uncompiled(module))
     if targets is None:
         routers = {
@@ -60,7 +63,10 @@ def add_lora(
         )
 
     wrap = functools.cache(lambda layer: adapter_for(layer, rank, alpha))  # shared stays shared
-    adapters = {name: wrap(layers[name]) for name in names}
+    adapters = {}
+    for name in names:
+        with prefixed(f"{name}: "):
+            adapters[name] = wrap(layers[name])
     install(module, adapters)
     return [p for a in dict.fromkeys(adapters.values()) for p in a.parameters(recurse=False)]
 

@@ -46,7 +46,7 @@ def convertible(layer: nn.Module | None) -> bool:
 
 def scheme_for(layer: nn.Module, scheme: Scheme) -> Scheme:
     """In an MoE model 4 bits are for the experts: the rest is small, and loses far more by them."""
-    if scheme.bits == 8 or isinstance(layer, Experts) or is_hf_experts(layer):
+    if scheme.bits >= 8 or isinstance(layer, Experts) or is_hf_experts(layer):
         return scheme
     return replace(
         Scheme.parse("w8a16"), activations=scheme.activations, per_token=scheme.per_token

@@ -159,6 +159,35 @@ def test_a_layer_with_a_scheme_needs_none_of_ascend_s_helpers(monkeypatch):
     assert torch.equal(layer(x), y)
 
 
+def test_a_subclass_may_compute_its_quant_weight():
+    class Negated(layers.LinearWeightQuant):
+        @property
+        def quant_weight(self):
+            return super().quant_weight._replace(scale=-self.antiquant_scale)
+
+    weight, x = random_weight((8, 64), "w8a16"), torch.randn(3, 64)
+    assert_near(Negated.from_quant_weight(weight)(x), -x @ weight.dequantize().T)
+
+
+def test_from_float_warns_of_what_it_cannot_copy():
+    scaled = type("Scaled", (nn.Embedding,), {"forward": lambda self, ids: 2 * self.weight[ids]})
+    with pytest.warns(UserWarning, match="embedding: this Scaled has hooks or a forward"):
+        layers.QuantEmbedding.from_float(scaled(4, 32))
+    (hooked := nn.Linear(32, 32)).register_forward_hook(lambda _, __, y: -y)
+    with pytest.warns(UserWarning, match="linear: this Linear has hooks"):
+        layers.LinearWeightQuant.from_float(hooked)
+    with pytest.warns(UserWarning, match="up_proj: this Linear has hooks"):
+        layers.SwiGLUMLP.from_float(nn.Linear(32, 32), hooked, nn.Linear(32, 32))
+
+
+def test_add_lora_names_the_experts_that_it_refuses():
+    model = block()
+    model.experts.forward = lambda x, *picks: x
+    with pytest.raises(ValueError, match="experts: base: this GroupedExperts has a forward"):
+        qmoe.add_lora(model)
+    assert type(model.shared_experts.up_proj) is layers.Linear
+
+
 BUILDERS = {
     "norm": lambda: layers.RMSNorm(64),
     "block": block,

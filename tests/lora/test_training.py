@@ -150,7 +150,7 @@ def test_lora_trains_a_quantized_model_whose_weights_stay_packed(tiny_folder, mo
     optimizer = torch.optim.Adam(parameters := qmoe.add_lora(model, rank=4), lr=0.02)
     assert set(parameters) == {p for p in model.parameters() if p.requires_grad}
     if qmoe.get_backend() != "torch":
-        monkeypatch.setattr(_weight, "_decode", lambda *_: pytest.fail("a weight was expanded"))
+        monkeypatch.setattr(_weight, "byte_codes", lambda *_: pytest.fail("a weight was expanded"))
     losses = []
     for _ in range(15):
         loss = cross_entropy(model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten())

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qmoe.formats import BLOCK, Scheme
+from qmoe.formats import BLOCK, CODINGS, Scheme
 from qmoe.quantization._calibration.inputs import Inputs, typical
 
 _POWERS = (0.125, 0.25, 0.375, 0.5, 0.625, 0.75)
@@ -20,8 +20,8 @@ _ROWS = 256  # of a weight, which stand for all
 _FLOOR = 0.3  # of a typical channel's energy: one that was quiet here may not be on other text
 _COMPENSATED = 0.6  # about what GPTQ leaves of the weights' noise
 _LEAST_GAIN = 0.97
-# fp8 and hif8 have none: their error is relative, so no scale changes it.
-_LARGEST_CODES = {"int8": 127, "int4": 8, "mxfp4": 6, "nvfp4": 8}
+# The steps from zero to a group's peak, where they are not taken to be the coding's `largest`.
+_STEPS = {"int4": 8, "nvfp4": 8}
 
 
 def smoothing_scales(
@@ -67,9 +67,10 @@ def _some_rows(weight: Tensor) -> Tensor:
 
 
 def _noise(x: Tensor, energy: Tensor, weight: Tensor, scheme: Scheme) -> float:
-    total = 0.0
-    if largest := _LARGEST_CODES.get(scheme.weights):
-        total += _COMPENSATED * _rounding_noise(weight, scheme.group_size, energy) / largest**2
+    total, coding = 0.0, CODINGS[scheme.weights]
+    if coding.integer or coding.bits < 8:  # an 8-bit float's error is relative: no scale changes it
+        steps = _STEPS.get(scheme.weights, coding.largest)
+        total += _COMPENSATED * _rounding_noise(weight, scheme.group_size, energy) / steps**2
     if scheme.activations == "int8":
         size = 0 if scheme.per_token else BLOCK
         total += _rounding_noise(x, size, weight.square().mean(0)) / 127**2
