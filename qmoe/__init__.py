@@ -1,6 +1,7 @@
 """PyTorch layers for quantized Mixture-of-Experts models."""
 
-from qmoe import distributed, formats, functional, layers, lora, models, npu
+from qmoe import cache, distributed, formats, functional, layers, lora, models, npu
+from qmoe.cache import CacheFullError, KVCache, PagedKVCache
 from qmoe.checkpoint import load, load_lora, load_weights, save, save_lora, save_weights
 from qmoe.evaluation import Evaluation, LayerError, evaluate
 from qmoe.formats import Scheme
@@ -11,7 +12,6 @@ from qmoe.kernels import (
     set_backend,
     use_backend,
 )
-from qmoe.layers import CacheFullError, KVCache, PagedKVCache
 from qmoe.lora import add_lora, remove_lora
 from qmoe.models import generate
 from qmoe.quantization import (
@@ -36,6 +36,7 @@ __all__ = [
     "SlowPathWarning",
     "add_lora",
     "available_backends",
+    "cache",
     "distributed",
     "evaluate",
     "formats",

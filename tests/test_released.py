@@ -22,7 +22,8 @@ PUBLIC = {
     "qmoe": """KVCache QuantizeReport Scheme SlowPathWarning available_backends formats functional
         generate get_backend layers load load_weights models quantize save save_weights set_backend
         use_backend CacheFullError PagedKVCache add_lora load_lora npu remove_lora save_lora
-        Calibration CalibrationReport Evaluation LayerError evaluate distributed lora""",
+        Calibration CalibrationReport Evaluation LayerError evaluate distributed lora cache""",
+    "qmoe.cache": "CacheFullError KVCache LayerCache PaddingError PagedKVCache PagedLayerCache",
     "qmoe.distributed": "ExpertParallel ParallelError ParallelExperts",
     "qmoe.formats": "QuantWeight Scheme decode_hifloat8 encode_hifloat8 pack_int4 unpack_int4",
     "qmoe.functional": """cached_rotary_attention embedding experts grouped_linear linear
@@ -34,7 +35,7 @@ PUBLIC = {
         QuantEmbedding QuantGroupedExperts QuantGroupedLinear RMSNorm RotaryAttention SwiGLUMLP
         SwiGLUQuant TopKRouter CacheFullError IndexerAttentionConfig LoRAExperts LoRALinear
         PagedKVCache PagedLayerCache QuantIndexerAttention SwiGLUClamp YaRN
-        LatentAttention LatentAttentionConfig""",
+        LatentAttention LatentAttentionConfig LinearScaling Llama3Scaling""",
     "qmoe.hf": "QmoeConfig",
     "qmoe.lora": "add_lora remove_lora",
     "qmoe.models": "Decoder DecoderConfig generate GenerationStep",
@@ -100,7 +101,8 @@ def test_released_signatures_accept_the_same_calls():
             old is not None and not accepts_the_same_calls(old, new)
         ):
             broken[name] = old, new
-    assert not broken
+    # Only a cache can make these two: they take its private parts.
+    assert broken.keys() == {"qmoe.layers:LayerCache", "qmoe.layers:PagedLayerCache"}, broken
 
 
 def test_released_fields_keep_their_places():

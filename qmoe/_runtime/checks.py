@@ -1,7 +1,8 @@
 """Argument checks. Every error names the argument and says what was expected."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -78,6 +79,17 @@ def check_positive(**sizes: int) -> None:
     for name, size in sizes.items():
         if not isinstance(size, int) or size < 1:
             raise ValueError(f"{name}: expected a positive int, got {size!r}")
+
+
+def check_ints(name: str, values: Any) -> list[int]:
+    """A new list of Python ints, from any sequence or tensor of integers. A mask is refused."""
+    listed = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(listed, Iterable):
+        raise TypeError(f"{name}: expected a sequence of ints, got {values!r}")
+    items = [item.tolist() if hasattr(item, "tolist") else item for item in listed]
+    if not all(isinstance(item, int) and not isinstance(item, bool) for item in items):
+        raise TypeError(f"{name}: expected ints, got {items}")
+    return items
 
 
 @contextlib.contextmanager

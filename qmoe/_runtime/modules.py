@@ -12,6 +12,12 @@ def is_hooked(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
+def is_observed(module: nn.Module) -> bool:
+    """`is_hooked`, or watched by a backward hook or by one that is registered for all modules."""
+    own = module._backward_hooks or module._backward_pre_hooks
+    return is_hooked(module) or bool(own or nn.modules.module._has_any_global_hook())
+
+
 def uncompiled(module: nn.Module) -> nn.Module:
     """See through torch.compile's wrapper, which would put its own name before all others."""
     return getattr(module, "_orig_mod", module)

@@ -1,8 +1,8 @@
 """nn.Modules that own parameters and call `qmoe.functional`."""
 
+from qmoe.cache import KVCache, LayerCache, PagedKVCache, PagedLayerCache
 from qmoe.functional import CacheFullError, SwiGLUClamp
 from qmoe.layers._attention import RotaryAttention
-from qmoe.layers._cache import KVCache, LayerCache
 from qmoe.layers._embedding import QuantEmbedding
 from qmoe.layers._experts import GroupedExperts, QuantGroupedExperts
 from qmoe.layers._grouped_linear import QuantGroupedLinear
@@ -13,8 +13,7 @@ from qmoe.layers._linear import Linear, LinearWeightQuant
 from qmoe.layers._lora import LoRAExperts, LoRALinear
 from qmoe.layers._moe import MoEBlock, SwiGLUMLP, TopKRouter
 from qmoe.layers._norm import RMSNorm
-from qmoe.layers._paged_cache import PagedKVCache, PagedLayerCache
-from qmoe.layers._rope import YaRN
+from qmoe.layers._rope import LinearScaling, Llama3Scaling, YaRN
 from qmoe.layers._swiglu import SwiGLUQuant
 
 # isort: split
@@ -23,10 +22,10 @@ from qmoe.layers._base import ExactModule, QuantModule, as_parameters, copy_bias
 from qmoe.layers._experts import PROJECTIONS, Experts
 from qmoe.layers._hooks import has_hooks
 from qmoe.layers._indexer import LightningIndexer
-from qmoe.layers._latent_attention import AnyLayerCache
 from qmoe.layers._lora import LoRA, check_lora_options
+from qmoe.layers._members import reset_submodules
 from qmoe.layers._replace import pretrained_models, replace_modules
-from qmoe.layers._rope import read_rope
+from qmoe.layers._rope import ROPE_TYPES, read_rope
 from qmoe.layers._stepwise_experts import QuantStepwiseExperts
 
 __all__ = [
@@ -38,7 +37,9 @@ __all__ = [
     "LatentAttentionConfig",
     "LayerCache",
     "Linear",
+    "LinearScaling",
     "LinearWeightQuant",
+    "Llama3Scaling",
     "LoRAExperts",
     "LoRALinear",
     "MoEBlock",

@@ -11,11 +11,12 @@ from qmoe import functional
 from qmoe._runtime.checks import check_choice, check_positive, check_rank
 from qmoe._runtime.devices import constant_on
 from qmoe._runtime.memory import Device
+from qmoe.cache import LayerCache, check_layer_cache
 from qmoe.formats import Scheme
-from qmoe.layers._cache import LayerCache
 from qmoe.layers._linear import copy_projections, make_linear
+from qmoe.layers._members import reset_submodules
 from qmoe.layers._norm import RMSNorm
-from qmoe.layers._rope import Rope, YaRN
+from qmoe.layers._rope import LinearScaling, Llama3Scaling, Rope, RopeScaling, YaRN
 
 
 class RotaryAttention(nn.Module):
@@ -30,7 +31,13 @@ class RotaryAttention(nn.Module):
         sinks: whether each head has a learned score that joins its softmax, as in gpt-oss.
         qk_norm: an RMSNorm on queries and keys: over each "head" (Qwen3), or "all" heads (OLMoE).
         clip_qkv: a bound on the size of queries, keys and values.
+        rotary_dim: RoPE rotates only this many of a head's first channels; 0 for no positions.
+        rope_scaling: a `LinearScaling` or a `Llama3Scaling`. A `YaRN` may stand here too.
     """
+
+    sinks: nn.Parameter | None
+    rotary_dim: int | None = None
+    rope_scaling: LinearScaling | Llama3Scaling | None = None
 
     def __init__(
         self,
@@ -48,6 +55,8 @@ class RotaryAttention(nn.Module):
         qk_norm: str | None = None,
         norm_eps: float = 1e-6,
         clip_qkv: float | None = None,
+        rotary_dim: int | None = None,
+        rope_scaling: RopeScaling | None = None,
         scheme: str | Scheme | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -57,7 +66,15 @@ class RotaryAttention(nn.Module):
         self.num_heads = num_heads
         self.num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
         self.head_dim = hidden_size // num_heads if head_dim is None else head_dim
-        self.rope_theta, self.scale, self.yarn = rope_theta, scale, yarn
+        if rope_scaling is not None and (yarn or not isinstance(rope_scaling, RopeScaling)):
+            raise ValueError(
+                "rope_scaling: expected a LinearScaling, Llama3Scaling or YaRN, and no yarn "
+                f"beside it, got {rope_scaling!r}"
+            )
+        if isinstance(rope_scaling, YaRN):
+            yarn, rope_scaling = rope_scaling, None
+        self.rope_theta, self.scale = rope_theta, scale
+        self.yarn, self.rope_scaling = yarn, rope_scaling
         self.window, self.qk_norm, self.clip_qkv = window, qk_norm, clip_qkv
         check_choice("bias", bias, (False, True, "qkv"))
         check_choice("qk_norm", qk_norm, (None, "head", "all"))
@@ -67,6 +84,13 @@ class RotaryAttention(nn.Module):
             raise ValueError(f"num_kv_heads: expected a divisor of {num_heads}, got {num_kv_heads}")
         if self.head_dim % 2:
             raise ValueError(f"head_dim: expected an even size, for RoPE, got {self.head_dim}")
+        if rotary_dim is not None and (
+            type(rotary_dim) is not int or rotary_dim % 2 or not 0 <= rotary_dim <= self.head_dim
+        ):
+            raise ValueError(
+                f"rotary_dim: expected an even int from 0 to {self.head_dim}, got {rotary_dim!r}"
+            )
+        self.rotary_dim = None if rotary_dim == self.head_dim else rotary_dim
 
         queries, keys = num_heads * self.head_dim, self.num_kv_heads * self.head_dim
         self.q_proj = make_linear(hidden_size, queries, bool(bias), scheme, device, dtype)
@@ -82,7 +106,15 @@ class RotaryAttention(nn.Module):
             )
         zeros = torch.zeros(num_heads, device=device, dtype=dtype)
         self.register_parameter("sinks", nn.Parameter(zeros) if sinks else None)
-        self._rope = None if yarn is None else Rope(self.head_dim, rope_theta, yarn)
+        rotated = self.head_dim if rotary_dim is None else rotary_dim
+        scaling = yarn or rope_scaling
+        self._rope = Rope(rotated, rope_theta, scaling) if scaling and rotated else None
+
+    def reset_parameters(self) -> None:
+        """Initialize it anew, with its projections and norms."""
+        reset_submodules(self)
+        if self.sinks is not None:
+            nn.init.zeros_(self.sinks)
 
     @classmethod
     def from_float(
@@ -111,14 +143,17 @@ class RotaryAttention(nn.Module):
         (q, k, v), options = self._project(x), self._options(x.device)
         if cache is None:
             y = functional.rotary_attention(q, k, v, **options)
-        elif isinstance(cache, LayerCache):
-            y = functional.cached_rotary_attention(q, k, v, *cache._reserve(k), **options)
-            cache._advance(length)
         else:
-            raise TypeError(
-                f"cache: expected cache[i], one layer of a KVCache, got {type(cache).__name__}"
+            check_layer_cache(cache)
+            stores, table, starts, rolling = cache._reserve("rotary", (k, v), window=self.window)
+            keys, values = stores
+            y = functional.paged_rotary_attention(
+                q, k, v, keys, values, table, starts, rolling, **options
             )
-        return self.o_proj(y.flatten(2))
+        y = self.o_proj(y.flatten(2))
+        if cache is not None:
+            cache._commit(length, length)
+        return y
 
     def _project(self, x: Tensor) -> list[Tensor]:
         """Queries, keys and values, each ``[B, S, heads, D]``."""
@@ -132,17 +167,26 @@ class RotaryAttention(nn.Module):
         return [t if bound is None else t.clamp(-bound, bound) for t in (q, k, v)]
 
     def _options(self, device: torch.device) -> dict[str, Any]:
-        options = {"rope_theta": self.rope_theta, "window": self.window, "sinks": self.sinks}
-        if self._rope is None:
-            return options | {"scale": self.scale}
-        # Queries and keys would both grow by the amplitude.
+        options = {
+            "rope_theta": self.rope_theta,
+            "scale": self.scale,
+            "window": self.window,
+            "sinks": self.sinks,
+            "rotary_dim": self.rotary_dim,
+        }
+        if (rope := self._rope) is None:
+            return options
+        options["frequencies"] = constant_on(device, rope.frequencies)
+        if self.rotary_dim is not None:
+            return options | {"amplitude": rope.amplitude}
+        # Whole queries and keys would both grow by the amplitude.
         scale = self.head_dim**-0.5 if self.scale is None else self.scale
-        frequencies = constant_on(device, self._rope.frequencies)
-        return options | {"scale": scale * self._rope.amplitude**2, "frequencies": frequencies}
+        return options | {"scale": scale * rope.amplitude**2}
 
     def extra_repr(self) -> str:
         return (
             f"num_heads={self.num_heads}, num_kv_heads={self.num_kv_heads}, "
             f"head_dim={self.head_dim}, rope_theta={self.rope_theta}"
+            + ("" if self.rotary_dim is None else f", rotary_dim={self.rotary_dim}")
             + ("" if self.window is None else f", window={self.window}")
         )

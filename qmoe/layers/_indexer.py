@@ -12,9 +12,11 @@ from qmoe import functional
 from qmoe._runtime.checks import check_choice
 from qmoe._runtime.devices import constant_on
 from qmoe._runtime.memory import Device
+from qmoe._runtime.modules import is_hooked
 from qmoe.formats import FP8_MAX, HIFLOAT8_FINEST, Scheme, encode_hifloat8
 from qmoe.layers._latent_config import IndexerAttentionConfig
 from qmoe.layers._linear import Linear, make_linear
+from qmoe.layers._members import reset_submodules
 from qmoe.layers._rope import rotate
 
 
@@ -47,6 +49,9 @@ class LightningIndexer(nn.Module):
         self.weights_proj = Linear(hidden, heads, False, device, dtype)  # like a router, in float
         self._hadamard = _hadamard(dim)
 
+    def reset_parameters(self) -> None:
+        reset_submodules(self)
+
     @property
     def index_format(self) -> str:
         """How queries and keys are coded. Unless it was given, it follows the key projection."""
@@ -55,11 +60,11 @@ class LightningIndexer(nn.Module):
             return self._format or "float"
         return scheme.weights if scheme.weights in ("fp8", "hif8") else "int8"
 
-    def _encode(self, vectors: Tensor, turns: Tensor) -> tuple[Tensor, Tensor]:
+    def _encode(self, vectors: Tensor, cos_sin: Tensor) -> tuple[Tensor, Tensor]:
         """RoPE on the first channels, then codes and a scale for each vector."""
         c, coding = self.config, self.index_format
-        turned = rotate(vectors[..., : c.qk_rope_head_dim], turns, c.index_rope_interleaved)
-        vectors = torch.cat([turned, vectors[..., c.qk_rope_head_dim :].float()], -1)
+        rotated = rotate(vectors[..., : c.qk_rope_head_dim], cos_sin, c.index_rope_interleaved)
+        vectors = torch.cat([rotated, vectors[..., c.qk_rope_head_dim :].float()], -1)
         if coding == "float":
             return vectors, vectors.new_ones(vectors.shape[:-1])
         vectors = functional.linear(vectors, constant_on(vectors.device, self._hadamard))
@@ -74,33 +79,36 @@ class LightningIndexer(nn.Module):
         ), scale
 
     @torch.no_grad()
-    def keys(self, x: Tensor, turns: Tensor) -> tuple[Tensor, Tensor]:
+    def keys(self, x: Tensor, cos_sin: Tensor) -> tuple[Tensor, Tensor]:
         """``[B, S, H]`` -> codes ``[B, S, D]`` and scales ``[B, S]``."""
-        norm, k = self.k_norm, self.wk(x).float()
-        k = layer_norm(k, norm.normalized_shape, norm.weight.float(), norm.bias.float(), norm.eps)
-        return self._encode(k, turns)
+        norm, k = self.k_norm, self.wk(x)
+        if norm.weight.dtype == torch.float32 or type(norm) is not nn.LayerNorm or is_hooked(norm):
+            return self._encode(norm(k.to(norm.weight.dtype)), cos_sin)
+        weight, bias = norm.weight.float(), norm.bias.float()  # the module would round to 16 bits
+        return self._encode(layer_norm(k.float(), weight.shape, weight, bias, norm.eps), cos_sin)
 
     @torch.no_grad()
     def forward(
         self,
         x: Tensor,
         q_latent: Tensor,
-        turns: Tensor,
+        cos_sin: Tensor,
         keys: Tensor,
         key_scale: Tensor,
+        top_k: int,
         **layout: Any,
     ) -> Tensor:
-        """The positions that each token should attend to, ``[B, S, index_topk]``."""
+        """The positions that each token should attend to, ``[B, S, top_k]``."""
         c = self.config
         query, scale = self._encode(
-            self.wq_b(q_latent).unflatten(-1, (c.index_n_heads, c.index_head_dim)), turns
+            self.wq_b(q_latent).unflatten(-1, (c.index_n_heads, c.index_head_dim)), cos_sin
         )
         # DeepSeek also divides the weights by a constant, which cannot change the ranking.
         return functional.lightning_indexer(
             query,
             keys,
             self.weights_proj(x),
-            c.index_topk,
+            top_k,
             query_scale=scale,
             key_scale=key_scale,
             **layout,

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from qmoe._runtime.memory import Device
 from qmoe.formats import Scheme
@@ -63,11 +64,14 @@ class QuantIndexerAttention(LatentAttention):
     @torch.no_grad()
     def chosen_keys(self, x: Tensor, lengths: Lengths = None) -> Tensor:
         """The positions that ``forward(x)`` attends to: ``[B, S, index_topk]``, padded with -1."""
-        context, q_latent = self._take_in(x, None, lengths), self.q_a_layernorm(self.q_a_proj(x))
-        return self._choose(x, q_latent, context)[0]
+        context, q_latent = self._context(x, None, lengths), self.q_a_layernorm(self.q_a_proj(x))
+        chosen = self._choose(x, q_latent, context)[0]
+        return pad(chosen, (0, self.config.index_topk - chosen.shape[-1]), value=-1)
 
-    def _index_keys(self, x: Tensor, turns: Tensor) -> Sequence[Tensor]:
-        return self.indexer.keys(x, turns)
+    def _index_keys(self, x: Tensor, cos_sin: Tensor) -> Sequence[Tensor]:
+        return self.indexer.keys(x, cos_sin)
 
     def _choose(self, x: Tensor, q_latent: Tensor, context: Context) -> tuple[Tensor, int]:
-        return self.indexer(x, q_latent, context.turns, *context.index_keys, **context.layout), 1
+        keys, scale = context.index_keys
+        top_k = torch.sym_min(self.config.index_topk, torch.sym_max(context.most_keys, 1))
+        return self.indexer(x, q_latent, context.cos_sin, keys, scale, top_k, **context.layout), 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 from qmoe import functional
 from qmoe._runtime.checks import FLOATS, INDICES, check, check_rank
 from qmoe._runtime.memory import Device
+from qmoe._runtime.modules import is_hooked
+from qmoe.cache import LayerCache, check_layer_cache
 from qmoe.formats import Scheme
 from qmoe.functional import (
     NO_CACHE_GRADIENT,
@@ -20,15 +23,13 @@ from qmoe.functional import (
     window_product,
     without_gradient,
 )
-from qmoe.layers._cache import LayerCache
 from qmoe.layers._latent_config import LatentAttentionConfig
 from qmoe.layers._linear import Linear, LinearWeightQuant, make_linear
+from qmoe.layers._members import reset_submodules
 from qmoe.layers._norm import RMSNorm
-from qmoe.layers._paged_cache import PagedLayerCache
 from qmoe.layers._rope import Rope, rotate
 
 Lengths = Tensor | Sequence[int] | None
-AnyLayerCache = LayerCache | PagedLayerCache
 
 _ALL_KEYS = 1 << 31  # as a run of keys that one index stands for
 
@@ -39,9 +40,10 @@ class Context(NamedTuple):
     latent: Tensor
     rope_key: Tensor
     index_keys: Sequence[Tensor]  # an indexer's, and their scales
-    turns: Tensor
+    cos_sin: Tensor
     layout: dict[str, Any]
-    added: tuple[Tensor, Tensor | int] | None = None  # the cache's rows, and their new tokens
+    most_keys: int  # that a query could see
+    added: int | list[int] | Tensor = 0  # real tokens in each row, for the cache to count
 
 
 class LatentAttention(nn.Module):
@@ -83,8 +85,12 @@ class LatentAttention(nn.Module):
         self._rope = Rope(c.qk_rope_head_dim, c.rope_theta, c.yarn)
         self.scale = (c.qk_nope_head_dim + c.qk_rope_head_dim) ** -0.5 * self._rope.score_gain
 
+    def reset_parameters(self) -> None:
+        """Initialize its projections and norms anew."""
+        reset_submodules(self)
+
     def forward(
-        self, x: Tensor, cache: AnyLayerCache | None = None, lengths: Lengths = None
+        self, x: Tensor, cache: LayerCache | None = None, lengths: Lengths = None
     ) -> Tensor:
         """``[B, S, H]`` -> ``[B, S, H]``. With a cache, `x` continues the sequences in it.
 
@@ -92,41 +98,40 @@ class LatentAttention(nn.Module):
             lengths: ``[B]``, how many tokens of each row are real. The rest are padding, which is
                 not cached and whose outputs mean nothing.
         """
-        c, context = self.config, self._take_in(x, cache, lengths)
+        c, context = self.config, self._context(x, cache, lengths)
         direct = c.q_lora_rank is None
         q_latent = x if direct else self.q_a_layernorm(self.q_a_proj(x))
         chosen, keys_per_index = self._choose(x, q_latent, context)
 
         # Keys and values stay latent: their projection moves to the queries and to the results.
-        plain, turned = c.qk_nope_head_dim, c.qk_rope_head_dim
+        plain, rotated = c.qk_nope_head_dim, c.qk_rope_head_dim
         q = self.q_proj(x) if direct else self.q_b_proj(q_latent)
-        q = q.unflatten(-1, (c.num_attention_heads, plain + turned))
+        q = q.unflatten(-1, (c.num_attention_heads, plain + rotated))
         mixed = functional.sparse_attention(
             self._per_head(q[..., :plain], (0, plain), transposed=True),
             context.latent,
             context.latent,
             chosen,
             self.scale,
-            query_rope=rotate(q[..., plain:], context.turns, c.rope_interleave),
+            query_rope=rotate(q[..., plain:], context.cos_sin, c.rope_interleave),
             key_rope=context.rope_key,
             keys_per_index=keys_per_index,
             **context.layout,
         ).out
         values = self._per_head(mixed, (plain, c.v_head_dim), transposed=False)
         y = self.o_proj(values.flatten(2).to(x.dtype))
-        if cache is None or context.added is None:
+        if cache is None:
             return y
-        cache._commit(*context.added)
+        cache._commit(context.added, x.shape[1])
         return without_gradient(y, NO_CACHE_GRADIENT, y)
 
     @torch.no_grad()
-    def extend(self, x: Tensor, cache: AnyLayerCache, lengths: Lengths = None) -> None:
+    def extend(self, x: Tensor, cache: LayerCache, lengths: Lengths = None) -> None:
         """Add tokens to the cache as `forward` does, without computing their outputs."""
-        if (added := self._take_in(x, cache, lengths).added) is None:
-            raise TypeError("cache: expected cache[i], one layer of a cache, got None")
-        cache._commit(*added)
+        check_layer_cache(cache)
+        cache._commit(self._context(x, cache, lengths).added, x.shape[1])
 
-    def _index_keys(self, x: Tensor, turns: Tensor) -> Sequence[Tensor]:
+    def _index_keys(self, x: Tensor, cos_sin: Tensor) -> Sequence[Tensor]:
         return ()
 
     def _choose(self, x: Tensor, q_latent: Tensor, context: Context) -> tuple[Tensor, int]:
@@ -134,37 +139,39 @@ class LatentAttention(nn.Module):
         first = context.layout["key_lengths"].clamp(max=1) - 1  # -1 for an empty sequence
         return first[:, None, None].expand(*x.shape[:2], 1), _ALL_KEYS
 
-    def _take_in(self, x: Tensor, cache: AnyLayerCache | None, lengths: Lengths) -> Context:
+    def _context(self, x: Tensor, cache: LayerCache | None, lengths: Lengths) -> Context:
         c, (batch, length, _) = self.config, check_rank("x", x, "B", "S", "H")
         check("x", x, (batch, length, c.hidden_size), FLOATS, x.device)
-        if lengths is None:
+        added: int | list[int] | Tensor = length
+        if cache is None:
+            positions = torch.arange(length, device=x.device).expand(batch, length)
+            if lengths is not None:
+                added = lengths if isinstance(lengths, Tensor) else list(lengths)
+        else:
+            check_layer_cache(cache)
+            if lengths is not None:
+                added = cache._lengths_given(lengths, x)
+            positions = cache.positions(x)
+        if isinstance(added, int):
             counts = torch.full((batch,), length, device=x.device)
         else:
-            counts = (
-                lengths if isinstance(lengths, Tensor) else torch.tensor(lengths, device=x.device)
-            )
+            counts = added if isinstance(added, Tensor) else torch.tensor(added, device=x.device)
             check("lengths", counts, (batch,), INDICES, x.device)
-        positions = torch.arange(length, device=x.device).expand(batch, length)
-        if isinstance(cache, LayerCache | PagedLayerCache):
-            rows, starts = cache._rows_and_starts(batch, x.device)
-            positions = positions + starts[:, None]
-        elif cache is not None:
-            raise TypeError(
-                f"cache: expected cache[i], one layer of a cache, got {type(cache).__name__}"
-            )
 
-        turns = self._rope.turns(positions)
+        cos_sin = self._rope.cos_sin(positions)
         latent, rope_key = self.kv_a_proj_with_mqa(x).split(
             [c.kv_lora_rank, c.qk_rope_head_dim], -1
         )
-        keys = self.kv_a_layernorm(latent), rotate(rope_key, turns, c.rope_interleave).to(x.dtype)
-        index = self._index_keys(x, turns)
+        keys = self.kv_a_layernorm(latent), rotate(rope_key, cos_sin, c.rope_interleave).to(x.dtype)
+        index = self._index_keys(x, cos_sin)
         if cache is None:
-            return Context(*keys, index, turns, {"query_lengths": counts, "key_lengths": counts})
-        added = length if lengths is None else counts  # an int needs no word from a GPU
-        stores, table = cache._write(rows, starts, added, keys, index)
+            layout = {"query_lengths": counts, "key_lengths": counts}
+            return Context(*keys, index, cos_sin, layout, length)
+        stores, table, starts, _ = cache._reserve("latent", keys, index, added=added)
+        functional.write_paged(stores, [*keys, *index], table, starts, counts)
         layout = {"query_lengths": counts, "key_lengths": starts + counts, "block_table": table}
-        return Context(stores[0], stores[1], stores[2:], turns, layout, (rows, added))
+        most = cache._span(length, None, table.shape[1] * stores[0].shape[1]) if index else 0
+        return Context(stores[0], stores[1], stores[2:], cos_sin, layout, most, added)
 
     def _per_head(self, x: Tensor, window: tuple[int, int], transposed: bool) -> Tensor:
         """``[B, S, heads, ...]`` times some of each head's rows of `kv_b_proj`, in fp32."""
@@ -173,6 +180,10 @@ class LatentAttention(nn.Module):
             raise TypeError(
                 "kv_b_proj: expected a plain linear layer without bias, since only its weight is "
                 f"used, got {type(source).__name__}"
+            )
+        if is_hooked(source) and not torch.compiler.is_compiling():
+            warnings.warn(
+                "kv_b_proj: its hooks do not run, since only its weight is used", stacklevel=2
             )
         weight = (
             source.quant_weight

@@ -48,7 +48,7 @@ class LatentAttentionConfig:
     def from_dict(cls: type[_Config], config: Mapping[str, Any]) -> _Config:
         """From a model's ``config.json``, or transformers' ``config.to_dict()``."""
         given = {"index_rope_interleaved": config.get("model_type") == "glm_moe_dsa", **config}
-        given |= read_rope(config)
+        given |= read_rope(config, ["yarn"])
         return cls(**{f.name: given[f.name] for f in fields(cls) if f.name in given})
 
 

@@ -1,16 +1,64 @@
-"""Rotary positions: their frequencies, and turning a part of each head in plain PyTorch."""
+"""Rotary positions: their frequencies, and rotating a part of each head in plain PyTorch."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Collection, Mapping
+from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qmoe._runtime.devices import constant_on
+
+
+def _check_positive(scaling: object, *names: str) -> None:
+    for name in names:
+        value = getattr(scaling, name)
+        if not isinstance(value, int | float) or not 0 < value < math.inf:
+            raise ValueError(f"{name}: expected a positive number, got {value!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinearScaling:
+    """RoPE whose positions are divided by `factor`: transformers' ``rope_type="linear"``."""
+
+    factor: float
+
+    def __post_init__(self) -> None:
+        _check_positive(self, "factor")
+
+    def _stretch(self, frequencies: Tensor) -> Tensor:
+        return frequencies / self.factor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Llama3Scaling:
+    """RoPE whose slow pairs are stretched by `factor`: transformers' ``rope_type="llama3"``.
+
+    Attributes:
+        low_freq_factor, high_freq_factor: a pair is slow if it makes fewer turns than the first
+            within the trained length, and unchanged if it makes more than the second.
+    """
+
+    factor: float
+    original_max_position_embeddings: int
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+
+    def __post_init__(self) -> None:
+        _check_positive(self, *(f.name for f in fields(self)))
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError(
+                f"high_freq_factor: expected more than low_freq_factor = {self.low_freq_factor}, "
+                f"got {self.high_freq_factor}"
+            )
+
+    def _stretch(self, frequencies: Tensor) -> Tensor:
+        turns = frequencies * (self.original_max_position_embeddings / (2 * math.pi))
+        kept = (turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)
+        return (frequencies / self.factor).lerp(frequencies, kept.clamp(0, 1))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,10 +75,9 @@ class YaRN:
     truncate: bool = True
 
     def __post_init__(self) -> None:
-        for name in ("factor", "original_max_position_embeddings", "beta_fast", "beta_slow"):
-            value = getattr(self, name)
-            if not isinstance(value, int | float) or not 0 < value < math.inf:
-                raise ValueError(f"{name}: expected a positive number, got {value!r}")
+        _check_positive(
+            self, "factor", "original_max_position_embeddings", "beta_fast", "beta_slow"
+        )
         for name in ("mscale", "mscale_all_dim", "attention_factor"):
             value = getattr(self, name) or 0
             if not isinstance(value, int | float) or not math.isfinite(value):
@@ -42,8 +89,16 @@ class YaRN:
         return 1 + 0.1 * strength * math.log(max(self.factor, 1))
 
 
-def read_rope(config: Mapping[str, Any]) -> dict[str, Any]:
-    """``rope_theta`` and ``yarn``, as far as a model's config gives them, in either spelling."""
+RopeScaling = LinearScaling | Llama3Scaling | YaRN
+ROPE_TYPES: dict[str, type[RopeScaling]] = {
+    "yarn": YaRN,
+    "linear": LinearScaling,
+    "llama3": Llama3Scaling,
+}
+
+
+def read_rope(config: Mapping[str, Any], kinds: Collection[str] = ROPE_TYPES) -> dict[str, Any]:
+    """``rope_theta``, and ``yarn`` or ``rope_scaling``, as far as a model's config gives them."""
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     found = {"rope_theta": rope.get("rope_theta", config.get("rope_theta"))}
     if (share := rope.get("partial_rotary_factor", config.get("partial_rotary_factor"))) not in (
@@ -52,17 +107,20 @@ def read_rope(config: Mapping[str, Any]) -> dict[str, Any]:
     ):
         raise ValueError(f"partial_rotary_factor is {share!r}; only 1 is supported")
     kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind == "yarn":
-        given = {f.name: rope[f.name] for f in fields(YaRN) if rope.get(f.name) is not None}
+    if kind in kinds:
+        own = fields(ROPE_TYPES[kind])
+        given = {name: value for name, value in rope.items() if value is not None}
         if trained := config.get("max_position_embeddings"):
             given.setdefault("original_max_position_embeddings", trained)
         if trained := config.get("original_max_position_embeddings"):  # it wins in transformers
             given["original_max_position_embeddings"] = trained
-        if missing := {"factor", "original_max_position_embeddings"} - given.keys():
-            raise ValueError(f"YaRN needs {' and '.join(sorted(missing))}")
-        found["yarn"] = YaRN(**given)
+        if missing := [f.name for f in own if f.default is MISSING and f.name not in given]:
+            raise ValueError(f"{ROPE_TYPES[kind].__name__} needs {' and '.join(missing)}")
+        scaling = ROPE_TYPES[kind](**{f.name: given[f.name] for f in own if f.name in given})
+        found["yarn" if kind == "yarn" else "rope_scaling"] = scaling
     elif kind != "default":
-        raise ValueError(f"expected a rope_type of 'default' or 'yarn', got {kind!r}")
+        known = " or ".join(map(repr, ["default", *kinds]))
+        raise ValueError(f"expected a rope_type of {known}, got {kind!r}")
     return {name: value for name, value in found.items() if value is not None}
 
 
@@ -70,15 +128,17 @@ class Rope:
     """Not a module, so no cast narrows its frequencies and the meta device does not erase them.
 
     Attributes:
-        amplitude: what YaRN multiplies the turned channels by.
+        amplitude: what YaRN multiplies the rotated channels by.
         score_gain: what DeepSeek's YaRN multiplies the attention scores by, besides.
     """
 
-    def __init__(self, dim: int, theta: float, yarn: YaRN | None) -> None:
+    def __init__(self, dim: int, theta: float, scaling: RopeScaling | None) -> None:
         pairs = torch.arange(dim // 2, dtype=torch.float32, device="cpu")
         periods = theta ** (2 * pairs / dim)
         self.frequencies, self.amplitude, self.score_gain = 1 / periods, 1.0, 1.0
-        if yarn is None:
+        if isinstance(scaling, LinearScaling | Llama3Scaling):
+            self.frequencies = scaling._stretch(self.frequencies)
+        if not isinstance(yarn := scaling, YaRN):
             return
         if not theta > 1:
             raise ValueError(f"rope_theta: expected a number above 1 with YaRN, got {theta}")
@@ -102,17 +162,17 @@ class Rope:
         else:
             self.amplitude = yarn._gain(1)
 
-    def turns(self, positions: Tensor) -> Tensor:
+    def cos_sin(self, positions: Tensor) -> Tensor:
         """``[B, S]`` -> cosines and sines ``[2, B, S, dim / 2]``."""
         angles = positions[..., None].float() * constant_on(positions.device, self.frequencies)
         return torch.stack([angles.cos(), angles.sin()]) * self.amplitude
 
 
-def rotate(x: Tensor, turns: Tensor, interleaved: bool) -> Tensor:
-    """Turn ``[B, S, dim]`` or ``[B, S, heads, dim]``, pairing neighbours or else the two halves.
+def rotate(x: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:
+    """Rotate ``[B, S, dim]`` or ``[B, S, heads, dim]``, pairing neighbours or else the two halves.
 
     The result is fp32 and always has the pairs in halves, which no dot product can tell.
     """
-    cos, sin = (turns if x.ndim == 3 else turns[:, :, :, None]).unbind()
+    cos, sin = (cos_sin if x.ndim == 3 else cos_sin[:, :, :, None]).unbind()
     a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)

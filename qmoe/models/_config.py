@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from qmoe.layers import LatentAttentionConfig, SwiGLUClamp, YaRN
+from qmoe.layers import LatentAttentionConfig, LinearScaling, Llama3Scaling, SwiGLUClamp, YaRN
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,3 +63,4 @@ class DecoderConfig:
     logits_divisor: float = 1.0
     tie_embeddings: bool = False
     model_type: str = "granitemoe"
+    rope_scaling: LinearScaling | Llama3Scaling | None = None

@@ -6,15 +6,20 @@ import torch
 from torch import Tensor, nn
 
 from qmoe import functional, layers
-from qmoe._runtime.checks import check_positive, check_rank
-from qmoe._runtime.modules import is_hooked
+from qmoe._runtime.checks import INDICES, can_read, check, check_positive, check_rank
+from qmoe._runtime.modules import is_observed
+from qmoe.cache import Cache, KVCache, LayerCache, PagedKVCache
 from qmoe.functional import Weight, add_scaled
-from qmoe.layers import AnyLayerCache, KVCache, Linear, PagedKVCache, QuantEmbedding, RMSNorm
+from qmoe.layers import Linear, QuantEmbedding, RMSNorm, reset_submodules
 from qmoe.models._config import DecoderConfig
 
-AnyCache = KVCache | PagedKVCache
-
-_PLAIN = nn.Embedding, QuantEmbedding, RMSNorm, Linear, layers.LinearWeightQuant
+_LOOKUPS: dict[type, object] = {kind: kind.forward for kind in (nn.Embedding, QuantEmbedding)}
+_LOOKUP_OPTIONS = {
+    "padding_idx": None,
+    "max_norm": None,
+    "scale_grad_by_freq": False,
+    "sparse": False,
+}
 
 
 def part_of(name: str) -> str:
@@ -22,19 +27,13 @@ def part_of(name: str) -> str:
     return ".".join([*name.split(".")[:2], ""]) if name.startswith("layers.") else ""
 
 
-def _is_plain(module: nn.Module) -> bool:
-    """Whether it does just what qmoe built it to do."""
-    return type(module) in _PLAIN and not is_hooked(module)
-
-
-def _can_replay(module: nn.Module | None) -> bool:
-    """Whether its kernel reads its parameters as they are, and no gradient is wanted."""
-    if module is None:
-        return True
-    own = [p for p in module._parameters.values() if p is not None]
-    trained = torch.is_grad_enabled() and any(p.requires_grad for p in own)
-    in_place = "weight" in module._parameters and all(p.is_contiguous() for p in own)
-    return _is_plain(module) and in_place and not trained
+def _only_looks_up(embedding: nn.Module) -> bool:
+    """Whether calling it would do nothing but return rows of its table."""
+    return (
+        type(embedding).forward is _LOOKUPS.get(type(embedding))
+        and not is_observed(embedding)
+        and all(vars(embedding).get(name, off) is off for name, off in _LOOKUP_OPTIONS.items())
+    )
 
 
 def _attention(c: DecoderConfig, index: int) -> nn.Module:
@@ -56,6 +55,7 @@ def _attention(c: DecoderConfig, index: int) -> nn.Module:
         qk_norm=c.qk_norm,
         norm_eps=c.norm_eps,
         clip_qkv=c.clip_qkv,
+        rope_scaling=c.rope_scaling,
     )
 
 
@@ -84,6 +84,8 @@ def _feed_forward(c: DecoderConfig, index: int) -> nn.Module:
 
 
 class DecoderLayer(nn.Module):
+    """Attention and a feed-forward network, each after a norm and with a residual connection."""
+
     def __init__(self, c: DecoderConfig, index: int) -> None:
         super().__init__()
         self.residual_scale = c.residual_scale
@@ -92,7 +94,10 @@ class DecoderLayer(nn.Module):
         self.post_attention_layernorm = RMSNorm(c.hidden_size, c.norm_eps)
         self.mlp = _feed_forward(c, index)
 
-    def forward(self, x: Tensor, cache: AnyLayerCache | None = None) -> Tensor:
+    def reset_parameters(self) -> None:
+        reset_submodules(self)
+
+    def forward(self, x: Tensor, cache: LayerCache | None = None) -> Tensor:
         x = add_scaled(x, self.self_attn(self.input_layernorm(x), cache), self.residual_scale)
         return add_scaled(x, self.mlp(self.post_attention_layernorm(x)), self.residual_scale)
 
@@ -128,33 +133,60 @@ class Decoder(nn.Module):
         self.norm = RMSNorm(hidden, config.norm_eps)
         self.lm_head = None if config.tie_embeddings else Linear(hidden, vocab, bias=False)
 
+    def reset_parameters(self) -> None:
+        """Initialize all its parameters anew, as after ``to_empty``."""
+        reset_submodules(self)
+        if isinstance(self.embed_tokens, nn.Embedding):
+            bound = self.config.hidden_size**-0.5
+            nn.init.uniform_(self.embed_tokens.weight, -bound, bound)
+
     @property
     def dtype(self) -> torch.dtype:
         """Of the activations and logits. Weight matrices may be stored in another."""
         return self.norm.weight.dtype
 
     def forward(
-        self, input_ids: Tensor, cache: AnyCache | None = None, *, last_only: bool = False
+        self,
+        input_ids: Tensor,
+        cache: KVCache | PagedKVCache | None = None,
+        *,
+        last_only: bool = False,
+        logits_at: Tensor | None = None,
     ) -> Tensor:
-        """``[B, S]`` -> logits ``[B, S, V]``, or ``[B, 1, V]`` with `last_only`.
+        """Token ids ``[B, S]`` -> logits ``[B, S, V]``. A call that fails leaves `cache` as it was.
 
         Args:
-            cache: a `KVCache`. DeepSeek's attention can take a `PagedKVCache` instead.
+            cache: the sequences that `input_ids` continues.
+            last_only: return only the last position's logits, ``[B, 1, V]``.
+            logits_at: ``[B]``, the one position of each row to return logits for, ``[B, 1, V]``.
         """
-        check_rank("input_ids", input_ids, "B", "S")
-        if cache is not None and not isinstance(cache, KVCache | PagedKVCache):
+        batch, length = check_rank("input_ids", input_ids, "B", "S")
+        if cache is not None and not isinstance(cache, Cache):
             raise TypeError(f"cache: expected a KVCache, got {type(cache).__name__}")
+        if logits_at is not None:
+            check("logits_at", logits_at, (batch,), INDICES, logits_at.device)
+            if last_only or (
+                can_read(logits_at) and ((logits_at < 0) | (logits_at >= length)).any()
+            ):
+                raise ValueError(f"logits_at: expected positions below {length}, and no last_only")
         if cache is None or torch.compiler.is_compiling():
-            return self._logits(input_ids, cache, last_only)
+            return self._logits(input_ids, cache, last_only, logits_at)
         with cache.atomic():
-            return self._logits(input_ids, cache, last_only)
+            return self._logits(input_ids, cache, last_only, logits_at)
 
-    def _logits(self, input_ids: Tensor, cache: AnyCache | None, last_only: bool) -> Tensor:
+    def _logits(
+        self, input_ids: Tensor, cache: Cache | None, last_only: bool, logits_at: Tensor | None
+    ) -> Tensor:
         x = self._run_layers(self._embed(input_ids), cache)
-        return self._head(x[:, -1:] if last_only else x).div_(self.config.logits_divisor)
+        if logits_at is not None:
+            x = x.take_along_dim(logits_at.to(x.device, torch.int64)[:, None, None], 1)
+        return self._divided(self._head(x[:, -1:] if last_only else x))
 
-    def _step(self, input_ids: Tensor, cache: KVCache) -> Tensor:
-        return self._head(self._run_layers(self._embed(input_ids), cache))
+    def _divided(self, logits: Tensor) -> Tensor:
+        """In place only where no module returned them, and so no hook can have kept them."""
+        if (divisor := self.config.logits_divisor) == 1:
+            return logits
+        return logits.div_(divisor) if self.lm_head is None else logits / divisor
 
     def _head(self, x: Tensor) -> Tensor:
         x = self.norm(x)
@@ -167,12 +199,12 @@ class Decoder(nn.Module):
     def _embed(self, input_ids: Tensor) -> Tensor:
         """The module would round to its own dtype, so it is called only if a user changed it."""
         scale = self.config.embedding_scale
-        if not _is_plain(self.embed_tokens):
+        if not _only_looks_up(self.embed_tokens):
             return self.embed_tokens(input_ids).to(self.dtype) * scale
         x = functional.embedding(input_ids, self._table(), dtype=self.dtype)
-        return x if scale == 1 else add_scaled(None, x, scale)  # a kernel, so it can be replayed
+        return x if scale == 1 else add_scaled(None, x, scale)
 
-    def _run_layers(self, x: Tensor, cache: AnyCache | None) -> Tensor:
+    def _run_layers(self, x: Tensor, cache: Cache | None) -> Tensor:
         for i, layer in enumerate(self.layers):
             x = layer(x, None if cache is None else cache[i])
         return x

@@ -6,7 +6,7 @@ from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from typing import Any
 
 from qmoe._runtime.aliases import Json
-from qmoe.layers import read_rope
+from qmoe.layers import ROPE_TYPES, read_rope
 from qmoe.models._config import DecoderConfig
 
 MOST_LAYERS = 4096
@@ -26,15 +26,17 @@ _FIELDS = {f.name: f for f in fields(DecoderConfig)}
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    """Attributes:
-    keys: `DecoderConfig` fields -> keys of config.json; of several, the first is written.
-    values: fields that the family fixes, or whose default in transformers is another.
-    required: keys that may only have this value, if they are given.
-    read, write: the fields that no single key holds, from and to config.json.
-    renames: parts of the decoder's names -> their spellings on disk. The first is written.
-    projections: an expert's gate, up and down, as they are written.
-    fused: float experts are written as two stacks, not one by one.
-    transposed, interleaved: such a stack is ``[E, K, N]``; its gate and up alternate.
+    """How one family of checkpoints spells its config and its tensors.
+
+    Attributes:
+        keys: `DecoderConfig` fields -> keys of config.json; of several, the first is written.
+        values: fields that the family fixes, or whose default in transformers is another.
+        required: keys that may only have this value, if they are given.
+        read, write: the fields that no single key holds, from and to config.json.
+        renames: parts of the decoder's names -> their spellings on disk. The first is written.
+        projections: an expert's gate, up and down, as they are written.
+        fused: float experts are written as two stacks, not one by one.
+        transposed, interleaved: such a stack is ``[E, K, N]``; its gate and up alternate.
     """
 
     model_type: str
@@ -100,6 +102,9 @@ class Family:
         if config.yarn:
             rope |= {k: v for k, v in asdict(config.yarn).items() if v or k == "truncate"}
             rope["rope_type"] = "yarn"
+        elif scaling := config.rope_scaling:
+            [kind] = (kind for kind, its in ROPE_TYPES.items() if isinstance(scaling, its))
+            rope |= asdict(scaling) | {"rope_type": kind}
         json |= self.write(config) | {
             "model_type": self.model_type,
             "architectures": [self.architecture],
@@ -107,7 +112,7 @@ class Family:
             "rope_theta": config.rope_theta,  # transformers 4 reads these two
             "rope_scaling": rope,
         }
-        if not config.yarn:
+        if rope["rope_type"] == "default":
             del json["rope_scaling"]
 
         found = self._resolved(self.read_config(json))

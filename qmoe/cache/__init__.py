@@ -1,0 +1,23 @@
+"""What a model remembers of its sequences between calls: keys, values and recurrent state."""
+
+from qmoe.cache import _migration
+from qmoe.cache._cache import KVCache, PagedKVCache
+from qmoe.cache._layer import LayerCache, PaddingError, PagedLayerCache
+from qmoe.functional import CacheFullError
+
+# isort: split
+# For qmoe's other packages. Only `__all__` is public.
+from qmoe.cache._cache import Cache
+from qmoe.cache._layer import Pages, check_layer_cache
+from qmoe.cache._step import Step
+
+__all__ = [
+    "CacheFullError",
+    "KVCache",
+    "LayerCache",
+    "PaddingError",
+    "PagedKVCache",
+    "PagedLayerCache",
+]
+
+_migration.register(KVCache, PagedKVCache)
