@@ -2,6 +2,7 @@
 
 from qmoe import cache, distributed, formats, functional, layers, lora, models, npu
 from qmoe.cache import CacheFullError, KVCache, PagedKVCache
+from qmoe.capture import Captured, CaptureStatus, capture
 from qmoe.checkpoint import load, load_lora, load_weights, save, save_lora, save_weights
 from qmoe.evaluation import Evaluation, LayerError, evaluate
 from qmoe.formats import Scheme
@@ -27,6 +28,8 @@ __all__ = [
     "CacheFullError",
     "Calibration",
     "CalibrationReport",
+    "CaptureStatus",
+    "Captured",
     "Evaluation",
     "KVCache",
     "LayerError",
@@ -37,6 +40,7 @@ __all__ = [
     "add_lora",
     "available_backends",
     "cache",
+    "capture",
     "distributed",
     "evaluate",
     "formats",

@@ -22,7 +22,8 @@ PUBLIC = {
     "qmoe": """KVCache QuantizeReport Scheme SlowPathWarning available_backends formats functional
         generate get_backend layers load load_weights models quantize save save_weights set_backend
         use_backend CacheFullError PagedKVCache add_lora load_lora npu remove_lora save_lora
-        Calibration CalibrationReport Evaluation LayerError evaluate distributed lora cache""",
+        Calibration CalibrationReport Evaluation LayerError evaluate distributed lora cache
+        capture Captured CaptureStatus""",
     "qmoe.cache": "CacheFullError KVCache LayerCache PaddingError PagedKVCache PagedLayerCache",
     "qmoe.distributed": "ExpertParallel ParallelError ParallelExperts",
     "qmoe.formats": "QuantWeight Scheme decode_hifloat8 encode_hifloat8 pack_int4 unpack_int4",

@@ -19,8 +19,10 @@ def is_observed(module: nn.Module) -> bool:
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
-    """See through torch.compile's wrapper, which would put its own name before all others."""
-    return getattr(module, "_orig_mod", module)
+    """See through the wrappers of torch.compile and `capture`, which prefix every name."""
+    while (inner := getattr(module, "_orig_mod", None)) is not None:
+        module = inner
+    return module
 
 
 @contextlib.contextmanager

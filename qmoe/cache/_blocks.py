@@ -119,7 +119,7 @@ class Blocks:
         if self.selection is None or self.selection.shape != part.shape:
             with outside_inference_mode():
                 self.selection = torch.empty(part.shape, dtype=part.dtype, device=part.device)
-            self._sequences.epoch += 1
+            self._sequences.moved()
         self._selected = rows
         return self.selection.copy_(part)
 

@@ -74,7 +74,7 @@ def _roll_back(pool: Pool, checkpoint: Checkpoint) -> None:
     for share in pool.shares.values():
         if not checkpoint.lengths.get(share.count):
             share.clear()
-            sequences.epoch += 1
+            sequences.moved()
             continue
         for kept in [*share.states.values(), *([share.store] if share.store else [])]:
             kept.restore(checkpoint)

@@ -94,7 +94,7 @@ class Pool:
         for checkpoint in self.sequences.checkpoints:
             checkpoint.size, checkpoint.lengths, checkpoint.saved = None, {}, {}
         self.sequences.resize(None)
-        self.sequences.epoch += 1
+        self.sequences.moved()
 
     def release_blocks(self, rows: Iterable[int], limits: dict[int, int] | None = None) -> None:
         """Leave these rows the blocks that their tokens need, up to any `limits`."""

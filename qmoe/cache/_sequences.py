@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -77,7 +78,7 @@ class Sequences:
         padding: in a padded call, how many tokens of each row are real.
         behind: code on the device advances the counters, so the host's lengths may be stale.
         captured: that code is a CUDA graph, so no tensor of the cache may be replaced.
-        epoch: changes whenever one of the cache's tensors is replaced by another.
+        bound: replays that point into the cache's tensors, by their recording.
         tracing: a step is being recorded. `host_use` then says what a replay would miss.
     """
 
@@ -87,7 +88,7 @@ class Sequences:
         self.padding: list[int] | None = None
         self.host_use: str | None = None
         self.checkpoints: list[Checkpoint] = []
-        self.epoch = 0
+        self.bound: WeakKeyDictionary[Any, Any] | None = None
         self.sent: dict[str, tuple[list[int], Tensor]] = {}
         # The layers of a step ask the same of the same lists, so the last answers are kept.
         self._places: tuple[object, Places] = None, Places([], [], 0)
@@ -102,6 +103,11 @@ class Sequences:
     def note(self, host_use: str) -> None:
         if not is_compiling() and self.tracing:
             self.host_use = self.host_use or host_use
+
+    def moved(self) -> None:
+        """One of the cache's tensors has been replaced by another."""
+        self.bound = None
+        self.note("it changes the cache's form")
 
     def on_host(self) -> bool:
         """Whether the code that runs now will have Python run again for its next step."""
@@ -159,7 +165,7 @@ class Sequences:
         if tensor is None or tensor.device != device or len(known or ()) != len(values):
             with outside_inference_mode():
                 tensor = index_tensor(values, device)
-            self.epoch += 1
+            self.moved()
         elif known is values:
             return tensor
         elif known != values:

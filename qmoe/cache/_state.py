@@ -28,8 +28,7 @@ class State:
             self.values = torch.zeros(shape, dtype=like.dtype, device=like.device)
         self.filled: set[int] = set()
         self._sequences, self._had_graph = sequences, False
-        if not torch.compiler.is_compiling():
-            sequences.epoch += 1
+        sequences.moved()
 
     def check(self, name: str, given: Tensor, dtype: torch.dtype) -> None:
         own = self.values

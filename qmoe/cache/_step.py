@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -76,9 +77,11 @@ class Step:
         return tuple(form)
 
     @property
-    def epoch(self) -> int:
-        """Changes whenever `tensors` would give others."""
-        return self._sequences.epoch
+    def bound(self) -> WeakKeyDictionary[Any, Any]:
+        """A place for what points into `tensors`. It is emptied when they change."""
+        if self._sequences.bound is None:
+            self._sequences.bound = WeakKeyDictionary()
+        return self._sequences.bound
 
     def tensors(self) -> dict[Hashable, Tensor]:
         """All of the cache's memory that a step can touch."""
@@ -89,7 +92,7 @@ class Step:
 
     def trace(self, run: Callable[[], _Result]) -> tuple[_Result, str | None]:
         """After `prepare`: run the step in Python. Also returns what a replay would miss."""
-        sequences, epoch = self._sequences, self.epoch
+        sequences = self._sequences
         expected = sequences.added(self._lengths, 1)
         sequences.tracing, sequences.host_use = True, None
         try:
@@ -101,8 +104,7 @@ class Step:
         used = [share for share in self._pool.shares.values() if share.count.lengths]
         if used != self._shares or any(share.count.lengths != expected for share in used):
             return result, sequences.host_use or "it does not advance each layer's cache by one"
-        moved = "it changes the cache's form" if self.epoch != epoch else None
-        return result, sequences.host_use or moved
+        return result, sequences.host_use
 
     def advance(self) -> None:
         """After `prepare` and a replay: count its token."""

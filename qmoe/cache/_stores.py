@@ -54,8 +54,7 @@ class Store(ABC):
         check_not_capturing()
         kind, shapes, dtypes, device = self.form
         sizes = [(s[0], size, *s[1:]) if kind == "rotary" else (size, *s) for s in shapes]
-        if not torch.compiler.is_compiling():
-            self._sequences.epoch += 1
+        self._sequences.moved()
         with outside_inference_mode():
             return [
                 allocate((blocks, *one), dtype, device)

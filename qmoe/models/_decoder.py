@@ -1,5 +1,6 @@
 """An MoE transformer decoder, assembled from `qmoe.layers`."""
 
+import functools
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from qmoe import functional, layers
 from qmoe._runtime.checks import INDICES, can_read, check, check_positive, check_rank
 from qmoe._runtime.modules import is_observed
 from qmoe.cache import Cache, KVCache, LayerCache, PagedKVCache
+from qmoe.capture import Replayer
 from qmoe.functional import Weight, add_scaled
 from qmoe.layers import Linear, QuantEmbedding, RMSNorm, reset_submodules
 from qmoe.models._config import DecoderConfig
@@ -171,8 +173,31 @@ class Decoder(nn.Module):
                 raise ValueError(f"logits_at: expected positions below {length}, and no last_only")
         if cache is None or torch.compiler.is_compiling():
             return self._logits(input_ids, cache, last_only, logits_at)
-        with cache.atomic():
-            return self._logits(input_ids, cache, last_only, logits_at)
+        if length == 1:  # whose one position is the last too
+            last_only, logits_at = False, None
+        whole, only_layers = self._replayers
+
+        def with_other_ends() -> Tensor:
+            """A user's head or hook there leaves the layers between fit for replay."""
+            parts = self.layers, functional
+            x = only_layers.call(self._run_layers, parts, (self._embed(input_ids), cache), {})
+            return self._divided(self._head(x))
+
+        ends = self.embed_tokens, self.norm, self.lm_head
+        parts = type(self), self.config, self.layers, *ends, functional
+        arguments = input_ids, cache, last_only, logits_at
+        return whole.call(self._logits, parts, arguments, {}, with_other_ends)
+
+    @functools.cached_property
+    def _replayers(self) -> tuple[Replayer, Replayer]:
+        return Replayer(only_ours=True), Replayer(only_ours=True)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        vars(self).pop("_replayers", None)  # their recordings hold memory where the model was
+        return super()._apply(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: kept for name, kept in super().__getstate__().items() if name != "_replayers"}
 
     def _logits(
         self, input_ids: Tensor, cache: Cache | None, last_only: bool, logits_at: Tensor | None

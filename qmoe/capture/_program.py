@@ -1,0 +1,177 @@
+"""Turning traced calls into something to replay: a tape on a CPU, and a CUDA graph on a GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from qmoe._runtime.checks import FLOATS
+from qmoe._runtime.devices import on_gpu
+from qmoe.capture._trace import Call, Slot, Tracer, outputs_of, substitute
+from qmoe.functional import kernel_of
+from qmoe.kernels import Tape
+
+aten = torch.ops.aten
+
+Action = Callable[[], object]
+
+_ONE_CAPTURE = threading.Lock()
+
+
+class Program:
+    """A step's calls. Those that do not touch the cache are prepared once, for all caches."""
+
+    def __init__(self, calls: Sequence[Call], device: torch.device) -> None:
+        self._calls, self._device = calls, device
+        self._prepared: dict[int, Action | Tape] = {}
+
+    def bind(self, cache: Mapping[Hashable, Tensor]) -> Action:
+        """What runs the step on a cache that has these tensors."""
+        slots = {Slot(name): tensor for name, tensor in cache.items()}
+        actions = []
+        for i, call in enumerate(self._calls):
+            if not call.on_cache:
+                if i not in self._prepared:
+                    self._prepared[i] = self._prepare(call)
+                actions.append(self._prepared[i])
+                continue
+            args = substitute(call.args, Slot, slots.__getitem__)
+            values = substitute(call.kwargs.values(), Slot, slots.__getitem__)
+            kwargs = dict(zip(call.kwargs, values, strict=True))
+            if call.views:
+                slots |= zip(call.views, outputs_of(call.op(*args, **kwargs)), strict=True)
+            else:
+                actions.append(self._prepare(call._replace(args=args, kwargs=kwargs)))
+        steps = _joined(actions)
+        return (
+            _Graph(steps, self._device) if on_gpu(self._device) else functools.partial(_run, steps)
+        )
+
+    def _prepare(self, call: Call) -> Action | Tape:
+        gpu = on_gpu(self._device)
+        call = call if gpu else _as_kernel_call(call)
+        if (kernel := kernel_of(call.op, self._device)) is None or call.kwargs:
+            return _torch_action(call)
+        results = tuple(call.results.values())
+        filled = results if len(results) > 1 else results[0] if results else None
+        action = functools.partial(kernel, filled, *call.args)
+        if gpu:
+            return action
+        with Tracer(self._device, (), {}) as torch_ops, (tape := Tape()).record():
+            action()
+        # A kernel that needs torch's help, to make an input contiguous say, cannot go on a tape.
+        return action if torch_ops.calls or torch_ops.refusal else tape
+
+
+def _run(actions: Sequence[Action]) -> None:
+    for action in actions:
+        action()
+
+
+def _joined(actions: Sequence[Action | Tape]) -> list[Action]:
+    """Kernels that follow each other share a tape, and so one call and one team of threads."""
+    steps: list[Action] = []
+    tape = None
+    for action in actions:
+        if not isinstance(action, Tape):
+            steps.append(action)
+            tape = None
+            continue
+        if tape is None:
+            steps.append((tape := Tape()).play)
+        tape.extend(action)
+    return steps
+
+
+def _as_kernel_call(call: Call) -> Call:
+    """A residual sum or a scaling as qmoe's kernel, which gives torch's bits and spares a break."""
+    op, args = call.op, call.args
+    if call.kwargs or len(args) != 2:
+        return call
+    x, y = args
+    if op in (aten.add.Tensor, aten.add_.Tensor) and isinstance(y, Tensor):
+        tensors, operands = [x, y], [x, y, 1.0]
+    elif op in (aten.mul.Tensor, aten.mul_.Tensor) and type(y) is float:
+        tensors, operands = [x], [None, x, y]
+    else:
+        return call
+    out = call.results.get(0, x)
+    alike = all(
+        isinstance(t, Tensor) and (t.shape, t.dtype) == (out.shape, out.dtype) and t.is_contiguous()
+        for t in (*tensors, out)
+    )
+    if not alike or out.dtype not in FLOATS or any(t.is_neg() for t in tensors):
+        return call
+    return Call(torch.ops.qmoe.add_scaled.default, operands, {}, {0: out})
+
+
+@functools.cache
+def _out_variant(op: OpOverload) -> tuple[OpOverload, list[str]] | None:
+    """The overload that writes into given tensors, and its names for them."""
+
+    def inputs(overload: OpOverload) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in overload._schema.arguments if not a.is_out]
+
+    for name in op.overloadpacket.overloads() if op.namespace == "aten" else ():
+        other = getattr(op.overloadpacket, name)
+        outs = [a.name for a in other._schema.arguments if a.is_out]
+        # A generated one only computes and copies.
+        if outs and torch.Tag.generated not in other.tags and inputs(other) == inputs(op):
+            return other, outs
+    return None
+
+
+def _torch_action(call: Call) -> Action:
+    op, args, kwargs, results = call[:4]
+    if not results:
+        return functools.partial(op._op, *args, **kwargs)
+    if (variant := _out_variant(op)) and len(variant[1]) == len(results) == len(op._schema.returns):
+        outs = dict(zip(variant[1], results.values(), strict=True))
+        return functools.partial(variant[0]._op, *args, **kwargs, **outs)
+
+    def compute_and_copy() -> None:
+        outputs = outputs_of(op._op(*args, **kwargs))
+        for i, kept in results.items():
+            if outputs[i].shape != kept.shape:
+                raise RuntimeError(f"the shape of a result of {op} has changed")
+            kept.copy_(outputs[i])
+
+    return compute_and_copy
+
+
+class _Graph:
+    """The actions as a CUDA graph, which needs their tensors to stay alive."""
+
+    def __init__(self, actions: Sequence[Action], device: torch.device) -> None:
+        self._actions, self._like = actions, torch.empty(0, device=device)
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.device_of(self._like), _capturing_into(self._graph), torch.inference_mode():
+            _run(actions)
+
+    def __call__(self) -> None:
+        with torch.cuda.device_of(self._like):
+            self._graph.replay()
+
+
+@contextlib.contextmanager
+def _capturing_into(graph: Any) -> Iterator[None]:
+    """A capture is spoiled if another starts, or if the collector frees an old graph meanwhile."""
+    # In inference mode, torch 2.10 leaves state behind that no later capture outside it can use.
+    with _ONE_CAPTURE, torch.inference_mode(False):
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            # torch's own capture stream belongs to whichever card first needed it.
+            with torch.cuda.graph(graph, None, torch.cuda.Stream(), "thread_local"):
+                yield
+        finally:
+            if collecting:
+                gc.enable()

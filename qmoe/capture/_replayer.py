@@ -1,0 +1,277 @@
+"""Deciding, for each call, whether to replay it, to record it, or to run it as it is."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+
+from qmoe._runtime.devices import capturing, on_gpu
+from qmoe.cache import Cache, Step
+from qmoe.capture._recording import CONSTANTS, Recording
+from qmoe.capture._watch import Unwatched, Watch
+from qmoe.kernels import get_backend
+
+_MOST_FORMS = 8  # of calls, whose recordings each hold a step's activations
+_WORTHWHILE = 8  # replays that repay a recording
+_LONGEST_WAIT = 1024  # plain steps between two tries
+
+
+class CaptureStatus(NamedTuple):
+    """How a call ran.
+
+    Attributes:
+        how: "replayed", "recorded", or "plain" for an ordinary call of the model.
+        why: the reason for a new recording or a plain call; None for a replay.
+    """
+
+    how: str
+    why: str | None = None
+
+
+_REPLAYED = CaptureStatus("replayed")
+
+
+@dataclass
+class _Form:
+    """What is known of calls with certain shapes and settings.
+
+    Attributes:
+        idle: its recordings that no thread is using.
+        wait: plain steps before the next try to record, and `why`.
+    """
+
+    idle: list[Recording] = field(default_factory=list)
+    wait: int = 1  # the first step compiles kernels and fills caches, which no later one repeats
+    why: str = "the first step of a new shape warms up"
+    refusals: int = 0
+
+    def refuse(self, why: str) -> None:
+        self.refusals += 1
+        self.wait, self.why = min(16**self.refusals, _LONGEST_WAIT), why
+
+
+class _Arguments:
+    """A call's arguments, sorted into its cache, its tensors and the rest."""
+
+    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self._count, self._names = len(args), tuple(kwargs)
+        self.values = [*args, *kwargs.values()]
+        self.tensors = [value for value in self.values if isinstance(value, Tensor)]
+        self.caches = [value for value in self.values if isinstance(value, Cache)]
+
+    def call(self, run: Callable[..., Any], tensors: Sequence[Tensor]) -> Any:
+        given = iter(tensors)
+        values = [next(given) if isinstance(value, Tensor) else value for value in self.values]
+        named = zip(self._names, values[self._count :], strict=True)
+        return run(*values[: self._count], **dict(named))
+
+    def why_not(self) -> str | None:
+        if len(self.caches) != 1:
+            return "the call has no cache"
+        if not self.tensors or self.tensors[0].shape[1:2] != (1,):
+            return "the call is not a step of one token"
+        device = self.tensors[0].device
+        for value in self.values:
+            if type(value) is Tensor and value.device == device and value.layout == torch.strided:
+                if value.requires_grad and torch.is_grad_enabled():
+                    return "gradients are wanted; call it under torch.no_grad()"
+            elif not isinstance(value, (Cache, *CONSTANTS)):
+                return f"an argument is not a constant or a plain tensor on {device}"
+        return None
+
+    def form(self) -> Hashable:
+        forms = [
+            (v.shape, v.dtype, v.device)
+            if isinstance(v, Tensor)
+            else None
+            if isinstance(v, Cache)
+            else (type(v), v)
+            for v in self.values
+        ]
+        return self._names, *forms
+
+
+def _why_not_here(device: torch.device) -> str | None:
+    """Whether something in this thread has to see each op, or the device cannot replay."""
+    if (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch.jit.is_tracing()
+        or not all(isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack())
+    ):
+        return "a torch mode or transform is watching the ops"
+    if get_backend(device) == "torch":
+        return "the backend is torch"
+    if on_gpu(device) and os.environ.get("QMOE_CUDA_GRAPHS") == "0":
+        return "QMOE_CUDA_GRAPHS is 0"
+    return None
+
+
+def _settings(device: torch.device) -> Hashable:
+    """torch's and qmoe's own switches, which decide what ops a step makes."""
+    return (
+        get_backend(device),
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.get_default_dtype(),
+        torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
+        torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None,
+    )
+
+
+class _ReplayError(Exception):
+    """A replay stopped. A plain call will raise the real error, if there is one."""
+
+
+class Replayer(Unwatched):
+    """The recordings of one function. A copy or a pickle of it starts without any.
+
+    Args:
+        only_ours: record only what qmoe itself wrote, for a user who has not asked for it.
+    """
+
+    def __init__(self, only_ours: bool = False) -> None:
+        self.only_ours, self.status = only_ours, CaptureStatus("plain", "it has not been called")
+        self._pause = self._waste = self._replays = 0
+        self._why_new = "it is the first recording of this shape"
+        self.forget()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Replayer, (self.only_ours,)
+
+    def forget(self) -> None:
+        self._watch: Watch | None = None
+        self._forms: dict[Hashable, _Form] = {}
+
+    def call(
+        self,
+        run: Callable[..., Any],
+        parts: Sequence[object],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        otherwise: Callable[[], Any] | None = None,
+    ) -> Any:
+        """``run(*args, **kwargs)``, which must depend on nothing but `parts`.
+
+        Args:
+            otherwise: does the same, and is called instead if the fault lies with a part.
+        """
+        arguments, plain = _Arguments(args, kwargs), functools.partial(run, *args, **kwargs)
+        if capturing():
+            return self._plain(plain, "a CUDA graph is being captured")
+        if not torch._C._len_torch_dispatch_stack():  # a tracer would take it for the step's
+            self._check(parts)  # at any call, so that replaced weights are let go
+        if not arguments.caches:
+            return self._plain(plain, "the call has no cache")
+        step = Step(arguments.caches[0])
+        if why := (
+            arguments.why_not()
+            or _why_not_here(arguments.tensors[0].device)
+            or step.why_not(arguments.tensors[0].shape[0])
+        ):
+            return step.atomically(lambda: self._plain(plain, why))
+        if fault := self._why_not_model(parts):
+            return step.atomically(lambda: self._plain(otherwise or plain, fault))
+        try:
+            return step.atomically(lambda: self._step(run, parts, arguments, step, plain))
+        except _ReplayError as error:
+            form, why = error.args
+        result = step.atomically(lambda: self._plain(plain, str(why)))
+        form.idle.clear()  # the input was sound, so the fault is the recording's
+        form.refuse(why)
+        return result
+
+    def _plain(self, run: Callable[[], Any], why: str) -> Any:
+        self.status = CaptureStatus("plain", why)
+        return run()
+
+    def _check(self, parts: Sequence[object]) -> str | None:
+        """Start again if the model has changed: ever less often, if it keeps changing."""
+        if self._watch is None or (change := self._watch.change(parts)) is None:
+            return None
+        self._waste = 0 if self._replays >= _WORTHWHILE else self._waste + 1
+        self._pause = min(2**self._waste, _LONGEST_WAIT) if self._waste > 2 else 0
+        self._replays, self._why_new = 0, f"{change} has changed"
+        self.forget()
+        return change
+
+    def _why_not_model(self, parts: Sequence[object]) -> str | None:
+        if self._pause:
+            self._pause -= 1
+            return f"the model keeps changing: {self._why_new}"
+        watch = self._watch = self._watch or Watch(parts)
+        if watch.hooked():
+            return "a module has a forward hook"
+        if self.only_ours and watch.foreign:
+            return f"{watch.foreign} is not qmoe's own"
+        return (
+            "gradients are wanted; call it under torch.no_grad()"
+            if watch.wants_gradient()
+            else None
+        )
+
+    def _step(
+        self,
+        run: Callable[..., Any],
+        parts: Sequence[object],
+        arguments: _Arguments,
+        step: Step,
+        plain: Callable[[], Any],
+    ) -> Any:
+        device, forms = arguments.tensors[0].device, self._forms
+        key = arguments.form(), _settings(device), step.prepare(device)
+        form = forms[key] = forms.pop(key, None) or _Form()  # the latest goes last
+        for old in list(forms)[:-_MOST_FORMS]:
+            forms.pop(old, None)
+        try:
+            recording = form.idle.pop()
+        except IndexError:
+            if form.wait <= 0:
+                return self._record(run, parts, arguments, step, form)
+            form.wait -= 1
+            return self._plain(plain, form.why)
+        try:
+            result = recording.replay(arguments.tensors, step)
+        except Exception as error:
+            raise _ReplayError(form, f"a replay failed: {error}") from error
+        finally:
+            form.idle.append(recording)
+        self.status, self._replays = _REPLAYED, self._replays + 1
+        return result
+
+    def _record(
+        self,
+        run: Callable[..., Any],
+        parts: Sequence[object],
+        arguments: _Arguments,
+        step: Step,
+        form: _Form,
+    ) -> Any:
+        recording, watch = Recording(), self._watch
+        try:
+            result = recording.record(
+                functools.partial(arguments.call, run), arguments.tensors, step
+            )
+        except Exception as error:
+            if recording.refusal:  # it may have talked to others, and must not be run twice
+                raise
+            raise _ReplayError(form, f"it fails while it is recorded: {error}") from error
+        if change := self._check(parts):
+            self.status = CaptureStatus("plain", f"the step itself changes {change}")
+        elif recording.refusal:
+            form.refuse(recording.refusal)
+            self.status = CaptureStatus("plain", recording.refusal)
+        elif watch is not None:
+            watch.add_tensors(recording.externals)
+            form.idle.append(recording)
+            self.status = CaptureStatus("recorded", self._why_new)
+            self._why_new = "it is the first recording of this shape"
+        return result

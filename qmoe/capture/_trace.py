@@ -1,0 +1,249 @@
+"""Running a step while noting every tensor operation, and anything that a replay would miss."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch._C import DispatchKey
+from torch._ops import OpOverload
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+aten = torch.ops.aten
+
+_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+# They give the host a tensor's values or address, and the dispatcher does not see it.
+_HOST_READS = {
+    *("tolist", "numpy", "data_ptr", "storage", "untyped_storage", "__array__", "__dlpack__"),
+    *("item", "__bool__", "__float__", "__index__", "__int__", "__repr__", "__reduce_ex__"),
+}
+_FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
+
+
+class Slot(NamedTuple):
+    """Stands for a tensor of whichever cache the step runs on, or for a view of one."""
+
+    name: Hashable
+
+
+class Call(NamedTuple):
+    """One operation, on memory that stays in place.
+
+    Attributes:
+        results: the new tensors that it filled, by their place among its outputs.
+        views: or the slots that its outputs define, if they are views of a cache's tensor.
+        on_cache: whether its arguments include a `Slot`.
+    """
+
+    op: OpOverload
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    results: dict[int, Tensor]
+    views: Sequence[Slot] = ()
+    on_cache: bool = False
+
+
+class _Traits(NamedTuple):
+    name: str
+    composite: bool  # made of other ops, of which some may read values on the host
+    written: list[tuple[int, str]]  # the arguments that it changes in place
+
+
+@functools.cache
+def _traits(op: OpOverload) -> _Traits:
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    own = DispatchKey.CPU, DispatchKey.CUDA, DispatchKey.CompositeExplicitAutograd
+    composite = has(DispatchKey.CompositeImplicitAutograd) and not any(map(has, own))
+    arguments = enumerate(op._schema.arguments)
+    written = [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
+    return _Traits(op.overloadpacket.__name__, composite, written)
+
+
+def _memory(tensor: Tensor) -> int:
+    return torch._C._storage_id(tensor)
+
+
+def outputs_of(result: Any) -> Sequence[Any]:
+    return (result,) if isinstance(result, Tensor) else tree_leaves(result)
+
+
+def substitute(values: Iterable[Any], kind: type, change: Callable[[Any], Any]) -> list[Any]:
+    """An op's arguments, with those of a `kind` changed. Lists nest one deep at most."""
+    return [
+        change(value)
+        if isinstance(value, kind)
+        else substitute(value, kind, change)
+        if type(value) in (list, tuple)
+        else value
+        for value in values
+    ]
+
+
+class Tracer(TorchDispatchMode):
+    """Runs ops as usual, and keeps the `calls` that would repeat them.
+
+    Attributes:
+        refusal: why those would not be the same step, if so.
+        externals: the tensors that it read or wrote and did not make, such as parameters.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(
+        self, device: torch.device, inputs: Sequence[Tensor], cache: Mapping[Hashable, Tensor]
+    ) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+        self.refusal: str | None = None
+        self.externals: dict[int, Tensor] = {}
+        self._device, self._inputs = device, set(map(_memory, inputs))
+        self._slots = {id(tensor): Slot(name) for name, tensor in cache.items()}
+        self._cache_memory = set(map(_memory, cache.values()))
+        self._own, self._blank = set(self._inputs), set[int]()
+        self._alive = [*inputs, *cache.values()]  # so that no id is used twice
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first use would import the compiler, which takes seconds
+
+    def refuse(self, why: str) -> None:
+        self.refusal = self.refusal or why
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(op, OpOverload) or op.namespace in ("c10d", "_c10d_functional"):
+            self.refuse(f"it calls {op}")
+        elif op is aten.tensor_split.tensor_indices_or_sections:
+            self.refuse("it reads a tensor's values on the host, in tensor_split")
+        if self.refusal or op.namespace in ("prim", "profiler"):
+            return op(*args, **kwargs)
+        if (traits := _traits(op)).composite:
+            with self:
+                return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        result = op(*args, **kwargs)
+        self._note(op, traits, args, kwargs, outputs_of(result))
+        return result
+
+    def _note(
+        self,
+        op: OpOverload,
+        traits: _Traits,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        outputs: Sequence[Any],
+    ) -> None:
+        given: list[Tensor] = []
+        substitute([*args, *kwargs.values()], Tensor, given.append)
+        tensors = [t for t in outputs if isinstance(t, Tensor)]
+        if why := self._why_not(op, traits.name, given, outputs):
+            return self.refuse(why)
+        self._alive += tensors
+        memories = set(map(_memory, given))
+        if op is aten.lift_fresh.default:
+            return self._constant(tensors[0])
+        if torch.Tag.inplace_view in op.tags:
+            if traits.name == "set_" or not memories <= self._own - self._inputs:
+                self.refuse(f"it changes a tensor's shape or storage in place, in {traits.name}")
+            return None
+
+        new = {i: t for i, t in enumerate(outputs) if t is not None and _memory(t) not in memories}
+        self._own.update(map(_memory, new.values()))
+        on_cache = not memories.isdisjoint(self._cache_memory)
+        if traits.name in _ALLOCATIONS:
+            return self._blank.update(map(_memory, new.values()))
+        views: list[Slot] = []
+        if tensors and not new and not traits.written:
+            if not on_cache:
+                self.externals |= {id(t): t for t in given if _memory(t) not in self._own}
+                return None
+            views = [Slot(("view", id(view))) for view in tensors]
+        else:
+            self._note_access(traits, args, kwargs, memories)
+        self.calls.append(
+            Call(
+                op,
+                substitute(args, Tensor, self._kept),
+                dict(zip(kwargs, substitute(kwargs.values(), Tensor, self._kept), strict=True)),
+                {i: tensor.detach() for i, tensor in new.items()},
+                views,
+                on_cache,
+            )
+        )
+        self._slots |= zip(map(id, tensors), views, strict=False)
+        return None
+
+    def _why_not(
+        self, op: OpOverload, name: str, given: list[Tensor], outputs: Sequence[Any]
+    ) -> str | None:
+        if not all(output is None or isinstance(output, Tensor) for output in outputs):
+            return f"it reads a tensor's values on the host, in {name}"
+        if name in _INDEXING:
+            indices = given[1:] if name == "index" else given[1:-1]
+            if any(index.dtype in (torch.bool, torch.uint8) for index in indices):
+                return "it indexes by a mask; use torch.where"
+        elif torch.Tag.dynamic_output_shape in op.tags:
+            return f"the shape of a result depends on values, in {name}"
+        for tensor in (*given, *filter(torch.is_tensor, outputs)):
+            if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+                return f"it gives {name} a tensor that is not plain and dense"
+            if tensor.device != self._device:
+                return f"it uses both {self._device} and {tensor.device}, in {name}"
+        return None
+
+    def _note_access(
+        self, traits: _Traits, args: Sequence[Any], kwargs: dict[str, Any], memories: set[int]
+    ) -> None:
+        written: list[Tensor] = []
+        places = [args[i] if i < len(args) else kwargs.get(name) for i, name in traits.written]
+        substitute(places, Tensor, written.append)
+        self._blank.difference_update(map(_memory, written))
+        if not self._inputs.isdisjoint(map(_memory, written)):
+            self.refuse("it changes an input in place")
+        only_shape = traits.name.startswith("new_") or traits.name.endswith("_like")
+        if not (only_shape or self._blank.isdisjoint(memories)):
+            self.refuse("it reads a tensor that something other than a torch op has filled")
+
+    def _constant(self, tensor: Tensor) -> None:
+        """A tensor made from Python's numbers. A later op may change it, so it is set each time."""
+        if not tensor.untyped_storage().resizable():
+            return  # it is a numpy array's own memory, and is read like a parameter
+        self._own.add(_memory(tensor))
+        self.calls.append(Call(aten.copy_.default, [tensor.detach(), tensor.clone()], {}, {}))
+
+    def _kept(self, tensor: Tensor) -> Tensor | Slot:
+        if (memory := _memory(tensor)) in self._own:
+            return tensor.detach()  # an alias, since a later op may reshape this one in place
+        if memory not in self._cache_memory:
+            return self.externals.setdefault(id(tensor), tensor)
+        if id(tensor) not in self._slots:
+            self.refuse("it reaches into the cache")
+        return self._slots.get(id(tensor), tensor)
+
+
+class HostReads(TorchFunctionMode):
+    """Tells a tracer of the ways to a tensor's values that pass the dispatcher by."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _FROM_LISTS:
+            lists = [a for a in (*args, *(kwargs or {}).values()) if isinstance(a, list | tuple)]
+            reads = any(map(torch.is_tensor, tree_leaves(lists)))
+        else:
+            reads = name in _HOST_READS
+        if reads:
+            self._tracer.refuse(f"it reads a tensor's values on the host, in {name}")
+        return func(*args, **(kwargs or {}))
