@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 from qmoe._runtime.devices import on_gpu
 from qmoe.functional._refusal import without_gradient
 from qmoe.functional._schema import Schema
-from qmoe.functional._signature import signature_of
+from qmoe.functional._signature import is_observed, signature_of, wants_gradient
 from qmoe.kernels import BadValueError, PreparedCall, Rehearsal, get_backend
 
 A = TypeVar("A", bound=tuple[Any, ...])
@@ -23,6 +23,7 @@ Gradients = dict[str, Tensor]
 _LIBRARY = torch.library.Library("qmoe", "DEF")
 _CPU = torch.device("cpu")
 _MOST_SIGNATURES = 1024  # of one op. A model has a few for each shape of its input.
+_UNSEEN = object()
 
 _OPS: dict[object, "Op[Any, Any]"] = {}
 
@@ -92,6 +93,7 @@ class Op(Generic[A, R]):
         self._kernel, self._only_on, self._written = kernel, only_on, schema.written
         # By signature: its packed call, or the device to run on, or None for the dispatcher.
         self._shortcuts: dict[tuple[Any, ...], PreparedCall | torch.device | None] = {}
+        self.with_gradient: Callable[..., R] | None = None
 
         returned = typing.get_type_hints(outputs)["return"]
         count = 1 if returned is Tensor else len(typing.get_args(returned))
@@ -105,9 +107,11 @@ class Op(Generic[A, R]):
         _LIBRARY.impl(name, lambda *flat: self._run(unflatten(flat), _device_of(flat)), "CUDA")
 
     def call(self, arguments: A) -> R:
-        if not is_compiling() and (found := signature_of(arguments)):
+        if is_compiling() or is_observed():
+            return self.overload(*self.schema.flatten(arguments))
+        if found := signature_of(arguments):
             signature, addresses = found
-            shortcut = self._shortcuts.get(signature, self)
+            shortcut = self._shortcuts.get(signature, _UNSEEN)
             if type(shortcut) is PreparedCall:
                 try:
                     results: Any = shortcut.run(addresses)
@@ -119,9 +123,12 @@ class Op(Generic[A, R]):
                     return results
             elif type(shortcut) is torch.device:
                 return self._run(arguments, shortcut)
-            elif shortcut is self:
+            elif shortcut is _UNSEEN:
                 return self._first_call(arguments, signature, addresses)
-        return self.overload(*self.schema.flatten(arguments))
+        flat = self.schema.flatten(arguments)
+        if self.with_gradient and wants_gradient(flat):
+            return self.with_gradient(*flat)
+        return self.overload(*flat)
 
     def kernel_on(self, device: torch.device) -> Callable[[R, A], None] | None:
         elsewhere = self._only_on and self._only_on != ("gpu" if on_gpu(device) else "cpu")
@@ -218,7 +225,7 @@ def _register_gradient(
     schema = f"{op.name}_backward(Tensor grad, int[] wanted, {op.schema}) -> Tensor[]"
     backward_op = _register(schema, gradients, shapes)
 
-    def remember(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    def remember(ctx: Any, inputs: Sequence[Any], output: Any = None) -> None:
         ctx.save_for_backward(*(arg if isinstance(arg, Tensor) else None for arg in inputs))
         ctx.others = [None if isinstance(arg, Tensor) else arg for arg in inputs]
 
@@ -234,3 +241,12 @@ def _register_gradient(
         return tuple(found.get(i) for i in range(len(flat)))
 
     torch.library.register_autograd(op.overload, backward, setup_context=remember, lib=_LIBRARY)
+
+    def forward(ctx: Any, *flat: Any) -> R:
+        remember(ctx, flat)
+        return op.call(op.schema.unflatten(flat))
+
+    # The same for eager calls, without the dispatcher, whose cost grows with each flat argument.
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(f"qmoe_{op.name}_", (torch.autograd.Function,), methods)
+    op.with_gradient = function.apply

@@ -25,9 +25,9 @@ from qmoe.kernels import backend_choice, recording
 _SCALARS = frozenset({bool, int, float, str, torch.dtype})
 
 
-def signature_of(arguments: Iterable[Any]) -> tuple[tuple[Any, ...], list[int]] | None:
-    """The signature and the tensors' addresses; None if skipping the dispatcher would show."""
-    if (
+def is_observed() -> bool:
+    """Whether a mode, transform, tracer, profiler or tape expects ops in torch's dispatcher."""
+    return bool(
         _len_torch_dispatch_stack()
         or _is_torch_function_mode_enabled()
         or _are_functorch_transforms_active()
@@ -35,8 +35,18 @@ def signature_of(arguments: Iterable[Any]) -> tuple[tuple[Any, ...], list[int]] 
         or _profiler_enabled()
         or forward_ad._current_level >= 0
         or recording.get() is not None
-    ):
-        return None
+    )
+
+
+def wants_gradient(flat: Iterable[Any]) -> bool:
+    """Whether autograd must see this call, and no tensor subclass has a say in it."""
+    tensors = [value for value in flat if value is not None and isinstance(value, Tensor)]
+    plain = all(type(tensor) in (Tensor, Parameter) for tensor in tensors)
+    return plain and is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def signature_of(arguments: Iterable[Any]) -> tuple[tuple[Any, ...], list[int]] | None:
+    """The signature and the tensors' addresses; None if a tensor is more than plain memory."""
     signature: list[Any] = [backend_choice()]
     addresses: list[int] = []
     try:
