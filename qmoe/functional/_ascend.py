@@ -42,13 +42,13 @@ def coding_of(storage: torch.dtype, hifloat8: bool, group_size: int) -> Scheme:
 
 
 def as_quant_weight(
-    codes: Tensor, scale: Tensor, offset: Tensor | None, scheme: Scheme, k: int, turned: bool
+    codes: Tensor, scale: Tensor, offset: Tensor | None, scheme: Scheme, k: int, transposed: bool
 ) -> QuantWeight:
     """Ascend's tensors in qmoe's layout, without copying the codes.
 
     Args:
         codes: ``[..., N, K]``, or words that are packed along either.
-        turned: whether two-dimensional scales are ``[groups, N]`` rather than ``[N, groups]``.
+        transposed: whether two-dimensional scales are ``[groups, N]`` rather than ``[N, groups]``.
     """
     if codes.dtype == torch.float32 or scheme.weights == "hif8":
         codes = codes.view(torch.int32 if codes.dtype == torch.float32 else torch.uint8)
@@ -63,9 +63,9 @@ def as_quant_weight(
 
     def spread(name: str, values: Tensor) -> Tensor:
         check_dtype(name, values.dtype, dtypes)
-        full = (groups, n) if turned else (n, groups)
+        full = (groups, n) if transposed else (n, groups)
         if values.shape == full:
-            values = values.T if turned else values
+            values = values.T if transposed else values
         elif values.numel() == 1 or (groups == 1 and values.shape == (n,)):
             values = values.reshape(-1, 1)
         else:

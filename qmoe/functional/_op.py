@@ -14,7 +14,7 @@ from qmoe._runtime.devices import on_gpu
 from qmoe.functional._refusal import without_gradient
 from qmoe.functional._schema import Schema
 from qmoe.functional._signature import is_observed, signature_of, wants_gradient
-from qmoe.kernels import BadValueError, PreparedCall, Rehearsal, get_backend
+from qmoe.kernels import BadValueError, CallObserver, PreparedCall, get_backend
 
 A = TypeVar("A", bound=tuple[Any, ...])
 R = TypeVar("R", bound=Tensor | tuple[Tensor, ...] | None)
@@ -135,15 +135,21 @@ class Op(Generic[A, R]):
         return None if elsewhere or get_backend(device) == "torch" else self._kernel
 
     def _first_call(self, arguments: A, signature: tuple[Any, ...], addresses: list[int]) -> R:
-        flat, rehearsal = self.schema.flatten(arguments), Rehearsal()
-        with rehearsal.record():
+        # A tensor that serves twice has no one place in the struct. Such calls are kept apart, so
+        # that they do not slow the others of their signature.
+        if aliased := len(set(addresses)) < len(addresses):
+            signature += ("aliased",)
+            if type(device := self._shortcuts.get(signature)) is torch.device:
+                return self._run(arguments, device)
+        flat, observer = self.schema.flatten(arguments), CallObserver()
+        with observer.record():
             results = self.overload(*flat)
-        if len(set(addresses)) == len(addresses):  # or their places could not be told apart
-            if len(self._shortcuts) >= _MOST_SIGNATURES:
-                self._shortcuts.clear()
-            self._shortcuts[signature] = rehearsal.prepare(addresses, _each(results)) or (
-                None if self.schema.needs_conversion(flat) else _device_of(flat)
-            )
+        if len(self._shortcuts) >= _MOST_SIGNATURES:
+            self._shortcuts.clear()
+        prepared = None if aliased else observer.prepare(addresses, _each(results))
+        self._shortcuts[signature] = prepared or (
+            None if self.schema.needs_conversion(flat) else _device_of(flat)
+        )
         return results
 
     def _run(self, arguments: A, device: torch.device) -> R:

@@ -21,7 +21,7 @@ from qmoe.kernels._arguments import (
 )
 from qmoe.kernels._backend import BACKENDS, backend_choice
 from qmoe.kernels.cpu._library import BadValueError
-from qmoe.kernels.cpu._prepared import PreparedCall, Rehearsal, constant
+from qmoe.kernels.cpu._prepared import CallObserver, PreparedCall, constant
 from qmoe.kernels.cpu._tape import Tape, recording
 
 __all__ = ["SlowPathWarning", "available_backends", "get_backend", "set_backend", "use_backend"]

@@ -111,7 +111,9 @@ def _quant_gmm(
         )
     if offset is None or not shifted:
         return y
-    group_of_row = (torch.arange(m, device=x.device)[:, None] >= ends).sum(1)
+    group_of_row = torch.bucketize(
+        torch.arange(m, device=x.device), ends.long().contiguous(), right=True
+    )
     return saturate_int8(y + torch.cat([offset, offset.new_zeros(1, n)])[group_of_row])
 
 
@@ -165,7 +167,7 @@ def npu_weight_quant_gmm_v2(
     )
 
 
-def _turned(weight: Tensor, k: int) -> Tensor:
+def _outputs_first(weight: Tensor, k: int) -> Tensor:
     """``[..., K, N]`` as ``[..., N, K]``. Words may be packed along either."""
     if weight.shape[-2] != k and not (weight.element_size() == 4 and 8 * weight.shape[-2] == k):
         raise ValueError(
@@ -186,7 +188,7 @@ def _weight_quant_gmm(
     check_choice("act_type", act_type, (0,))
     k, groups = check_rows("x", x)[-1], check_rank("weight", weight, "G", "K", "N")[0]
     check_dtype("weight", weight.dtype, (torch.int8, torch.int32))
-    codes = _turned(weight, k)
+    codes = _outputs_first(weight, k)
     n, runs = out_features(codes, k), scale.shape[1] if scale.ndim == 3 else 1
     if runs == 0 or k % runs:
         raise ValueError(f"antiquant_scale: expected groups that divide K = {k}, got {runs}")
@@ -235,7 +237,7 @@ def npu_weight_quant_batchmatmul(
     k = check_rows("x", x)[-1]
     scheme = ascend.coding_of(weight.dtype, hifloat8, antiquant_group_size)
     matrix = ascend.as_quant_weight(
-        _turned(weight, k), antiquant_scale, antiquant_offset, scheme, k, turned=True
+        _outputs_first(weight, k), antiquant_scale, antiquant_offset, scheme, k, transposed=True
     )
     bias = ascend.per_output("bias", bias, matrix.shape[-2])
     dtype = None if quant_scale is None else torch.float32

@@ -57,8 +57,8 @@ def test_attention_is_sdpa_on_complex_rotations(backend):
     angles = torch.arange(11.0)[:, None, None] * 100 ** -(torch.arange(4) / 4)
 
     def rotate(x):
-        turned = torch.complex(x[..., :4], x[..., 4:]) * torch.polar(torch.ones(()), angles)
-        return torch.cat([turned.real, turned.imag], -1).transpose(1, 2)
+        rotated = torch.complex(x[..., :4], x[..., 4:]) * torch.polar(torch.ones(()), angles)
+        return torch.cat([rotated.real, rotated.imag], -1).transpose(1, 2)
 
     expected = scaled_dot_product_attention(
         rotate(q), rotate(k), v.transpose(1, 2), is_causal=True, enable_gqa=True

@@ -169,6 +169,23 @@ def test_a_repeated_call_skips_the_dispatcher_and_gives_the_same(name, layout, b
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("name", [n for n in calls() if hasattr(torch.ops.qmoe, f"{n}_backward")])
+def test_gradients_are_the_same_with_and_without_the_dispatcher(name):
+    function, args, options = calls()[name]
+    leaves = [t for t in tree_leaves((args, options)) if getattr(t, "requires_grad", False)]
+
+    def differentiate(mode):
+        with mode:
+            y = next(t for t in tree_leaves(function(*args, **options)) if t.requires_grad)
+        return y, torch.autograd.grad(y.square().sum(), leaves)
+
+    expected = differentiate(Watching())
+    for _ in range(2):
+        torch.testing.assert_close(
+            differentiate(contextlib.nullcontext()), expected, rtol=0, atol=0
+        )
+
+
 @pytest.mark.parametrize("name", ["add_grouped_outer_", "paged_rotary_attention", "write_paged"])
 @torch.no_grad()
 def test_what_is_written_in_place_gets_a_new_version(name, backend):
@@ -228,7 +245,7 @@ def test_a_lazily_negated_tensor_is_negated(warm):
 
 def test_one_tensor_may_serve_twice():
     x, y = torch.randn(2, 5)
-    for first, second in [(x, x), (x, y), (y, x), (y, y)]:
+    for first, second in [(x, x), (y, y), (x, y), (y, x), (y, y)]:
         assert_near(functional.add_scaled(first, second, 0.5), first + 0.5 * second)
 
 

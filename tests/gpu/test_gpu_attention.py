@@ -1,5 +1,7 @@
 """Dense attention, the indexer, sparse attention and cache writes against their definitions."""
 
+from unittest import mock
+
 import pytest
 import torch
 from support.helpers import assert_near, relative_error, strided
@@ -133,6 +135,15 @@ def test_indexer(card, layout, coding, heads, dim, top_k, causal, monkeypatch):
         **layout.options,
     )
     assert torch.equal(*results)
+
+
+def test_indexer_scores_only_the_keys_that_there_can_be(card, monkeypatch):
+    launch = mock.Mock(wraps=_indexer.launch)
+    monkeypatch.setattr(_indexer, "launch", launch)
+    query, key = (torch.randint(-3, 4, shape).float() for shape in [(2, 3, 2, 8), (2, 9, 8)])
+    arguments = query, key, torch.ones(2, 3, 2), 5000
+    assert torch.equal(*card.and_definition(functional.lightning_indexer, *arguments))
+    assert [call.args[1] for call in launch.call_args_list] == [(6,)]  # a program for each query
 
 
 def test_indexer_puts_nan_last_and_takes_zeros_as_equal(card):

@@ -55,8 +55,8 @@ class PreparedCall:
         return results[0] if len(results) == 1 else tuple(results) or None
 
 
-class Rehearsal(Tape):
-    """A tape that lets the calls run, and looks on."""
+class CallObserver(Tape):
+    """A tape that runs each call at once, and notes what it was given."""
 
     def __init__(self) -> None:
         self._seen: list[tuple[str, bytes, list[Tensor]]] = []

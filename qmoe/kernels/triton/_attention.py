@@ -16,9 +16,9 @@ from qmoe.kernels.triton._softmax import (
     absorb,
     add_scores,
     empty_partial,
-    leave,
     merge,
     own_split,
+    store_partial,
 )
 
 _HEADS_AT_ONCE = tl.constexpr(8)
@@ -215,4 +215,6 @@ def _attend(
         mask = usable[:, None] & (column < S.dim)[None, :]
         v = tl.load(values + at[:, None] + column[None, :], mask, other=0)
         mixed, peak, total = absorb(mixed, peak, total, scores, v, q.dtype.element_ty)
-    leave(out, heads * splits + split, lanes < rows, column, (mixed, peak, total), ~fits, S.dim)
+    store_partial(
+        out, heads * splits + split, lanes < rows, column, (mixed, peak, total), ~fits, S.dim
+    )

@@ -110,7 +110,7 @@ def absorb(
 
 
 @triton.jit
-def leave(
+def store_partial(
     out: Partial,
     at: tl.tensor,
     real: tl.tensor,

@@ -16,9 +16,9 @@ from qmoe.kernels.triton._softmax import (
     absorb,
     add_scores,
     empty_partial,
-    leave,
     merge,
     own_split,
+    store_partial,
 )
 
 
@@ -113,11 +113,13 @@ def _attend(
             scores, query + heads * S.dim, key + rows * S.dim, usable, S.dim, S.step
         )
         if S.rope > 0:
-            turned = query_rope + heads * S.rope
-            scores = add_scores(scores, turned, key_rope + rows * S.rope, usable, S.rope, S.step)
+            rotated = query_rope + heads * S.rope
+            scores = add_scores(scores, rotated, key_rope + rows * S.rope, usable, S.rope, S.step)
         scores = tl.where(usable[None, :], scores * scale, -INFINITY)
         mask = usable[:, None] & (column < S.width)[None, :]
         values = tl.load(value + rows[:, None] * S.width + column[None, :], mask, other=0)
         mixed, peak, total = absorb(mixed, peak, total, scores, values, query.dtype.element_ty)
     bad |= tl.max(lost) > 0
-    leave(out, heads * splits + split, h < S.heads, column, (mixed, peak, total), bad, S.width)
+    store_partial(
+        out, heads * splits + split, h < S.heads, column, (mixed, peak, total), bad, S.width
+    )
