@@ -1,5 +1,6 @@
 """Streaming generation, for any model that follows a small protocol."""
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qmoe._runtime.aliases import Progress
-from qmoe.layers import KVCache, PagedKVCache
+from qmoe.cache import KVCache, PagedKVCache
 from qmoe.models._arguments import Prompts, as_int, as_prompts, token_limits, token_list
 from qmoe.models._processors import LogitsProcessor, ProcessorChain, processor_list
 from qmoe.models._runner import Runner
@@ -61,6 +62,10 @@ def generate(
     too. Logits pass through `repetition_penalty`, `logits_processor`, `temperature`, `top_k`,
     `top_p` and `min_p` in that order, which is transformers'.
 
+    Unequal prompts are read together, padded on the right inside ``cache.padded``. A model with
+    recurrent state reads them without padding, in about one more call for each binary digit of
+    their lengths.
+
     A step that fails or is interrupted leaves the cache as it was before that step. The first step
     includes reading the prompts.
 
@@ -92,7 +97,7 @@ def generate(
         logprobs: yield a `GenerationStep`, which has the tokens' log-probabilities too.
         top_logprobs: give that step this many of the likeliest tokens. It implies `logprobs`.
         cache: one to continue, in which case `input_ids` holds only what is new. Afterwards it has
-            everything but each sequence's last token. By default it is a new `KVCache`.
+            everything but each sequence's last token. By default it is a new rolling `KVCache`.
         chunk_size: prompt tokens given to the model at once, which bounds its working memory.
         progress: called with the prompt tokens read so far, and their total.
     """
@@ -110,7 +115,7 @@ def generate(
     sample = Sampler(temperature, top_k, top_p, min_p, seed)
     processors = processor_list(logits_processor, repetition_penalty)
     chain = ProcessorChain(processors, prompts) if processors else None
-    runner = Runner(model, KVCache() if cache is None else cache, len(prompts))
+    runner = Runner(model, cache, len(prompts))
     device = prompts[0].device
 
     def advance(rows: list[int], latest: list[int] | None) -> tuple[list[int], Any]:
@@ -134,8 +139,7 @@ def generate(
     def steps() -> Iterator[Any]:
         rows, tokens, count = [row for row, limit in enumerate(limits) if limit], None, 0
         while rows:
-            with runner.cache.atomic():
-                tokens, result = advance(rows, tokens)
+            tokens, result = runner.atomically(functools.partial(advance, rows, tokens))
             yield result
             count += 1
             rows = [row for row in rows if count < limits[row] and tokens[row] not in stops]

@@ -1,56 +1,133 @@
 """Calling a model on some of the sequences in a cache."""
 
+import functools
 import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from qmoe._runtime.aliases import Progress
-from qmoe._runtime.devices import on_gpu
+from qmoe._runtime.devices import index_tensor, on_gpu
 from qmoe._runtime.modules import uncompiled
-from qmoe.layers import KVCache, PagedKVCache
+from qmoe.cache import Cache, CacheFullError, KVCache, PaddingError, Step
+from qmoe.models._prefill import Chunk, padded_chunks, unpadded_chunks
+
+_Result = TypeVar("_Result")
+
+
+def _within(block: AbstractContextManager[None], run: Callable[[], _Result]) -> _Result:
+    """A ``with`` statement that also leaves the block if an interrupt lands in its `__exit__`."""
+    block.__enter__()
+    try:
+        result = run()
+        block.__exit__(None, None, None)
+    except BaseException as error:
+        block.__exit__(type(error), error, error.__traceback__)
+        raise
+    return result
 
 
 class Runner:
-    """Feeds tokens to some of the sequences in a cache."""
+    """Feeds tokens to a model, and returns the logits after each sequence's last one."""
 
-    def __init__(self, model: nn.Module, cache: KVCache | PagedKVCache, batch_size: int) -> None:
-        if cache._batch.size not in (None, batch_size):
-            raise ValueError(f"cache: expected {batch_size} sequences, got {cache._batch.size}")
-        cache._batch.size = batch_size
-        self.model, self.cache = model, cache
+    def __init__(self, model: nn.Module, cache: Cache | None, batch_size: int) -> None:
+        if not isinstance(cache, Cache | None):
+            raise TypeError(f"cache: expected a KVCache, got {type(cache).__name__}")
+        if cache is not None and cache.batch_size is not None:
+            cache.batch_size = batch_size  # which refuses a cache of other sequences
+        self.model, self.batch_size, self.owns_cache = model, batch_size, cache is None
+        self.cache = KVCache(rolling=True) if cache is None else cache
         self.gpu = next((p.device for p in model.parameters() if on_gpu(p.device)), None)
-        forward = uncompiled(model).forward
-        takes_last_only = "last_only" in inspect.signature(forward).parameters
-        self.options = {"last_only": True} if takes_last_only else {}
+        self.keywords = set(inspect.signature(uncompiled(model).forward).parameters)
+        self.last_only = {"last_only": True} if "last_only" in self.keywords else {}
 
-    def feed(self, rows: list[int], input_ids: Tensor) -> Tensor:
-        """The logits after the last token of each row."""
+    def atomically(self, run: Callable[[], _Result]) -> _Result:
+        """If `run` fails, the caller's cache is as it was. Nobody else could see one made here."""
+        return run() if self.owns_cache else Step(self.cache).atomically(run)
+
+    def feed(self, rows: list[int], input_ids: Tensor, counts: list[int] | None = None) -> Tensor:
+        """``[B, S]`` -> ``[B, V]``. With `counts`, only so many tokens of each row are real."""
         if self.gpu and input_ids.is_cpu:
             input_ids = input_ids.to(self.gpu, non_blocking=True)
-        with torch.inference_mode(), self.cache.select(rows), self.cache.atomic():
-            before = self.cache.lengths
-            logits = self.model(input_ids, cache=self.cache, **self.options)
-            if self.cache.lengths != [length + input_ids.shape[1] for length in before]:
-                raise RuntimeError(
-                    "model: expected it to hand cache[i] to attention layer i, once each; "
-                    f"{input_ids.shape[1]} tokens took the cache from {before} "
-                    f"to {self.cache.lengths}"
-                )
-            return logits[:, -1]
+        with torch.inference_mode():
+            return _within(self.cache.select(rows), lambda: self._checked_call(input_ids, counts))
+
+    def _checked_call(self, input_ids: Tensor, counts: list[int] | None) -> Tensor:
+        cache, before = self.cache, self.cache.lengths
+        if counts is None:
+            logits = self.model(input_ids, cache=cache, **self.last_only)[:, -1]
+            expected = [length + input_ids.shape[1] for length in before]
+        else:
+            logits = _within(cache.padded(counts), lambda: self._padded_call(input_ids, counts))
+            expected = [length + count for length, count in zip(before, counts, strict=True)]
+        if cache.lengths != expected:
+            raise RuntimeError(
+                "model: expected it to hand cache[i] to attention layer i, once each, and layers "
+                f"of its own to call advance; the cache went from {before} to {cache.lengths}, "
+                f"not to {expected}"
+            )
+        return logits
+
+    def _padded_call(self, input_ids: Tensor, counts: list[int]) -> Tensor:
+        ends = index_tensor([count - 1 for count in counts], input_ids.device)
+        options: dict[str, Any] = dict.fromkeys(self.last_only, False)
+        if "logits_at" in self.keywords:
+            return self.model(input_ids, cache=self.cache, logits_at=ends, **options)[:, 0]
+        logits = self.model(input_ids, cache=self.cache, **options)
+        if logits.shape[1] != input_ids.shape[1]:
+            raise PaddingError("model: returns only its last position, which may be padding")
+        return logits[torch.arange(len(ends), device=logits.device), ends.to(logits.device)]
 
     def prefill(
         self, prompts: dict[int, Tensor], chunk_size: int, progress: Progress | None
     ) -> Tensor:
-        """Read all prompts side by side; each drops out of the batch when it ends."""
+        """Read the prompts of these rows, about `chunk_size` tokens at a time."""
+        self.cache.batch_size = self.batch_size
         last: dict[int, Tensor] = {}
-        start, done, total = 0, 0, sum(map(len, prompts.values()))
-        while rows := [r for r, prompt in prompts.items() if len(prompt) > start]:
-            end = min(start + max(chunk_size // len(rows), 1), *(len(prompts[r]) for r in rows))
-            chunk = torch.stack([prompts[r][start:end] for r in rows])
-            logits = self.feed(rows, chunk)
-            last |= {r: logits[i].clone() for i, r in enumerate(rows) if len(prompts[r]) == end}
-            start, done = end, done + chunk.numel()
+        done, total = 0, sum(map(len, prompts.values()))
+        for count in self._read(dict(prompts), last, chunk_size):
+            done += count
             if progress:
                 progress(done, total)
-        return torch.stack([last[r] for r in prompts])
+        return torch.stack([last[row] for row in prompts])
+
+    def _read(
+        self, unread: dict[int, Tensor], last: dict[int, Tensor], chunk_size: int
+    ) -> Iterator[int]:
+        """Empty `unread` and fill `last`. Yields the number of tokens after each call."""
+        rows = list(unread)
+        known = _within(self.cache.select(rows), lambda: self.cache.lengths)
+        starts = dict(zip(rows, known, strict=True))
+        for chunk in padded_chunks(_lengths(unread), starts, chunk_size):
+            read = functools.partial(self._read_chunk, chunk, unread, last)
+            if self.cache.recurrent:
+                break
+            if len(set(chunk.values())) == 1:
+                yield read()
+                continue
+            try:
+                count = Step(self.cache).atomically(read)
+            except (PaddingError, CacheFullError):  # the room may be lacking for the padding alone
+                break
+            yield count
+        for chunk in unpadded_chunks(_lengths(unread), chunk_size) if unread else ():
+            yield self._read_chunk(chunk, unread, last)
+
+    def _read_chunk(self, chunk: Chunk, unread: dict[int, Tensor], last: dict[int, Tensor]) -> int:
+        rows, counts = list(chunk), list(chunk.values())
+        ids = pad_sequence([unread[row][:count] for row, count in chunk.items()], batch_first=True)
+        logits = self.feed(rows, ids, counts if len(set(counts)) > 1 else None)
+        for i, (row, count) in enumerate(chunk.items()):
+            unread[row] = unread[row][count:]
+            if not len(unread[row]):
+                del unread[row]
+                last[row] = logits[i].clone()  # or it would keep all of the call's logits alive
+        return sum(counts)
+
+
+def _lengths(prompts: dict[int, Tensor]) -> Chunk:
+    return {row: len(prompt) for row, prompt in prompts.items()}

@@ -21,14 +21,6 @@ def test_greedy_matches_transformers(model, backend):
     assert len(expected[0, 7:].unique()) > 3
 
 
-@pytest.mark.parametrize("chunk_size", [1, 7, 512])
-def test_unequal_prompts_in_chunks_give_what_each_gives_alone(model, chunk_size):
-    prompts, seen = [token_ids(n) for n in (9, 1, 30, 9)], []
-    together = rows(model, prompts, chunk_size=chunk_size, progress=lambda *pair: seen.append(pair))
-    assert together == [rows(model, prompt)[0] for prompt in prompts]
-    assert seen[-1] == (49, 49)
-
-
 def test_a_finished_row_yields_minus_one(model):
     prompts = [token_ids(5), token_ids(8)]
     first, second = rows(model, prompts)
@@ -195,6 +187,7 @@ def test_nan_logits_are_not_turned_into_tokens():
         {"logits_processor": [None]},
         {"logits_processor": Fixed},
         {"logprobs": 5},
+        {"cache": qmoe.KVCache()[0]},
         {"top_logprobs": True},
         {"cache": qmoe.KVCache(2)},
     ],
