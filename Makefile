@@ -86,11 +86,14 @@ format: $(INSTALLED)
 	$(BIN)/clang-format -i $(CXX_FILES)
 
 # The kernel tests under ASan and UBSan, on a build of their own. Needs GCC on Linux.
+# At -O1 GCC 12 calls its own AVX-512 intrinsics uninitialized, over some 36,000 lines.
+SANITIZERS := -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all \
+  -Wno-uninitialized -Wno-maybe-uninitialized
 SANITIZED := $(abspath build/sanitized)
 FASTEST = $(shell $(BIN)/python -c 'import qmoe; print(qmoe.get_backend())')
 sanitize: $(INSTALLED)
 	rm -rf $(SANITIZED)
-	QMOE_BUILD=$(FASTEST) QMOE_CXXFLAGS="-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all" \
+	QMOE_BUILD=$(FASTEST) QMOE_CXXFLAGS="$(SANITIZERS)" \
 	  $(BIN)/python setup.py --quiet build --build-base $(SANITIZED) --build-lib $(SANITIZED)/lib
 	cd $(SANITIZED)/lib && QMOE_BACKEND=$(FASTEST) ASAN_OPTIONS=detect_leaks=0 \
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
