@@ -150,7 +150,7 @@ def open_decoder(
         wanted = {name: None for name, why in reasons.items() if why == REQUESTED} | schemes
         if config.tie_embeddings:  # a head that is stored all the same must equal the embedding
             model.lm_head = Linear(config.hidden_size, config.vocab_size, False, "meta")
-            model.lm_head.weight = model.embed_tokens.weight
+            model.lm_head.weight = model.embed_tokens.get_parameter("weight")
             wanted |= {"lm_head": wanted["embed_tokens"]} if "embed_tokens" in wanted else {}
         importer = Importer(
             model, files, family.disk_names, wanted, activations, keep_floats, share

@@ -126,11 +126,11 @@ def _load_state(root: nn.Module, files: TensorFiles, file: Path) -> None:
 
 
 def _check_settings(root: nn.Module, modules: Modules, stored: dict[str, Json]) -> None:
-    """Early files hold transformers' experts of any kind, unrecorded. Their config decides."""
     for name in stored:
         check_settings(name, modules.get(name), stored[name])
     for name, layer in modules.items():
         if isinstance(layer, Experts) and name not in stored:
+            # Early files hold transformers' experts of any kind unrecorded; their config decides.
             parent = modules[name.removesuffix(".base").rpartition(".")[0]]
             classes = type(parent).__mro__ + type(root.get_submodule(name)).__mro__
             if not any(cls.__module__.startswith("transformers") for cls in classes):
@@ -146,11 +146,11 @@ def _plan_layers(loader: Loader, record: Json) -> tuple[Modules, dict[str, Slot]
     floats = {n: s for n, s in schemes.items() if n and convertible(modules.get(n))}
     devices = {name: real_device(modules[name]) for name in schemes.keys() & modules.keys()}
     loader.layers = converted(modules, floats, lambda name, w, s: blank(name, w.to("meta"), s))
-    for name, layer in loader.layers.items():
+    for name, new in loader.layers.items():
         for key in modules[name].state_dict(prefix=f"{name}."):
             del state[key]
-        state |= layer.state_dict(prefix=f"{name}.", keep_vars=True)
-        parts = dict(layer.named_modules(prefix=name, remove_duplicate=False))
+        state |= new.state_dict(prefix=f"{name}.", keep_vars=True)
+        parts = dict(new.named_modules(prefix=name, remove_duplicate=False))
         modules |= parts
         devices |= dict.fromkeys(parts, devices[name])
     if "format_version" in record:  # a plain state_dict says nothing of settings
