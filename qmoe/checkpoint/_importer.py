@@ -71,8 +71,8 @@ class Importer(Loader):
         self._schemes: set[Scheme] = set()
         self._device: Device = None
         self._claimed: set[Tensor | None] = set()
-        # For each tensor, the slots that share it, and then those of the copies that are made.
-        self._slots: dict[Tensor, list[list[Slot]]] = defaultdict(lambda: [[]])
+        self._slots: dict[Tensor, list[Slot]] = defaultdict(list)
+        self._converting: dict[nn.Module, tuple[list[QuantWeight], list[str]]] = {}
 
         modules = dict(root.named_modules(remove_duplicate=False))
         self._reasons = reasons_to_leave(root)
@@ -108,7 +108,7 @@ class Importer(Loader):
         for name, layer in modules.items():
             for attribute, tensor in (layer._parameters | layer._buffers).items():
                 if tensor is not None:
-                    self._slots[tensor][0].append(Slot(layer, attribute, tensor))
+                    self._slots[tensor].append(Slot(layer, attribute, tensor))
             weight = layer._parameters.get("weight")
             if isinstance(layer, Experts):
                 sharing[layer][name] = layer
@@ -185,11 +185,11 @@ class Importer(Loader):
                 self._give_weights(packable, [packed])
             for name, layer in layers.items():
                 if name not in packable:  # a router, say, even if it arrives quantized
-                    self._fill(layer.weight, weight)
+                    self._fill(layer.weight, weight, self._device)
                 elif maps_input(packed) and isinstance(layer, nn.Embedding | QuantEmbedding):
                     raise ValueError(f"{module}: an embedding cannot be {packed.scheme}")
                 if name in found:
-                    self._fill(layer._parameters.get("bias"), found[name].bias)
+                    self._fill(layer._parameters.get("bias"), found[name].bias, self._device)
 
         self.steps[f"{first_name}.weight"] = step
 
@@ -219,9 +219,9 @@ class Importer(Loader):
                 self._give_weights(layers, packed)
             else:
                 for matrix, (weight, _) in zip(layer.projections, found, strict=True):
-                    self._fill(getattr(layer, matrix), weight)
+                    self._fill(getattr(layer, matrix), weight, self._device)
             for old, (_, bias) in zip(layer._biases(), found, strict=True):
-                self._fill(old, bias)
+                self._fill(old, bias, self._device)
 
         self.steps[f"{name}.{layer.projections[0]}"] = step
 
@@ -240,51 +240,40 @@ class Importer(Loader):
             for name in present[1:]:
                 if not read(name).equal(value):
                     raise ValueError(f"{name}: differs from {present[0]}, but the model ties them")
-            self._fill(tensor, value)
+            self._fill(tensor, value, None)
 
         self.steps[names[0]] = step
 
-    def _fill(self, old: Tensor | None, value: Weight | None) -> None:
-        """Give a float value to all that hold `old`, or a copy of it."""
-        if old is None or value is None or old not in self._slots:
-            return
-        value = value if isinstance(value, Tensor) else value.dequantize()
-        value = value.to(self._device) if value.ndim > 1 else value
-        for slots in self._slots.pop(old):
-            self.assign(slots, value.to(old.dtype) if slots[0].exact else value)
+    def _fill(self, old: Tensor | None, value: Weight | None, device: Device) -> None:
+        """Give a float value to all that hold `old`."""
+        if old is not None and value is not None and (slots := self._slots.pop(old, None)):
+            value = value if isinstance(value, Tensor) else value.dequantize()
+            self.assign(slots, value.to(device, old.dtype if slots[0].exact else value.dtype))
 
     def _give_weights(self, layers: dict[str, nn.Module], weights: list[QuantWeight]) -> None:
         """Layers that are quantized already take these weights, and the others are replaced."""
         device = real_device(next(iter(layers.values()))) or self._device
         weights = [self._finished(weight, device) for weight in weights]
-        made: dict[nn.Module, nn.Module] = {}  # a shared layer stays shared
         for name, layer in layers.items():
-            if holders := _holders(layer):
+            if isinstance(layer, QuantModule | QuantGroupedExperts):
+                holders = [layer] if isinstance(layer, QuantModule) else layer._layers()
                 self.weights |= zip(holders, weights, strict=True)
-                continue
-            if layer not in made:
-                made[layer] = quantized_layer(layer, *weights)
-                self._follow_biases(layer, made[layer])
-            self.layers[name] = made[layer]
+            else:  # a shared layer stays shared
+                self._converting.setdefault(layer, (weights, []))[1].append(name)
 
-    def _follow_biases(self, layer: nn.Module, replacement: nn.Module) -> None:
-        """The replacement has copies of the layer's biases, which are yet to be filled."""
-        own = layer._biases() if isinstance(layer, Experts) else [layer._parameters.get("bias")]
-        for old, holder in zip(own, _holders(replacement), strict=True):
-            if old is not None and old in self._slots:
-                self._slots[old].append([Slot(holder, "bias", holder.get_parameter("bias"))])
+    def _install(self) -> None:
+        """A quantized layer copies the float one's biases, so it is made once those are filled."""
+        super()._install()
+        for layer, (weights, names) in self._converting.items():
+            self.layers |= dict.fromkeys(names, quantized_layer(layer, *weights))
+        self._converting = {}
+        super()._install()
 
     def _finished(self, weight: QuantWeight, device: Device) -> QuantWeight:
         weight = weight._replace(scheme=with_activations(weight.scheme, self._activations))
         if not weight.scheme.static:
             weight = weight._replace(input_scale=None, input_offset=None)
         return as_parameters(map_tensors(weight, lambda tensor: tensor.to(device)))
-
-
-def _holders(layer: nn.Module) -> list[QuantModule]:
-    """The parts of a layer that hold its quantized matrices: none, if it is in float."""
-    parts = layer._layers() if isinstance(layer, QuantGroupedExperts) else [layer]
-    return [part for part in parts if isinstance(part, QuantModule)]
 
 
 def _equal(a: Weight, b: Weight) -> bool:

@@ -7,7 +7,14 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import save_file
-from support.helpers import FLOAT_SCHEMES, SCHEMES, assert_same_model, edit_config, edit_tensors
+from support.helpers import (
+    FIXTURES,
+    FLOAT_SCHEMES,
+    SCHEMES,
+    assert_same_model,
+    edit_config,
+    edit_tensors,
+)
 from support.tiny import reference_model, token_ids
 
 import qmoe
@@ -281,6 +288,13 @@ def test_each_matrix_goes_to_the_device_as_it_is_read(tiny_folder, scheme, monke
     model = qmoe.load(tiny_folder, scheme, device="meta")
     assert places == {p.device.type for p in model.parameters()} == {"meta"}
     assert repr(model) == repr(qmoe.load(tiny_folder, scheme))
+
+
+@pytest.mark.parametrize("name", ["gpt-oss-mxfp4", "modelopt-gpt-oss"])
+def test_biases_go_to_the_device_with_their_matrices(name):
+    model = qmoe.load(FIXTURES / name, device="meta")
+    assert any(name.endswith("bias") for name in model.state_dict())
+    assert repr(model) == repr(qmoe.load(FIXTURES / name))
 
 
 @pytest.mark.parametrize(
