@@ -262,6 +262,18 @@ def test_save_refuses_what_would_not_load_as_it_is(tiny_folder, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(
+    "option", [{"rotary_dim": 4}, {"rope_scaling": qmoe.layers.LinearScaling(factor=2.0)}]
+)
+def test_save_refuses_rotary_settings_that_the_config_lacks(option, tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 8, "num_layers": 1, "num_heads": 4}
+    config = qmoe.models.DecoderConfig(vocab_size=12, num_experts=3, top_k=2, **sizes)
+    model = qmoe.models.Decoder(config)
+    model.layers[0].self_attn = qmoe.layers.RotaryAttention(32, 4, **option)
+    with pytest.raises(ValueError, match=rf"self_attn\.{next(iter(option))}.* not as model"):
+        qmoe.save(model, tmp_path)
+
+
 def test_shared_layers_words_and_a_single_stop_token_are_saved(tiny_folder, tmp_path):
     model, ids = qmoe.load(tiny_folder), token_ids(1, 9)
     qmoe.quantize(model.layers[0].self_attn, "w4a16")

@@ -138,8 +138,9 @@ def test_gate_and_up_keep_their_own_orders_and_scales():
 @pytest.mark.parametrize("name", ["gptq-actorder", "ct-w8a8-static"])
 def test_steps_with_input_maps_are_replayed(name):
     model, cache, ids = qmoe.load(FIXTURES / name), qmoe.KVCache(), torch.randint(32, (1, 4))
-    steps = torch.cat([model(token, cache) for token in ids.split(1, dim=1)], dim=1)
-    assert cache._recorded_step.tape.complete
+    captured = qmoe.capture(model)
+    steps = torch.cat([captured(token, cache) for token in ids.split(1, dim=1)], dim=1)
+    assert captured.status.how == "replayed"
     assert relative_error(steps, model(ids)) < 1e-5
 
 
