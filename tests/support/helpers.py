@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
+from torch.utils._pytree import tree_map_only
 
 import qmoe
 from qmoe import functional
@@ -129,9 +130,12 @@ def kernel_and_definition(op, *args, **kwargs):
     with qmoe.use_backend(None):
         with threads(1):
             result = op(*args, **kwargs)
+            # A second call of one signature reuses the first one's packed struct.
+            copies, options = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+            repeated = op(*copies, **options)
         with threads(2):
             again = op(*map(strided, args), **{k: strided(v) for k, v in kwargs.items()})
-    torch.testing.assert_close(again, result, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close([again, repeated], [result] * 2, rtol=0, atol=0, equal_nan=True)
     with qmoe.use_backend("torch"):
         return result, op(*args, **kwargs)
 
