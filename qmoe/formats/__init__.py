@@ -26,7 +26,6 @@ from qmoe.formats._weight import (
     map_tensors,
     maps_input,
     out_features,
-    packed_along_outputs,
     packing_of,
     restacked,
     shifted_codes,

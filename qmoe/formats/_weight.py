@@ -161,12 +161,8 @@ def packing_of(codes: Tensor, k: int) -> Literal["bytes", "words", "words along 
     return "words along N" if codes.shape[-1] == k else "words"
 
 
-def packed_along_outputs(codes: Tensor, k: int) -> bool:
-    return packing_of(codes, k) == "words along N"
-
-
 def out_features(codes: Tensor, k: int) -> int:
-    return codes.shape[-2] * (8 if packed_along_outputs(codes, k) else 1)
+    return codes.shape[-2] * (8 if packing_of(codes, k) == "words along N" else 1)
 
 
 def element_of(weight: Weight) -> str:

@@ -34,7 +34,7 @@ from qmoe.functional._gate import gate
 from qmoe.functional._input_map import split_map
 from qmoe.functional._op import kernel_of
 from qmoe.functional._outer import divert_weight_gradient
-from qmoe.functional._paging import UNASSIGNED, CacheFullError, checked_lengths, reserve_blocks
+from qmoe.functional._paging import UNASSIGNED, CacheFullError, reserve_blocks
 from qmoe.functional._quantize import saturate_int8
 from qmoe.functional._refusal import without_gradient
 from qmoe.functional._residual import add_scaled

@@ -81,7 +81,7 @@ def _write_outputs(a: _WriteArguments) -> None:
     check("lengths", lengths, tokens[:1], INDICES, device)
 
 
-def checked_lengths(lengths: Tensor, length: int) -> Tensor:
+def _checked_lengths(lengths: Tensor, length: int) -> Tensor:
     if ((lengths < 0) | (lengths > length)).any():
         raise ValueError(f"lengths: expected values from 0 to {length}, got {lengths.tolist()}")
     return lengths
@@ -91,7 +91,7 @@ def _write(a: _WriteArguments) -> None:
     caches, values, table, starts, lengths = a
     (count, size), length = caches[0].shape[:2], values[0].shape[1]
     lengths = (
-        torch.full_like(starts, length) if lengths is None else checked_lengths(lengths, length)
+        torch.full_like(starts, length) if lengths is None else _checked_lengths(lengths, length)
     )
     if ((starts < 0) | (starts > table.shape[1] * size - lengths)).any():
         raise ValueError(
@@ -126,7 +126,7 @@ def _reserve_outputs(a: _ReserveArguments) -> None:
 def _reserve(a: _ReserveArguments) -> None:
     table, rows, starts, lengths, length, size = a
     count, own, checked = table.shape[1], table[rows], not capturing()
-    ends = starts + (checked_lengths(lengths, length) if checked else lengths)
+    ends = starts + (_checked_lengths(lengths, length) if checked else lengths)
     missing = ((ends + size - 1) // size - (own != UNASSIGNED).sum(1)).clamp(min=0).sum()
     if checked and not missing:
         return
