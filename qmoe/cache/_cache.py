@@ -64,9 +64,6 @@ class Cache:
         if self._sequences.size != size:
             raise ValueError(f"cache: expected {size} sequences, got {self._sequences.size}")
 
-    size = batch_size
-    _batch = property(lambda self: self)
-
     @property
     def lengths(self) -> list[int]:
         """How many tokens each (selected) sequence has, which is the position of its next one."""

@@ -76,8 +76,10 @@ def _roll_back(pool: Pool, checkpoint: Checkpoint) -> None:
             share.clear()
             sequences.moved()
             continue
-        for kept in [*share.states.values(), *([share.store] if share.store else [])]:
-            kept.restore(checkpoint)
+        if share.store is not None:
+            share.store.restore(checkpoint)
+        for state in share.states.values():
+            state.restore(checkpoint)
         lengths = [checkpoint.length(share.count, row) for row in range(checkpoint.size)]
         _set_lengths(sequences, share, lengths)
     pool.release_blocks(range(checkpoint.size))

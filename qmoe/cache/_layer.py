@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -142,9 +141,9 @@ class LayerCache:
         cache with one that counts the tokens passes 0.
         """
         if not torch.compiler.is_compiling():
-            if isinstance(count, bool) or not hasattr(count, "__index__") or count < 0:
-                raise ValueError(f"count: expected the number of new tokens, got {count!r}")
-            count = operator.index(count)
+            [count] = check_ints("count", [count])
+            if count < 0:
+                raise ValueError(f"count: expected the number of new tokens, got {count}")
         for name, new in states.items():
             self._admit_state(name, new)
             if name in self._share.states:

@@ -96,7 +96,7 @@ class _Arguments:
             else (type(v), v)
             for v in self.values
         ]
-        return self._names, *forms
+        return self._names, tuple(forms)
 
 
 def _why_not_here(device: torch.device) -> str | None:
@@ -177,16 +177,16 @@ class Replayer(Unwatched):
             or _why_not_here(arguments.tensors[0].device)
             or step.why_not(arguments.tensors[0].shape[0])
         ):
-            return step.atomically(lambda: self._plain(plain, why))
+            return step.atomically(functools.partial(self._plain, plain, why))
         if fault := self._why_not_model(parts):
             return step.atomically(lambda: self._plain(otherwise or plain, fault))
         try:
             return step.atomically(lambda: self._step(run, parts, arguments, step, plain))
         except _ReplayError as error:
-            form, why = error.args
-        result = step.atomically(lambda: self._plain(plain, str(why)))
+            form, failure = error.args
+        result = step.atomically(lambda: self._plain(plain, failure))
         form.idle.clear()  # the input was sound, so the fault is the recording's
-        form.refuse(why)
+        form.refuse(failure)
         return result
 
     def _plain(self, run: Callable[[], Any], why: str) -> Any:
@@ -229,8 +229,8 @@ class Replayer(Unwatched):
         device, forms = arguments.tensors[0].device, self._forms
         key = arguments.form(), _settings(device), step.prepare(device)
         form = forms[key] = forms.pop(key, None) or _Form()  # the latest goes last
-        for old in list(forms)[:-_MOST_FORMS]:
-            forms.pop(old, None)
+        if len(forms) > _MOST_FORMS:
+            self._forms = dict(list(forms.items())[-_MOST_FORMS:])
         try:
             recording = form.idle.pop()
         except IndexError:

@@ -66,7 +66,7 @@ def _traits(op: OpOverload) -> _Traits:
 
 
 def _memory(tensor: Tensor) -> int:
-    return torch._C._storage_id(tensor)
+    return tensor.untyped_storage()._cdata
 
 
 def outputs_of(result: Any) -> Sequence[Any]:
@@ -129,7 +129,8 @@ class Tracer(TorchDispatchMode):
             with self:
                 return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         result = op(*args, **kwargs)
-        self._note(op, traits, args, kwargs, outputs_of(result))
+        with torch._C.DisableTorchFunction():  # or `HostReads` would report the tracer itself
+            self._note(op, traits, args, kwargs, outputs_of(result))
         return result
 
     def _note(

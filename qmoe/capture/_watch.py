@@ -16,6 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from qmoe import functional
+
 _CONSTANTS = type(None), bool, int, float, str, bytes, torch.dtype, torch.device
 _REGISTRIES = "_parameters", "_buffers", "_modules"
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *_REGISTRIES}
@@ -62,6 +64,9 @@ class Watch:
         self._modules: list[nn.Module] = []
         self._module_names: list[str] = []
         self._readings: list[tuple[Any, str]] = []  # functions whose results are compared
+        self._attributes(
+            vars(functional), functional.__all__, "functional"
+        )  # the layers call these
         for part in parts:
             self._visit(part, getattr(part, "__name__", type(part).__name__), 0)
 
@@ -230,12 +235,6 @@ class Watch:
         return found
 
     def _object(self, value: Any, name: str) -> list[tuple[Any, str]]:
-        if isinstance(value, ModuleType):
-            return (
-                self._attributes(vars(value), value.__all__, name)
-                if name == "qmoe.functional"
-                else []
-            )
         if hasattr(type(value), "tobytes"):  # numpy's arrays
             if getattr(value, "size", 0) <= _LARGEST:
                 self._readings.append((value.tobytes, name))

@@ -167,7 +167,7 @@ class RotaryAttention(nn.Module):
         return [t if bound is None else t.clamp(-bound, bound) for t in (q, k, v)]
 
     def _options(self, device: torch.device) -> dict[str, Any]:
-        options = {
+        options: dict[str, Any] = {
             "rope_theta": self.rope_theta,
             "scale": self.scale,
             "window": self.window,

@@ -179,12 +179,13 @@ class Decoder(nn.Module):
 
         def with_other_ends() -> Tensor:
             """A user's head or hook there leaves the layers between fit for replay."""
-            parts = self.layers, functional
-            x = only_layers.call(self._run_layers, parts, (self._embed(input_ids), cache), {})
+            x = only_layers.call(
+                self._run_layers, [self.layers], (self._embed(input_ids), cache), {}
+            )
             return self._divided(self._head(x))
 
         ends = self.embed_tokens, self.norm, self.lm_head
-        parts = type(self), self.config, self.layers, *ends, functional
+        parts = type(self), self.config, self.layers, *ends
         arguments = input_ids, cache, last_only, logits_at
         return whole.call(self._logits, parts, arguments, {}, with_other_ends)
 

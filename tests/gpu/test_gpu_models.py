@@ -6,7 +6,9 @@ import importlib
 import pytest
 import torch
 from samples.make import INPUT_IDS
+from support import own_models
 from support.helpers import FIXTURES, relative_error
+from support.own_models import decoder_status
 
 import qmoe
 from qmoe.layers import IndexerAttentionConfig, LatentAttentionConfig, SwiGLUClamp, YaRN
@@ -61,13 +63,13 @@ def test_decode_steps_are_replayed_as_a_graph(card, form, scheme):
         return
     with card.active():
         logits = in_steps(model.to(card.device), card.put(ids), cache)
-    assert cache._recorded_step.graph is not None
+    assert decoder_status(model)[0] == "replayed"
     assert cache.lengths == [7, 7]
     assert relative_error(logits.cpu(), expected) < 1e-4
 
 
 def test_a_graph_follows_the_cache_and_the_model(running, monkeypatch):
-    monkeypatch.setattr("qmoe.layers._cache._GRANULE", 2)
+    monkeypatch.setattr("qmoe.cache._stores._GRANULE", 2)
     model, ids = decoder("qwen", "w8a16").to(running.device), running.put(torch.randint(50, (2, 9)))
     expected, cache = model(ids), qmoe.KVCache()
     assert relative_error(in_steps(model, ids, cache), expected) < 1e-4  # it grows on the way
@@ -83,8 +85,8 @@ def test_a_graph_follows_the_cache_and_the_model(running, monkeypatch):
 def test_graphs_can_be_switched_off(running, monkeypatch):
     monkeypatch.setenv("QMOE_CUDA_GRAPHS", "0")
     model, ids = decoder("qwen", "w8a16").to(running.device), running.put(torch.randint(50, (1, 3)))
-    assert relative_error(in_steps(model, ids, cache := qmoe.KVCache(), 1), model(ids)) < 1e-4
-    assert cache._recorded_step is None
+    assert relative_error(in_steps(model, ids, qmoe.KVCache(), 1), model(ids)) < 1e-4
+    assert model._replayers[0].status == ("plain", "QMOE_CUDA_GRAPHS is 0")
 
 
 @pytest.mark.parametrize("form", ["gpt-oss", "sparse"])
@@ -94,6 +96,39 @@ def test_the_torch_backend_serves_a_gpu_too(running, form):
         assert relative_error(in_steps(model, ids, qmoe.KVCache()), model(ids)) < 1e-4
         with pytest.raises(ValueError, match="input_ids: expected ids from 0 to 49"):
             model(ids + 50)
+
+
+@pytest.mark.parametrize("paged", [False, True])
+def test_a_users_model_is_captured(running, paged, monkeypatch):
+    monkeypatch.setattr("qmoe.cache._stores._GRANULE", 2)
+    model, ids = own_models.Model("conv window own"), own_models.ids(2, 8)
+    with qmoe.use_backend("torch"):
+        expected = model(ids)
+    fast = qmoe.capture(model.to(running.device))
+    cache = (
+        qmoe.PagedKVCache(4, 4, rolling=True)
+        if paged
+        else qmoe.KVCache(None, capacity=8, rolling=True)
+    )
+    assert relative_error(in_steps(fast, running.put(ids), cache, 4).cpu(), expected) < 1e-4
+    assert fast.status.how == "replayed"
+
+
+def test_a_graph_of_ones_own_keeps_state(running, monkeypatch):
+    monkeypatch.setattr("qmoe.cache._stores._GRANULE", 2)
+    model = own_models.Model("conv own").to(running.device)
+    ids, cache = running.put(own_models.ids(2, 4)), qmoe.KVCache(capacity=4)
+    expected, token = model(ids), ids[:, :1].clone()
+    model(ids[:, :2], cache)
+    graph, logits = capture(lambda: model(token, cache))
+    for first in (2, 0):
+        cache.truncate(first)
+        for i in range(first, 4):
+            token.copy_(ids[:, i : i + 1])
+            graph.replay()
+            assert relative_error(logits[:, 0], expected[:, i]) < 1e-4
+    graph.replay()
+    assert logits.isnan().all()
 
 
 def capture(step):
@@ -109,11 +144,12 @@ def capture(step):
         ("qwen", functools.partial(qmoe.KVCache, capacity=8)),
         ("deepseek", functools.partial(qmoe.KVCache, capacity=8)),
         ("sparse", functools.partial(qmoe.PagedKVCache, 8, 2)),
+        ("qwen", functools.partial(qmoe.PagedKVCache, 8, 2)),
     ],
-    ids=["dense", "latent", "paged"],
+    ids=["dense", "latent", "paged", "paged rotary"],
 )
 def test_a_graph_of_ones_own(running, form, make_cache, monkeypatch):
-    monkeypatch.setattr("qmoe.layers._cache._GRANULE", 2)
+    monkeypatch.setattr("qmoe.cache._stores._GRANULE", 2)
     model, ids = decoder(form, "w4a16").to(running.device), running.put(torch.randint(50, (2, 8)))
     expected, cache, token = model(ids), make_cache(), ids[:, :1].clone()
     in_steps(model, ids[:, :5], cache, 4)

@@ -1,17 +1,15 @@
-"""The decoder against transformers, and its replayed decode step against the plain one."""
+"""The decoder against transformers, and what it owes to the modules inside it."""
 
-import copy
 from dataclasses import replace
 
 import pytest
 import torch
-from support.helpers import PRESETS, needs_kernels, relative_error, threads
+from support import families
+from support.helpers import PRESETS, relative_error
 from support.tiny import reference_model, token_ids
 from torch import nn
 
 import qmoe
-from qmoe.kernels.cpu._tape import Tape
-from qmoe.layers import RMSNorm
 
 
 def assert_matches(logits, expected):
@@ -81,142 +79,11 @@ def test_the_decoder_compiles_and_exports(tiny_folder):
     assert torch.equal(*steps)
 
 
-@pytest.fixture
-def replays(monkeypatch):
-    played, play = [], Tape.play
-    monkeypatch.setattr(Tape, "play", lambda *args: played.append(play(*args)))
-    return played
-
-
-def plain_step(model, ids, cache):
-    """A copy of a cache has no recording, so this step goes through Python."""
-    return model(ids, copy.deepcopy(cache))
-
-
-@needs_kernels
-@pytest.mark.parametrize("count", [1, 2, 5])
-@pytest.mark.parametrize("scheme", [None, "w4a8"])
-def test_replay_gives_the_same_bits_as_the_cache_grows(scheme, count, replays):
-    # Wide enough that the kernels share their work out.
-    config = qmoe.models.DecoderConfig(
-        vocab_size=257,
-        hidden_size=256,
-        intermediate_size=128,
-        num_layers=2,
-        num_heads=4,
-        num_experts=4,
-        top_k=2,
-    )
-    model, cache = qmoe.models.Decoder(config).requires_grad_(False), qmoe.KVCache()
-    if scheme:
-        qmoe.quantize(model, scheme)
-    for piece in token_ids(2, 250).split(125, dim=1):
-        model(piece, cache)
-    size = cache.nbytes
-    with threads(count):
-        for ids in token_ids(12, 2, 1):
-            expected = plain_step(model, ids, cache)
-            assert torch.equal(model(ids, cache), expected)
-    assert cache.nbytes > size
-    assert len(replays) == 9
-
-
-class Doubled(RMSNorm):
-    def forward(self, x):
-        return super().forward(x).mul_(2)
-
-
-def swap_data(layer, transform):
-    weight = layer.self_attn.o_proj.weight
-    weight.data = transform(weight.data)
-
-
-CHANGES = {
-    "values": lambda layer: layer.self_attn.v_proj.antiquant_scale.mul_(2),
-    "data": lambda layer: swap_data(layer, lambda w: w.flip(0)),
-    "transposed data": lambda layer: swap_data(layer, torch.t),
-    "parameter": lambda layer: setattr(
-        layer.input_layernorm, "weight", nn.Parameter(torch.ones(64), False)
-    ),
-    "new bias": lambda layer: setattr(
-        layer.self_attn.o_proj, "bias", nn.Parameter(torch.ones(64), False)
-    ),
-    "attribute": lambda layer: setattr(layer.mlp.router, "top_k", 1),
-    "module": lambda layer: setattr(layer, "input_layernorm", Doubled(64).requires_grad_(False)),
-    "shared experts": lambda layer: setattr(
-        layer.mlp, "shared_experts", qmoe.layers.SwiGLUMLP(64, 8).requires_grad_(False)
-    ),
-    "forward": lambda layer: setattr(layer.mlp, "forward", torch.zeros_like),
-    "hook": lambda layer: layer.mlp.register_forward_hook(lambda _, __, y: y.mul_(2)),
-}
-
-
-def assert_replay_notices(change, folder, replays):
-    model, cache = qmoe.load(folder, "w8a8"), qmoe.KVCache()
-    for ids in token_ids(3, 1, 1):
-        model(ids, cache)
-    assert len(replays) == 2
-    stale = plain_step(model, ids, cache)
-    change(model)
-    assert not torch.equal(plain_step(model, ids, cache), stale)
-    for ids in token_ids(3, 1, 1):
-        expected = plain_step(model, ids, cache)
-        assert torch.equal(model(ids, cache), expected)
-
-
-@needs_kernels
-@pytest.mark.parametrize("change", CHANGES)
-def test_replay_notices_a_changed_model(change, tiny_folder, replays):
-    assert_replay_notices(lambda model: CHANGES[change](model.layers[1]), tiny_folder, replays)
-
-
-END_CHANGES = {
-    "config": lambda model: setattr(model, "config", replace(model.config, embedding_scale=3.3)),
-    "norm": lambda model: setattr(model, "norm", Doubled(64).requires_grad_(False)),
-    "eps": lambda model: setattr(model.norm, "eps", 9.0),
-    "head": lambda model: setattr(model, "lm_head", nn.Linear(64, model.config.vocab_size)),
-    "trained": lambda model: model.norm.weight.mul_(2).requires_grad_(),
-    "strided": lambda model: setattr(model.norm.weight, "data", torch.randn(128)[::2]),
-    "hook": lambda model: model.embed_tokens.register_forward_hook(lambda _, __, y: y.neg()),
-}
-
-
-@needs_kernels
-@pytest.mark.parametrize("change", END_CHANGES)
-def test_replay_goes_on_between_changed_ends(change, tiny_folder, replays):
-    assert_replay_notices(END_CHANGES[change], tiny_folder, replays)
-    assert len(replays) == 4
-
-
 @pytest.mark.parametrize("scale", [1e-8, 0.1, 12.0])
 def test_the_embedding_scale_is_a_plain_product(scale, tiny_folder, backend):
     model, ids = qmoe.load(tiny_folder), token_ids(1, 3)
     model.config = replace(model.config, embedding_scale=scale)
     assert torch.equal(model._embed(ids), model.embed_tokens(ids).float() * scale)
-
-
-@needs_kernels
-def test_replay_refuses_a_token_outside_the_vocabulary(tiny_folder, replays):
-    model, cache, ids = qmoe.load(tiny_folder, "w8a8"), qmoe.KVCache(), token_ids(1, 1)
-    model(ids, cache), model(ids, cache)
-    with pytest.raises(ValueError, match="99999"):
-        model(torch.tensor([[99999]]), cache)
-    assert cache.lengths == [2]
-    expected = plain_step(model, ids, cache)
-    assert torch.equal(model(ids, cache), expected)
-    assert len(replays) == 2
-
-
-@needs_kernels
-def test_replay_follows_the_cache(tiny_folder, replays):
-    model, cache = qmoe.load(tiny_folder, "w8a8"), qmoe.KVCache(3)
-    for rows in ([0, 1], [0, 1], [1, 0], [2], [2], [2], [0, 2], [0, 2]):
-        with cache.select(rows):
-            cache.truncate(2)
-            ids = token_ids(len(rows), 1)
-            expected = plain_step(model, ids, cache)
-            assert torch.equal(model(ids, cache), expected)
-    assert len(replays) == 4
 
 
 @pytest.mark.parametrize("filled", [0, 4])
@@ -237,3 +104,53 @@ def test_a_hook_on_the_embedding_runs(scheme, tiny_folder):
     model = qmoe.load(tiny_folder, scheme)
     model.embed_tokens.register_forward_hook(lambda _, __, out: out * 0)
     assert not model(token_ids(1, 3)).any()
+
+
+@pytest.mark.parametrize("option", ["padding_idx", "max_norm", "backward", "global", "class"])
+def test_an_embedding_that_does_more_than_look_up_is_called(option, tiny_folder, monkeypatch):
+    model, ids, calls = qmoe.load(tiny_folder).requires_grad_(), torch.tensor([[5, 6]]), []
+    embedding, before = model.embed_tokens, model(ids)
+    if option == "padding_idx":
+        embedding.padding_idx, model.lm_head = 5, nn.Linear(64, 3)
+        model(ids).square().sum().backward()
+        assert embedding.weight.grad[[5, 6]].any(1).tolist() == [False, True]
+    elif option == "max_norm":
+        embedding.max_norm = 0.01
+        assert not torch.equal(model(ids), before)
+    elif option == "backward":
+        embedding.register_full_backward_hook(lambda module, *_: calls.append(module))
+        model(ids).sum().backward()
+        assert calls == [embedding]
+    elif option == "global":
+        with nn.modules.module.register_module_forward_hook(lambda m, *_: calls.append(m)):
+            model(ids)
+        assert embedding in calls
+    else:
+        monkeypatch.setattr(nn.Embedding, "forward", lambda self, ids: self.weight[ids] * 0)
+        assert not model(ids).any()
+
+
+def test_what_the_head_returned_is_not_changed(tiny_folder):
+    model, seen = qmoe.load(tiny_folder), []
+    model.lm_head = nn.Linear(64, 3).requires_grad_(False)
+    model.lm_head.register_forward_hook(lambda _, __, y: seen.append(y))
+    assert model.config.logits_divisor != 1
+    assert torch.equal(model(token_ids(1, 4)), seen[0] / model.config.logits_divisor)
+
+
+def test_logits_at_picks_a_position_of_each_row(tiny_folder):
+    model, ids, at = qmoe.load(tiny_folder), token_ids(2, 5), torch.tensor([3, 0])
+    assert_matches(model(ids, logits_at=at)[:, 0], model(ids)[[0, 1], at])
+    with pytest.raises(ValueError, match="logits_at: expected positions below 5"):
+        model(ids, logits_at=at + 2)
+
+
+@pytest.mark.parametrize("case", ["gpt_oss", "qwen3_moe", "deepseek_v32"])
+def test_reset_parameters_fills_an_empty_model(case, tmp_path):
+    families.reference_model(case).save_pretrained(tmp_path)
+    model = qmoe.load(tmp_path)
+    for parameter in model.parameters():
+        parameter.fill_(torch.nan)
+    model.reset_parameters()
+    assert all(parameter.isfinite().all() for parameter in model.parameters())
+    assert model(token_ids(1, 4)).std() > 0

@@ -18,6 +18,7 @@ from support.helpers import (
     needs_kernels,
     relative_error,
 )
+from support.own_models import decoder_status
 from support.tiny import token_ids
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
@@ -144,11 +145,11 @@ def test_transformers_reads_a_quantized_gpt_oss_with_the_integration(made, tmp_p
 
 
 @needs_kernels
-@pytest.mark.parametrize("case", ["mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "gpt_oss"])
+@pytest.mark.parametrize("case", CASES)
 def test_decode_steps_are_replayed(case, made):
     model, cache = qmoe.load(made(case)[1], "w4a8"), qmoe.KVCache()
-    list(qmoe.generate(model, token_ids(1, 4), 3, cache=cache, stop_tokens=()))
-    assert cache._recorded_step.tape.complete
+    list(qmoe.generate(model, token_ids(1, 4), 5, cache=cache, stop_tokens=()))
+    assert decoder_status(model)[0] == "replayed"
 
 
 def test_a_layer_for_predicting_further_tokens_is_skipped_but_no_other(made, tmp_path):

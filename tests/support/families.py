@@ -23,6 +23,8 @@ YARN = {
     "factor": 4.0,
     "original_max_position_embeddings": 16,
 }
+LINEAR = {"rope_type": "linear", "rope_theta": 300.0, "factor": 3.0}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 0.5, "high_freq_factor": 2.0}
 QWEN = {"num_experts": 5, "moe_intermediate_size": 32}
 DEEPSEEK = {
     "num_key_value_heads": 4,
@@ -47,6 +49,8 @@ CASES = {
     "granitemoe": {"num_local_experts": 4, "rope_parameters": YARN, "logits_scaling": 2.0},
     "mixtral": {"num_local_experts": 4},
     "mixtral sliding": {"num_local_experts": 4, "sliding_window": 6, "head_dim": 24},
+    "mixtral linear": {"num_local_experts": 4, "rope_parameters": LINEAR},
+    "olmoe llama3": {"num_experts": 4, "rope_parameters": LLAMA3},
     "qwen2_moe": QWEN | {"shared_expert_intermediate_size": 64},
     "qwen2_moe sliding": QWEN
     | SLIDING
