@@ -112,7 +112,7 @@ class LayerCache:
         blocks = table if rolling else table.gather(1, (read // size).clamp(max=table.shape[1] - 1))
         found = [store[blocks, read % size].transpose(1, 2) for store in stores]
         if not self._sequences.on_host():  # which would have raised CacheFullError
-            lost = (blocks < 0) | (read >= size * table.shape[1]) & (not rolling)
+            lost = (blocks < 0) | (starts + length > size * table.shape[1]) & (not rolling)
             found[0] = found[0].masked_fill(lost[:, None, :, None], torch.nan)
 
         ago = (starts + torch.arange(length, device=keys.device))[..., None] - wanted.unsqueeze(-2)

@@ -130,9 +130,11 @@ def _check_settings(root: nn.Module, modules: Modules, stored: dict[str, Json]) 
         check_settings(name, modules.get(name), stored[name])
     for name, layer in modules.items():
         if isinstance(layer, Experts) and name not in stored:
+            if not isinstance(own := root.get_submodule(name), Experts):
+                continue  # it has transformers' interface, and its own code says what it computes
             # Early files hold transformers' experts of any kind unrecorded; their config decides.
             parent = modules[name.removesuffix(".base").rpartition(".")[0]]
-            classes = type(parent).__mro__ + type(root.get_submodule(name)).__mro__
+            classes = type(parent).__mro__ + type(own).__mro__
             if not any(cls.__module__.startswith("transformers") for cls in classes):
                 check_settings(name, layer, None)
 

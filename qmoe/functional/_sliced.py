@@ -41,18 +41,6 @@ def sliced_linear(
     return _op(_Arguments(x, weight, group_list, first, count, transposed, rounding))
 
 
-def window_product(
-    x: Tensor, ends: Tensor, weight: Weight, k: int, rows: tuple[int, int], *, transposed: bool
-) -> Tensor:
-    """`sliced_linear`, as latent attention still calls it."""
-    return sliced_linear(x, weight, ends, rows, transposed=transposed)
-
-
-def flatten(weight: Weight) -> Weight:
-    """Ops take a weight as it is. Latent attention still calls this."""
-    return weight
-
-
 class _Arguments(NamedTuple):
     x: Tensor
     weight: Weight

@@ -19,7 +19,7 @@ from qmoe.layers._swiglu import SwiGLUQuant
 # isort: split
 # For qmoe's other packages. Only `__all__` is public.
 from qmoe.layers._base import ExactModule, QuantModule, as_parameters, copy_bias
-from qmoe.layers._experts import PROJECTIONS, Experts
+from qmoe.layers._experts import Experts
 from qmoe.layers._hooks import has_hooks
 from qmoe.layers._indexer import LightningIndexer
 from qmoe.layers._lora import LoRA, check_lora_options

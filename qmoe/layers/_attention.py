@@ -14,7 +14,7 @@ from qmoe._runtime.memory import Device
 from qmoe.cache import LayerCache, check_layer_cache
 from qmoe.formats import Scheme
 from qmoe.layers._linear import copy_projections, make_linear
-from qmoe.layers._members import reset_submodules
+from qmoe.layers._members import parameter, reset_submodules, submodule
 from qmoe.layers._norm import RMSNorm
 from qmoe.layers._rope import LinearScaling, Llama3Scaling, Rope, RopeScaling, YaRN
 
@@ -35,7 +35,11 @@ class RotaryAttention(nn.Module):
         rope_scaling: a `LinearScaling` or a `Llama3Scaling`. A `YaRN` may stand here too.
     """
 
-    sinks: nn.Parameter | None
+    q_proj: nn.Module = submodule()
+    k_proj: nn.Module = submodule()
+    v_proj: nn.Module = submodule()
+    o_proj: nn.Module = submodule()
+    sinks: nn.Parameter | None = parameter()
     rotary_dim: int | None = None
     rope_scaling: LinearScaling | Llama3Scaling | None = None
 
@@ -160,7 +164,9 @@ class RotaryAttention(nn.Module):
         q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
         if self.qk_norm == "all":
             q, k = self.q_norm(q), self.k_norm(k)
-        q, k, v = (t.unflatten(-1, (-1, self.head_dim)) for t in (q, k, v))
+        q, k, v = [
+            t.view(*t.shape[:-1], t.shape[-1] // self.head_dim, self.head_dim) for t in (q, k, v)
+        ]
         if self.qk_norm == "head":
             q, k = self.q_norm(q), self.k_norm(k)
         bound = self.clip_qkv

@@ -351,12 +351,6 @@ class QuantGroupedExperts(Experts):
             layer.add_module(name, QuantGroupedLinear.from_quant_weight(weight, bias))
         return layer
 
-    @classmethod
-    def _around(cls, gate_up: Any, down: Any, biases: Biases, clamp: Any) -> QuantGroupedExperts:
-        return cls.from_quant_weight(
-            gate_up, down, gate_up_bias=biases[0], down_bias=biases[1], clamp=clamp
-        )
-
     @property
     def scheme(self) -> Scheme:
         """That of the first projection. A checkpoint may give `down_proj` another."""

@@ -18,9 +18,8 @@ from qmoe.formats import Scheme
 from qmoe.functional import (
     NO_CACHE_GRADIENT,
     as_stack,
-    flatten,
+    sliced_linear,
     split_map,
-    window_product,
     without_gradient,
 )
 from qmoe.layers._latent_config import LatentAttentionConfig
@@ -173,7 +172,7 @@ class LatentAttention(nn.Module):
         most = cache._span(length, None, table.shape[1] * stores[0].shape[1]) if index else 0
         return Context(stores[0], stores[1], stores[2:], cos_sin, layout, most, added)
 
-    def _per_head(self, x: Tensor, window: tuple[int, int], transposed: bool) -> Tensor:
+    def _per_head(self, x: Tensor, rows: tuple[int, int], transposed: bool) -> Tensor:
         """``[B, S, heads, ...]`` times some of each head's rows of `kv_b_proj`, in fp32."""
         source = self.kv_b_proj
         if type(source) not in (Linear, nn.Linear, LinearWeightQuant) or source.bias is not None:
@@ -196,8 +195,7 @@ class LatentAttention(nn.Module):
         batch, length, heads, width = x.shape
         by_head = x.permute(2, 0, 1, 3).reshape(heads * batch * length, width)
         ends = torch.arange(1, heads + 1, device=x.device) * (batch * length)
-        stack, latent = as_stack(flatten(weight), heads), self.config.kv_lora_rank
-        y = window_product(by_head, ends, stack, latent, window, transposed=transposed)
+        y = sliced_linear(by_head, as_stack(weight, heads), ends, rows, transposed=transposed)
         if order is not None and transposed:
             y = y[:, order[0].argsort()]
         return y.view(heads, batch, length, y.shape[1]).permute(1, 2, 0, 3)

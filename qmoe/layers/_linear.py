@@ -134,8 +134,6 @@ class LinearWeightQuant(QuantModule):
         layer.bias = frozen(bias)
         return layer
 
-    _around = from_quant_weight
-
     @property
     def scheme(self) -> Scheme | None:
         """None for a layer that was built without one."""

@@ -41,7 +41,8 @@ def random_experts(scheme):
         random_weight((E, H, INNER), scheme),
     )
     biases = torch.randn(E, 2 * INNER), torch.randn(E, H)
-    return QuantGroupedExperts._around(*weights, biases, CLAMP), weights, biases
+    options = {"gate_up_bias": biases[0], "down_bias": biases[1], "clamp": CLAMP}
+    return QuantGroupedExperts.from_quant_weight(*weights, **options), weights, biases
 
 
 @pytest.mark.parametrize(
@@ -93,7 +94,7 @@ def test_latent_attention_reads_an_ordered_projection(backend):
     weight = random_weight(tuple(layer.kv_b_proj.weight.shape), "w4a16-g8-ordered")
     layer.kv_b_proj.weight.data = weight.dequantize()
     expected = layer(x)
-    layer.kv_b_proj = LinearWeightQuant._around(weight, None)
+    layer.kv_b_proj = LinearWeightQuant.from_quant_weight(weight)
     assert relative_error(layer(x), expected) < 1e-5
 
 

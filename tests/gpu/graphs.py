@@ -49,7 +49,8 @@ class Graph(InsideOps):
             refuse(name)
         if func._schema.is_mutable and name != "resize_":
             self.launches.append(functools.partial(func, *args, **kwargs))
-            return args[0]
+            outs = tuple(kwargs[a.name] for a in func._schema.arguments if a.is_out) or args[:1]
+            return outs if len(outs) > 1 else outs[0] if func._schema.returns else None
         results = func(*args, **kwargs)
         if name in ALLOCATIONS:  # no kernel has filled it yet, and torch may index by it
             return results.zero_()

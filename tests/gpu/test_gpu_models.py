@@ -111,7 +111,7 @@ def test_a_users_model_is_captured(running, paged, monkeypatch):
         else qmoe.KVCache(None, capacity=8, rolling=True)
     )
     assert relative_error(in_steps(fast, running.put(ids), cache, 4).cpu(), expected) < 1e-4
-    assert fast.status.how == "replayed"
+    assert fast.status == ("replayed", None)
 
 
 def test_a_graph_of_ones_own_keeps_state(running, monkeypatch):
