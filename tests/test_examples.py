@@ -1,7 +1,9 @@
 """The examples, the benchmarks and the manual's code all run."""
 
+import ast
 import itertools
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -108,6 +110,12 @@ def test_the_expert_benchmark(monkeypatch):
     assert all(value > 0 for value in cells["w4a8", 1])
 
 
+@needs_kernels
+def test_the_own_model_benchmark(tiny_folder):
+    out = run("benchmarks/capture.py", "--model", tiny_folder, "--rounds", 1, "--threads", 1)
+    assert re.search(r"\| Captured \| [\d.]+ ms \| [\d.]+x \|", out)
+
+
 def test_long_context():
     out = run("examples/long_context.py", "--tokens", 2100, "--steps", 2)
     assert "Refused: cache: " in out
@@ -135,19 +143,86 @@ def test_benchmarks(tiny_folder):
         assert "| `w8a8` | 0 MB |" in run("benchmarks/memory.py", *model)
 
 
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
+
+
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+
+
 PAGES = [
-    p
-    for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    if "```python" in p.read_text("utf-8")
+    pytest.param(page, id=page.name, marks=[needs_kernels] if page.stem == "capture" else [])
+    for page in MANUAL
+    if page != TUTORIAL and blocks(page, "python")
 ]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES)
 def test_the_manual(page, tiny_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("sample.txt", "held-out.txt"):
         (tmp_path / name).write_bytes((ROOT / "README.md").read_bytes()[:1100])
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+    code = "\n".join(blocks(page, "python"))
     names = {}
     exec(code.replace(GRANITE, tiny_folder.as_posix()), names)
     assert names["qmoe"] is qmoe
+
+
+@needs_kernels
+def test_the_tutorial_is_its_example_and_prints_what_it_shows(capsys):
+    example = ROOT / "examples" / "hybrid_moe.py"
+    _docstring, *statements = ast.parse(example.read_text("utf-8")).body
+    on_page = ast.parse("\n".join(blocks(TUTORIAL, "python"))).body
+    assert list(map(ast.unparse, on_page)) == list(map(ast.unparse, statements))
+
+    runpy.run_path(str(example))
+    assert capsys.readouterr().out == "".join(blocks(TUTORIAL, "text"))
+
+
+def test_the_anatomy_quotes_the_source():
+    page = ROOT / "docs" / "anatomy.md"
+    files = re.findall(r"\]\((\.\./qmoe/.*?)\)", page.read_text("utf-8"))
+    source = " ".join(" ".join((page.parent / f).read_text("utf-8") for f in files).split())
+    excerpts = [" ".join(block.split()) for block in blocks(page, "(?:py|cpp)")]
+    assert excerpts
+    assert [excerpt for excerpt in excerpts if excerpt not in source] == []
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
+def test_links_resolve(page):
+    text = re.sub(r"`[^`]*`", "", prose(page))
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return runpy.run_path(str(ROOT / "docs" / "make_api.py"))["render"]()
+
+
+def test_the_api_reference_is_current(reference):
+    current = (ROOT / "docs" / "api.md").read_text("utf-8") == reference
+    assert current, "docs/api.md is stale; run python docs/make_api.py"
+
+
+def test_the_api_reference_has_every_public_name(reference):
+    for package in (qmoe, qmoe.cache, qmoe.formats, qmoe.functional, qmoe.layers, qmoe.npu):
+        for name in package.__all__:
+            if not isinstance(getattr(package, name), type(qmoe)):
+                assert f"`{package.__name__}.{name}`" in reference
+    assert "advance(count: int, /, **states: Tensor) -> None" in reference
+    assert "lengths: list[int]  # a property" in reference  # inherited from a private class
+    assert "- `rotary_dim`: " in reference
