@@ -167,9 +167,17 @@ def test_saved_folders_of_each_kind_open_whole(version, kind, backend):
 
 
 @pytest.mark.parametrize("case", ["rotary", "latent", "paged"])
-def test_pickled_models_and_caches_open_whole(case):
-    model, cache, expected = torch.load(SAMPLES / "v1/pickles.pt", weights_only=False)[case]
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_pickled_models_and_caches_open_whole(version, case):
+    model, cache, expected = torch.load(SAMPLES / version / "pickles.pt", weights_only=False)[case]
     assert cache.lengths == [3, 2]
     steps = [model(ids, cache) for ids in MORE.split(1, 1)]
     torch.testing.assert_close(torch.cat(steps, 1), expected)
     assert repr(model)
+
+
+def test_pickled_state_and_rings_open_whole():
+    layer = torch.load(SAMPLES / "v2/pickles.pt", weights_only=False)["state"][0]
+    new = torch.zeros(2, 1, 1, 1)
+    assert layer.state("last", new[:, 0, 0]).tolist() == [[299], [599]]
+    assert layer.append(new, new, window=2)[0].flatten().tolist() == [299, 0, 599, 0]

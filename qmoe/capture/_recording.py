@@ -13,9 +13,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from qmoe.cache import Step
 from qmoe.capture._program import Program
+from qmoe.capture._reach import CONSTANTS
 from qmoe.capture._trace import HostReads, Tracer
-
-CONSTANTS = type(None), bool, int, float, str, torch.dtype, torch.device
 
 # Entering a dispatch mode sets flags of the whole process, which two threads would leave wrong.
 _ONE_TRACE = threading.RLock()

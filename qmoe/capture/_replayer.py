@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
 
-from qmoe._runtime.devices import capturing, on_gpu
-from qmoe.cache import Cache, Step
-from qmoe.capture._recording import CONSTANTS, Recording
-from qmoe.capture._watch import Unwatched, Watch
-from qmoe.kernels import get_backend
+from qmoe._runtime.devices import capturing
+from qmoe.cache import Step
+from qmoe.capture._arguments import GRADIENTS, Arguments, settings, why_not_here
+from qmoe.capture._reach import Unwatched
+from qmoe.capture._recording import Recording
+from qmoe.capture._watch import Watch
 
 _MOST_FORMS = 8  # of calls, whose recordings each hold a step's activations
 _WORTHWHILE = 8  # replays that repay a recording
@@ -58,75 +55,6 @@ class _Form:
         self.wait, self.why = min(16**self.refusals, _LONGEST_WAIT), why
 
 
-class _Arguments:
-    """A call's arguments, sorted into its cache, its tensors and the rest."""
-
-    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self._count, self._names = len(args), tuple(kwargs)
-        self.values = [*args, *kwargs.values()]
-        self.tensors = [value for value in self.values if isinstance(value, Tensor)]
-        self.caches = [value for value in self.values if isinstance(value, Cache)]
-
-    def call(self, run: Callable[..., Any], tensors: Sequence[Tensor]) -> Any:
-        given = iter(tensors)
-        values = [next(given) if isinstance(value, Tensor) else value for value in self.values]
-        named = zip(self._names, values[self._count :], strict=True)
-        return run(*values[: self._count], **dict(named))
-
-    def why_not(self) -> str | None:
-        if len(self.caches) != 1:
-            return "the call has no cache"
-        if not self.tensors or self.tensors[0].shape[1:2] != (1,):
-            return "the call is not a step of one token"
-        device = self.tensors[0].device
-        for value in self.values:
-            if type(value) is Tensor and value.device == device and value.layout == torch.strided:
-                if value.requires_grad and torch.is_grad_enabled():
-                    return "gradients are wanted; call it under torch.no_grad()"
-            elif not isinstance(value, (Cache, *CONSTANTS)):
-                return f"an argument is not a constant or a plain tensor on {device}"
-        return None
-
-    def form(self) -> Hashable:
-        forms = [
-            (v.shape, v.dtype, v.device)
-            if isinstance(v, Tensor)
-            else None
-            if isinstance(v, Cache)
-            else (type(v), v)
-            for v in self.values
-        ]
-        return self._names, tuple(forms)
-
-
-def _why_not_here(device: torch.device) -> str | None:
-    """Whether something in this thread has to see each op, or the device cannot replay."""
-    if (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch.jit.is_tracing()
-        or not all(isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack())
-    ):
-        return "a torch mode or transform is watching the ops"
-    if get_backend(device) == "torch":
-        return "the backend is torch"
-    if on_gpu(device) and os.environ.get("QMOE_CUDA_GRAPHS") == "0":
-        return "QMOE_CUDA_GRAPHS is 0"
-    return None
-
-
-def _settings(device: torch.device) -> Hashable:
-    """torch's and qmoe's own switches, which decide what ops a step makes."""
-    return (
-        get_backend(device),
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        torch.get_default_dtype(),
-        torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
-        torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None,
-    )
-
-
 class _ReplayError(Exception):
     """A replay stopped. A plain call will raise the real error, if there is one."""
 
@@ -164,7 +92,7 @@ class Replayer(Unwatched):
         Args:
             otherwise: does the same, and is called instead if the fault lies with a part.
         """
-        arguments, plain = _Arguments(args, kwargs), functools.partial(run, *args, **kwargs)
+        arguments, plain = Arguments(args, kwargs), functools.partial(run, *args, **kwargs)
         if capturing():
             return self._plain(plain, "a CUDA graph is being captured")
         if not torch._C._len_torch_dispatch_stack():  # a tracer would take it for the step's
@@ -174,7 +102,7 @@ class Replayer(Unwatched):
         step = Step(arguments.caches[0])
         if why := (
             arguments.why_not()
-            or _why_not_here(arguments.tensors[0].device)
+            or why_not_here(arguments.tensors[0].device)
             or step.why_not(arguments.tensors[0].shape[0])
         ):
             return step.atomically(functools.partial(self._plain, plain, why))
@@ -212,23 +140,19 @@ class Replayer(Unwatched):
             return "a module has a forward hook"
         if self.only_ours and watch.foreign:
             return f"{watch.foreign} is not qmoe's own"
-        return (
-            "gradients are wanted; call it under torch.no_grad()"
-            if watch.wants_gradient()
-            else None
-        )
+        return GRADIENTS if watch.wants_gradient() else None
 
     def _step(
         self,
         run: Callable[..., Any],
         parts: Sequence[object],
-        arguments: _Arguments,
+        arguments: Arguments,
         step: Step,
         plain: Callable[[], Any],
     ) -> Any:
         device, forms = arguments.tensors[0].device, self._forms
-        key = arguments.form(), _settings(device), step.prepare(device)
-        form = forms[key] = forms.pop(key, None) or _Form()  # the latest goes last
+        key = arguments.form(), settings(device), step.prepare(device)
+        form = forms[key] = forms.pop(key, _Form())  # the latest goes last
         if len(forms) > _MOST_FORMS:
             self._forms = dict(list(forms.items())[-_MOST_FORMS:])
         try:
@@ -251,7 +175,7 @@ class Replayer(Unwatched):
         self,
         run: Callable[..., Any],
         parts: Sequence[object],
-        arguments: _Arguments,
+        arguments: Arguments,
         step: Step,
         form: _Form,
     ) -> Any:

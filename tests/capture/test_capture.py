@@ -218,7 +218,7 @@ CHANGES = {
     "class": (lambda _, p: p.setattr(qmoe.layers.RMSNorm, "forward", lambda _, x: x), "forward"),
     "__class__": (lambda m, _: setattr(m, "__class__", Model), "the class of"),
     "functional": (lambda _, p: p.setattr(functional, "rms_norm", lambda x, *_: x), "rms_norm"),
-    "module": (lambda m, _: setattr(m, "norm", nn.Identity()), "a member of Steered"),
+    "module": (lambda m, _: setattr(m, "norm", nn.Identity()), "Steered.norm"),
     "new module": (lambda m, _: setattr(m.moe, "shared_experts", nn.Tanh()), "Steered.moe"),
     "data": (lambda m, _: setattr(m.vector, "data", torch.randn(H)), "storage of Steered.vector"),
     "shared memory": (move_storage, "the storage of"),
@@ -248,6 +248,18 @@ def test_a_changed_model_is_recorded_again(name, monkeypatch):
     assert statuses[2] == ("replayed", None)
     assert statuses[1].how == ("recorded" if reason else "replayed")
     assert not reason or reason in statuses[1].why, statuses
+
+
+@pytest.mark.parametrize("first", [1.0, torch.ones(1), [1.0]], ids=type)
+def test_a_replacement_that_is_equal_at_first_is_followed(first):
+    def scaled(self, x, cache):
+        return x * (self.gain[0] if isinstance(self.gain, list) else self.gain)
+
+    fast, cache = warm(model := with_step(scaled, gain=first))
+    model.gain = [1.0] if isinstance(first, list) else torch.ones(1)
+    steps(fast, cache, 3)
+    model.gain[0] = 2.0
+    assert steps(fast, cache, 3)[-1] == ("replayed", None)
 
 
 def test_a_model_that_changes_at_every_step_is_soon_left_alone():

@@ -41,6 +41,11 @@ def main(path):
         logits = model(MORE, cache)
         cache.truncate([3, 2])
         saved[name] = model, cache, logits
+    saved["state"] = cache = qmoe.KVCache(rolling=True)
+    keys = torch.arange(600.0).view(2, 1, 300, 1)
+    for piece in keys.split(100, 2):
+        cache[0].append(piece, piece, window=2)
+        cache[0].advance(100, last=piece[:, 0, -1])
     torch.save(saved, path)
 
 
