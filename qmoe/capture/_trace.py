@@ -22,8 +22,10 @@ _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _HOST_READS = {
     *("tolist", "numpy", "data_ptr", "storage", "untyped_storage", "__array__", "__dlpack__"),
     *("item", "__bool__", "__float__", "__index__", "__int__", "__repr__", "__reduce_ex__"),
+    *("apply_", "map_", "map2_"),
 }
-_FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
+_FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
+_SUBSCRIPTS = {"__getitem__", "__setitem__"}  # they make a tensor of a list among the indices
 
 
 class Slot(NamedTuple):
@@ -123,6 +125,8 @@ class Tracer(TorchDispatchMode):
             self.refuse(f"it calls {op}")
         elif op is aten.tensor_split.tensor_indices_or_sections:
             self.refuse("it reads a tensor's values on the host, in tensor_split")
+        elif any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values())):
+            self.refuse("it draws from a torch.Generator, which it may have seeded")
         if self.refusal or op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
         if (traits := _traits(op)).composite:
@@ -229,6 +233,11 @@ class Tracer(TorchDispatchMode):
         return self._slots.get(id(tensor), tensor)
 
 
+def _lists_a_tensor(values: Iterable[Any]) -> bool:
+    lists = [value for value in values if isinstance(value, list | tuple)]
+    return any(map(torch.is_tensor, tree_leaves(lists)))
+
+
 class HostReads(TorchFunctionMode):
     """Tells a tracer of the ways to a tensor's values that pass the dispatcher by."""
 
@@ -241,8 +250,9 @@ class HostReads(TorchFunctionMode):
     ) -> Any:
         name = getattr(func, "__name__", "")
         if name in _FROM_LISTS:
-            lists = [a for a in (*args, *(kwargs or {}).values()) if isinstance(a, list | tuple)]
-            reads = any(map(torch.is_tensor, tree_leaves(lists)))
+            reads = _lists_a_tensor([*args, *(kwargs or {}).values()])
+        elif name in _SUBSCRIPTS:
+            reads = _lists_a_tensor(args[1] if isinstance(args[1], tuple) else [args[1]])
         else:
             reads = name in _HOST_READS
         if reads:

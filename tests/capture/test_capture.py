@@ -141,6 +141,16 @@ def filled_by_address(self, x, cache):
     return y
 
 
+def zeroed_at_a_list(self, x, cache):
+    x = x.clone()
+    x[..., [x[0, 0].argmax(), 0]] = 0
+    return x
+
+
+def seeded(self, x, cache):
+    return x + torch.randn(H, generator=torch.Generator().manual_seed(0))
+
+
 def with_another_cache(self, x, cache):
     return x if cache is None else x + 0 * self.mixers[0](x, self.memory[0])
 
@@ -151,6 +161,12 @@ UNSAFE = {
     "tolist": (lambda self, x, cache: x * x.flatten().tolist()[0], "on the host, in tolist"),
     "numpy": (lambda self, x, cache: torch.from_numpy(x.numpy() * 2), "on the host, in numpy"),
     "tensor of tensors": (lambda self, x, cache: x * torch.tensor([x[0, 0, 0]]), "on the host"),
+    "new of tensors": (lambda self, x, cache: x * x.new([x[0, 0, 0]]), "on the host"),
+    "listed indices": (lambda self, x, cache: x * x[..., [x[0, 0].argmax()]], "on the host"),
+    "assigned at listed indices": (zeroed_at_a_list, "on the host"),
+    "apply_": (lambda self, x, cache: x.clone().apply_(abs), "on the host"),
+    "map_": (lambda self, x, cache: x.clone().map_(x.flip(-1), max), "on the host"),
+    "generator": (seeded, "torch.Generator"),
     "a tensor as a scalar": (lambda self, x, cache: x.add(x, alpha=x[0, 0, 0]), "on the host"),
     "mask": (lambda self, x, cache: x + x[x > 0].sum(), "indexes by a mask"),
     "nonzero": (lambda self, x, cache: x * len(x.relu().nonzero()), "depends on values"),
