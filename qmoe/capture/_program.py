@@ -120,6 +120,8 @@ def _out_variant(op: OpOverload) -> tuple[OpOverload, list[str]] | None:
     def inputs(overload: OpOverload) -> list[tuple[str, str]]:
         return [(a.name, str(a.type)) for a in overload._schema.arguments if not a.is_out]
 
+    if ("reduction", "int") in inputs(op):  # a loss's would resize `out`, or leave it unreduced
+        return None
     for name in op.overloadpacket.overloads() if op.namespace == "aten" else ():
         other = getattr(op.overloadpacket, name)
         outs = [a.name for a in other._schema.arguments if a.is_out]

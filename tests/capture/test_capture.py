@@ -78,6 +78,10 @@ TORCH_OPS = {
         x.repeat(1, 1, 2)[..., ::2], self.head.weight[:H].T
     ),
     "torch's modules": lambda self, x, cache: nn.functional.layer_norm(x, [H]).softmax(-1),
+    "losses": lambda self, x, cache: (
+        x * nn.functional.huber_loss(x, x.flip(-1))
+        + nn.functional.binary_cross_entropy(x.sigmoid(), x.flip(-1).sigmoid())
+    ),
     "gathered": lambda self, x, cache: x + self.embedding.weight[x.argmax(-1)],
     "uncached attention": lambda self, x, cache: x + self.mixers[0](x[:, -1:]) * (cache is None),
 }
