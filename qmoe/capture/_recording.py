@@ -45,9 +45,11 @@ class Recording:
                 return run([t.detach() for t in self._inputs])
 
         dice = random.getstate()
+        torch.clear_autocast_cache()  # or a weight's earlier cast would pass for the weight
         try:
             result, host_use = step.trace(traced)
         finally:
+            torch.clear_autocast_cache()  # its casts are now the recording's to overwrite
             self.refusal = tracer.refusal
         if random.getstate() != dice:
             tracer.refuse("it draws from Python's random numbers")

@@ -320,6 +320,16 @@ def test_gradients_and_autocast():
     assert "gradients" in steps(fast, cache, 1)[0].why
 
 
+@torch.no_grad()
+def test_autocast_follows_a_weight_that_is_edited_in_place():
+    model = with_step(lambda self, x, cache: self.extra(x).float(), extra=nn.Linear(H, H))
+    with torch.autocast("cpu", torch.bfloat16):
+        fast, cache = warm(model)
+    model.extra.weight.mul_(2)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert steps(fast, cache, 1) == [("replayed", None)]
+
+
 def test_a_result_is_the_callers_own():
     fast, cache = warm(Model())
     first = fast(ids(2, 1), cache)
