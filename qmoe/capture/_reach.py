@@ -5,9 +5,11 @@ from __future__ import annotations
 import dis
 import functools
 import sys
-from collections import deque
+import threading
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from contextvars import ContextVar
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +25,7 @@ _BOOKKEEPING = frozenset(vars(nn.Module()))
 _LIBRARIES = {"torch", "einops", "numpy", "qmoe", *sys.stdlib_module_names}
 _KNOWN_MODULES = nn.ModuleList, nn.Embedding, nn.LayerNorm, nn.Linear
 _KNOWN_PACKAGES = "qmoe.layers.", "qmoe.models."  # not those that talk to other processes
+_HOLDERS = SimpleNamespace, ChainMap, UserDict, UserList  # a library's, but of a user's values
 _LARGEST = 4096  # entries; of a larger container, such as a vocabulary, only the length counts
 _DEEPEST = 6  # steps from a module, through containers, objects and functions
 
@@ -62,6 +65,13 @@ def _attribute(owner: object, name: str) -> Any:
         return None
 
 
+def _current(variable: ContextVar[Any]) -> list[Any]:
+    try:
+        return [variable.get()]
+    except LookupError:
+        return []
+
+
 class Reach:
     """A walk from some `parts` through modules, classes, attributes, containers and functions.
 
@@ -77,25 +87,32 @@ class Reach:
         self.objects: dict[int, tuple[Any, str]] = {}
         self.hooks = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
         self.foreign: str | None = None
+        self._depths: dict[int, int] = {}
+        self._leads: dict[int, Found] = {}
         self._mapping(vars(functional), "functional")  # which the layers call
         self._mapping(vars(nn.Module), "Module")
         for part in parts:
             self._visit(part, part.__name__ if isinstance(part, type) else type(part).__name__, 0)
 
     def _visit(self, value: Any, name: str, depth: int) -> None:
-        if isinstance(value, CONSTANTS) or id(value) in self.objects:
+        """An object is visited again if a shorter way leads to it, since more is then in reach."""
+        key, depth = id(value), 0 if isinstance(value, nn.Module) else depth
+        if isinstance(value, CONSTANTS) or self._depths.get(key, depth + 1) <= depth:
             return
-        if isinstance(value, nn.Module):
-            depth = 0
-        self.objects[id(value)] = value, name
-        if depth < _DEEPEST and not isinstance(value, Tensor | ModuleType | Unwatched):
-            for inner, its_name in self._inside(value, name):
+        self._depths[key] = depth
+        self.objects.setdefault(key, (value, name))
+        if depth <= _DEEPEST and not isinstance(value, ModuleType | Unwatched):
+            if key not in self._leads:
+                self._leads[key] = self._inside(value, name)
+            for inner, its_name in self._leads[key]:
                 self._visit(inner, its_name, depth + 1)
 
     def _inside(self, value: Any, name: str) -> Found:
         """Add the views of one object, and give those that it leads to."""
         if isinstance(value, nn.Module):
             return self._module(value, name)
+        if isinstance(value, Tensor):
+            return self._mapping(vars(value), name) if vars(value) else []
         if isinstance(value, type):
             return self._class(value)
         if isinstance(value, FunctionType):
@@ -108,13 +125,20 @@ class Reach:
             return [(value.fget, name)]
         if isinstance(value, functools.partial):
             return [(part, name) for part in (value.func, value.args, value.keywords)]
-        if isinstance(value, dict):
+        if isinstance(value, ContextVar):
+            return self._live(functools.partial(_current, value), name)
+        if isinstance(value, threading.local):  # whose `vars` depend on who asks
+            return self._live(lambda: vars(value).values(), name)
+        return self._items(value, name) + self._object(value, name)
+
+    def _items(self, value: Any, name: str) -> Found:
+        if isinstance(value, dict | MappingProxyType):
             return self._container(value.keys(), name) + self._container(value.values(), name)
         if isinstance(value, list | set | deque):
             return self._container(value, name)
-        if isinstance(value, tuple | frozenset):
-            return [(item, name) for item in value] if len(value) <= _LARGEST else []
-        return self._object(value, name)
+        if isinstance(value, tuple | frozenset) and len(value) <= _LARGEST:
+            return [(item, name) for item in value]
+        return []
 
     def _container(self, items: Collection[Any], name: str) -> Found:
         if len(items) > _LARGEST:
@@ -159,7 +183,8 @@ class Reach:
         if _in_library(scope.get("__name__")):
             return [(getattr(function, "__wrapped__", None), name)]  # under torch.no_grad, say
         self.foreign = self.foreign or name
-        found: Found = [(function.__defaults__, name)]
+        found = self._slots(function, ["__code__", "__defaults__", "__kwdefaults__"], name)
+        found += self._mapping(vars(function), name)
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         for variable, cell in cells:
             found += self._slots(cell, ["cell_contents"], variable)
@@ -184,7 +209,7 @@ class Reach:
                 self.views.append(View(_Live(lambda: [value.tobytes()]), name))
             return []
         package = kind.__module__.partition(".")[0]
-        namespace = isinstance(value, SimpleNamespace) or package == "argparse"
+        namespace = isinstance(value, _HOLDERS) or package == "argparse"
         if package in _LIBRARIES and package != "qmoe" and not namespace:
             return []
         found: Found = [(kind, name)]

@@ -1,5 +1,7 @@
 """A captured model gives what the model gives: by a replay, a new recording, or a plain call."""
 
+import collections
+import contextvars
 import copy
 import dataclasses
 import pickle
@@ -268,6 +270,70 @@ def test_a_changed_model_is_recorded_again(name, monkeypatch):
     assert statuses[2] == ("replayed", None)
     assert statuses[1].how == ("recorded" if reason else "replayed")
     assert not reason or reason in statuses[1].why, statuses
+
+
+class Options(dict):
+    pass
+
+
+def with_gain(holder):
+    holder.gain = 1.0
+    return holder, lambda: holder.gain, lambda: setattr(holder, "gain", 2.0)
+
+
+def with_item(holder, view=lambda holder: holder):
+    seen = view(holder)
+    return seen, lambda: seen[0], lambda: holder.__setitem__(0, 2.0)
+
+
+def with_function(part, value):
+    def gain(first=1.0, *, second=1.0):
+        return first * second
+
+    return gain, gain, lambda: setattr(gain, part, value)
+
+
+def with_variable():
+    variable = contextvars.ContextVar("gain", default=1.0)
+    return variable, variable.get, lambda: variable.set(2.0)
+
+
+HOLDERS = {
+    "a dict's attribute": lambda: with_gain(Options()),
+    "a function's attribute": lambda: with_gain(lambda: None),
+    "a tensor's attribute": lambda: with_gain(torch.ones(1)),
+    "thread-local": lambda: with_gain(threading.local()),
+    "context variable": with_variable,
+    "UserDict": lambda: with_item(collections.UserDict({0: 1.0})),
+    "UserList": lambda: with_item(collections.UserList([1.0])),
+    "ChainMap": lambda: with_item({0: 1.0}, collections.ChainMap),
+    "mapping proxy": lambda: with_item({0: 1.0}, types.MappingProxyType),
+    "reloaded code": lambda: with_function("__code__", (lambda first, *, second: 2.0).__code__),
+    "defaults": lambda: with_function("__defaults__", (2.0,)),
+    "keyword defaults": lambda: with_function("__kwdefaults__", {"second": 2.0}),
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_a_change_is_seen_whatever_holds_the_value(name):
+    holder, read, change = HOLDERS[name]()
+    model = with_step(lambda self, x, cache: x * self.read(), holder=holder, read=read)
+    fast, cache = warm(model)
+    change()
+    assert [status.how for status in steps(fast, cache, 3)] == ["plain", "recorded", "replayed"]
+
+
+@pytest.mark.parametrize("far", range(4, 9))
+def test_an_object_is_watched_even_if_a_long_way_to_it_comes_first(far):
+    def scaled(self, x, cache):
+        return x * self.near[0][0][0][0][0][0]
+
+    chain = near = [[[[[gains := [1.0]]]]]]
+    for _ in range(far - 1):
+        chain = [chain]
+    fast, cache = warm(with_step(scaled, chain=chain, near=near))
+    gains[0] = 2.0
+    assert steps(fast, cache, 3)[1].how == "recorded"
 
 
 @pytest.mark.parametrize("first", [1.0, torch.ones(1), [1.0]], ids=type)
