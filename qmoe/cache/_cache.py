@@ -55,6 +55,7 @@ class Cache:
     @property
     def batch_size(self) -> int | None:
         """How many sequences it holds. Unless it is set, the first call decides."""
+        self._sequences.note("it reads cache.batch_size")
         return self._sequences.size
 
     @batch_size.setter
@@ -143,9 +144,12 @@ class Cache:
 
     def __getstate__(self) -> dict[str, Any]:
         self._sequences.note("it copies the cache")
+        return _contents.dump(self._pool) | {"attributes": self._attributes()}
+
+    def _attributes(self) -> dict[str, Any]:
+        """Those that a user has set on it."""
         own = "_sequences", "_pool", "_layers"
-        attributes = {name: value for name, value in vars(self).items() if name not in own}
-        return _contents.dump(self._pool) | {"attributes": attributes}
+        return {name: value for name, value in vars(self).items() if name not in own}
 
     def __deepcopy__(self: _Self, memo: dict[int, Any]) -> _Self:
         contents = self.__getstate__()
@@ -220,11 +224,13 @@ class PagedKVCache(Cache):
     @property
     def num_blocks(self) -> int:
         """How many blocks it has."""
+        self._sequences.note("it reads cache.num_blocks")
         return self._blocks.count
 
     @property
     def block_size(self) -> int:
         """Tokens in a block."""
+        self._sequences.note("it reads cache.block_size")
         return self._blocks.size
 
     @property

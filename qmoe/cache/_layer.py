@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from qmoe.cache._pool import Pool, Share
 from qmoe.cache._state import State
 from qmoe.cache._stores import Added, Form, Store
 from qmoe.functional import NO_CACHE_GRADIENT, without_gradient, write_paged
+
+_OWN = frozenset(["_pool", "_sequences", "_share", "_count"])
 
 
 class PaddingError(ValueError):
@@ -53,6 +55,10 @@ class LayerCache:
     def __init__(self, pool: Pool, share: Share) -> None:
         self._pool, self._sequences = pool, pool.sequences
         self._share, self._count = share, share.count
+
+    def _attributes(self) -> dict[str, Any]:
+        """Those that a user has set on it."""
+        return {name: value for name, value in vars(self).items() if name not in _OWN}
 
     def positions(self, x: Tensor) -> Tensor:
         """int64 ``[B, S]``: where in its sequence each token of `x`, ``[B, S, ...]``, stands."""

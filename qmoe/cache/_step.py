@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from qmoe.cache._cache import Cache
+from qmoe.cache._cache import Cache, KVCache, PagedKVCache
 from qmoe.cache._editing import begin, end
 from qmoe.cache._layer import recorded_span
 
@@ -23,7 +23,7 @@ class Step:
     """
 
     def __init__(self, cache: Cache) -> None:
-        self._pool, self._sequences = cache._pool, cache._sequences
+        self._cache, self._pool, self._sequences = cache, cache._pool, cache._sequences
 
     def atomically(self, run: Callable[[], _Result]) -> _Result:
         """`Cache.atomic`, with no moment at which an interrupt could leave it half done."""
@@ -54,6 +54,16 @@ class Step:
             for state in share.states.values():
                 if not state.filled.issuperset(sequences.rows):
                     return "a sequence has no recurrent state yet"
+        return None
+
+    def why_not_ours(self) -> str | None:
+        """Whether a user has added something to the cache, which a recording would not follow."""
+        cache = self._cache
+        if type(cache) not in (KVCache, PagedKVCache):
+            return f"the cache is of a subclass, {type(cache).__name__}"
+        for owner in (cache, *cache._layers.values()):
+            for name in owner._attributes():
+                return f"the cache has an attribute of your own, {name}; use cache[i].state"
         return None
 
     def prepare(self, device: torch.device) -> Hashable:

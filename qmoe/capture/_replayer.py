@@ -104,6 +104,7 @@ class Replayer(Unwatched):
             arguments.why_not()
             or why_not_here(arguments.tensors[0].device)
             or step.why_not(arguments.tensors[0].shape[0])
+            or self._why_not_cache(step)
         ):
             return step.atomically(functools.partial(self._plain, plain, why))
         if fault := self._why_not_model(parts):
@@ -130,6 +131,9 @@ class Replayer(Unwatched):
         self._replays, self._why_new = 0, f"{change} has changed"
         self.forget()
         return change
+
+    def _why_not_cache(self, step: Step) -> str | None:
+        return None if self.only_ours else step.why_not_ours()  # qmoe's code reads no additions
 
     def _why_not_model(self, parts: Sequence[object]) -> str | None:
         if self._pause:
@@ -190,9 +194,9 @@ class Replayer(Unwatched):
             raise _ReplayError(form, f"it fails while it is recorded: {error}") from error
         if change := self._check(parts):
             self.status = CaptureStatus("plain", f"the step itself changes {change}")
-        elif recording.refusal:
-            form.refuse(recording.refusal)
-            self.status = CaptureStatus("plain", recording.refusal)
+        elif refusal := recording.refusal or self._why_not_cache(step):
+            form.refuse(refusal)
+            self.status = CaptureStatus("plain", refusal)
         elif watch is not None:
             watch.add_tensors(recording.externals)
             form.idle.append(recording)

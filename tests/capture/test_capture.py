@@ -157,6 +157,11 @@ def seeded(self, x, cache):
     return x + torch.randn(H, generator=torch.Generator().manual_seed(0))
 
 
+def kept_on(owner, x):
+    before, owner.before = getattr(owner, "before", 0), x
+    return x + before
+
+
 def with_another_cache(self, x, cache):
     return x if cache is None else x + 0 * self.mixers[0](x, self.memory[0])
 
@@ -178,6 +183,9 @@ UNSAFE = {
     "nonzero": (lambda self, x, cache: x * len(x.relu().nonzero()), "depends on values"),
     "extension": (filled_by_address, "something other than a torch op"),
     "lengths": (lambda self, x, cache: x * cache.lengths[0], "cache.lengths"),
+    "batch_size": (lambda self, x, cache: x * cache.batch_size, "cache.batch_size"),
+    "kept on the cache": (lambda self, x, cache: kept_on(cache, x), "attribute of your own"),
+    "kept on a layer": (lambda self, x, cache: kept_on(cache[0], x), "attribute of your own"),
     "late positions": (
         lambda self, x, cache: x + cache[0].positions(x)[..., None],
         "not all at the same position",
@@ -202,6 +210,13 @@ def test_what_a_replay_would_miss_makes_a_plain_call(name):
     assert {status.how for status in statuses} == {"plain"}
     assert any(reason.removeprefix("the step itself changes ") in s.why for s in statuses), statuses
     assert model.calls in (0, 16)
+
+
+def test_each_subclass_of_a_cache_is_asked():
+    fast = qmoe.capture(with_step(lambda self, x, cache: x * cache.gain))
+    for gain in (1.0, 2.0):
+        statuses = steps(fast, type("Mine", (qmoe.KVCache,), {"gain": gain})(), 4)
+        assert statuses[-1] == ("plain", "the cache is of a subclass, Mine")
 
 
 STRENGTH = 1.0
