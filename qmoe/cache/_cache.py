@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -41,6 +42,7 @@ class Cache:
         self._sequences = sequences = Sequences(batch_size, paged=blocks is not None)
         paged = None if blocks is None else Blocks(*blocks, sequences)
         self._pool = Pool(sequences, {}, paged, dtype, bool(rolling), capacity, bool(batch_size))
+        self._pool.cache = weakref.ref(self)
         self._layers: dict[Hashable, LayerCache] = {}
 
     __iter__ = None  # or Python would iterate by __getitem__, which never runs out
@@ -48,6 +50,8 @@ class Cache:
     def __getitem__(self, layer: Hashable) -> LayerCache:
         """A layer's share, which is made when it is first asked for."""
         if layer not in self._layers:
+            if isinstance(layer, Tensor):  # whose hash is its identity, so it would find nothing
+                raise TypeError("layer: expected an int or another hashable value, got a tensor")
             share = self._pool.shares.setdefault(layer, Share())
             self._layers[layer] = self._layer_class(self._pool, share)
         return self._layers[layer]
@@ -131,6 +135,13 @@ class Cache:
             raise ValueError("cache: has no sequences to repeat yet")
         sources = [row for row in self._sequences.rows for _ in range(count)]
         contents = self.__getstate__() | {"selected": None} | settings
+        return self._copy(contents, sources, {})
+
+    def _copy(
+        self: _Self, contents: dict[str, Any], sources: list[int] | None, memo: dict[int, Any]
+    ) -> _Self:
+        for part in ("attributes", "layer_attributes"):
+            contents[part] = copy.deepcopy(contents[part], memo)
         return self._filled(object.__new__(type(self)), contents, sources)
 
     @staticmethod
@@ -140,11 +151,15 @@ class Cache:
         Cache.__init__(cache, None, *(contents[name] for name in _contents.SETTINGS))
         vars(cache).update(contents["attributes"])
         _contents.load(cache._pool, contents, sources)
+        for name, attributes in contents["layer_attributes"].items():
+            vars(cache[name]).update(attributes)
         return cache
 
     def __getstate__(self) -> dict[str, Any]:
         self._sequences.note("it copies the cache")
-        return _contents.dump(self._pool) | {"attributes": self._attributes()}
+        of_layers = {name: layer._attributes() for name, layer in self._layers.items()}
+        added = {"attributes": self._attributes(), "layer_attributes": of_layers}
+        return _contents.dump(self._pool) | added
 
     def _attributes(self) -> dict[str, Any]:
         """Those that a user has set on it."""
@@ -152,11 +167,7 @@ class Cache:
         return {name: value for name, value in vars(self).items() if name not in own}
 
     def __deepcopy__(self: _Self, memo: dict[int, Any]) -> _Self:
-        contents = self.__getstate__()
-        contents["attributes"] = copy.deepcopy(contents["attributes"], memo)
-        twin = self._filled(object.__new__(type(self)), contents, None)
-        memo |= {id(layer): twin[name] for name, layer in self._layers.items()}
-        return twin
+        return self._copy(self.__getstate__(), None, memo)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._filled(self, state if "format" in state else _migration.from_first(state), None)

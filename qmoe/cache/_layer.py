@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -55,6 +56,13 @@ class LayerCache:
     def __init__(self, pool: Pool, share: Share) -> None:
         self._pool, self._sequences = pool, pool.sequences
         self._share, self._count = share, share.count
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        """A copy or a pickle is a layer of a copy of its cache, so that the two stay together."""
+        if (cache := self._pool.cache and self._pool.cache()) is None:
+            return super().__reduce_ex__(protocol)
+        [name] = [name for name, share in self._pool.shares.items() if share is self._share]
+        return operator.getitem, (cache, name)
 
     def _attributes(self) -> dict[str, Any]:
         """Those that a user has set on it."""

@@ -52,7 +52,13 @@ def from_first(state: dict[str, Any]) -> dict[str, Any]:
         "table": state.get("_table"),
         "layers": {name: layer | {"states": {}} for name, layer in layers.items() if layer},
         "attributes": {name: value for name, value in state.items() if name not in own},
+        "layer_attributes": {name: _added(old) for name, old in state["_layers"].items()},
     }
+
+
+def _added(old: Any) -> dict[str, Any]:
+    own = "_batch", "_whole", "_tensors", "_known", "_lengths", "_on_card"
+    return {name: value for name, value in vars(old).items() if name not in own}
 
 
 def _paged(old: Any) -> dict[str, Any] | None:

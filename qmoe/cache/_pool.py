@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,6 +40,7 @@ class Pool:
     Attributes:
         blocks: those of a paged cache.
         size_given: the user has fixed the number of sequences.
+        cache: gives the cache that it belongs to, unless that has been dropped.
     """
 
     sequences: Sequences
@@ -48,6 +50,10 @@ class Pool:
     rolling: bool
     capacity: int
     size_given: bool
+    cache: Callable[[], Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"cache": None}
 
     def used(self) -> dict[Hashable, Share]:
         """The layers that have been called, with their lengths up to date."""

@@ -95,6 +95,9 @@ class Sequences:
         self._advanced: tuple[object, object, object, list[int]] = None, None, None, []
         self.resize(size)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"bound": None, "checkpoints": []}
+
     def resize(self, size: int | None) -> None:
         self.size = size
         if not self.selected:

@@ -139,10 +139,40 @@ def test_a_pickle_from_a_later_release_is_refused():
         qmoe.KVCache().__setstate__(state)
 
 
-def test_a_copy_of_a_cache_and_its_layer_belong_together():
+def pickled(value):
+    return pickle.loads(pickle.dumps(value))
+
+
+@both
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+def test_a_copy_of_a_cache_and_its_layer_belong_together(duplicate, make):
+    model, cache = qmoe.capture(Model("rotary rotary")), make()
+    for x in ids(4, 1, 1):
+        model(x, cache)
+    first, twin, second = duplicate([cache[0], cache, cache[1]])
+    assert first is twin[0]
+    assert second is twin[1]
+
+    layer, x = cache[0], torch.randn(1, 1, H)
+    del cache
+    alone = duplicate(layer)
+    expected = model.mixers[0](x, layer)
+    assert_logits(model.mixers[0](x, alone), expected)
+    assert_logits(model.mixers[0](x, first), expected)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled, lambda cache: cache.repeat(1)])
+def test_a_copy_has_copies_of_a_users_attributes(duplicate):
     filled("rotary", cache := qmoe.KVCache(), 1, 4)
-    twin, layer = copy.deepcopy([cache, cache[0]])
-    assert layer is twin[0]
+    cache.notes, cache[0].notes = [1], [2]
+    twin = duplicate(cache)
+    cache.notes.clear(), cache[0].notes.clear()
+    assert (twin.notes, twin[0].notes) == ([1], [2])
+
+
+def test_a_tensor_is_not_taken_for_a_key():
+    with pytest.raises(TypeError, match="layer: expected an int"):
+        qmoe.KVCache()[torch.tensor(0)]
 
 
 @both
