@@ -51,6 +51,8 @@ def as_prompts(input_ids: Prompts) -> list[Tensor]:
     is_array = getattr(input_ids, "ndim", 0) > 0
     if isinstance(input_ids, str) or not (is_array or isinstance(input_ids, Sequence)):
         raise TypeError(f"input_ids: expected token ids, got {type(input_ids).__name__}")
+    if not is_array and any(isinstance(prompt, str) for prompt in input_ids):
+        raise TypeError("input_ids: expected token ids, got text; tokenize it first")
     prompts = [torch.as_tensor(prompt) for prompt in input_ids]
     for dtype in {prompt.dtype for prompt in prompts if prompt.numel()}:
         check_dtype("input_ids", dtype, INDICES)

@@ -35,6 +35,8 @@ class Runner:
     """Feeds tokens to a model, and returns the logits after each sequence's last one."""
 
     def __init__(self, model: nn.Module, cache: Cache | None, batch_size: int) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model: expected an nn.Module, got {type(model).__name__}")
         if not isinstance(cache, Cache | None):
             raise TypeError(f"cache: expected a KVCache, got {type(cache).__name__}")
         if cache is not None and cache.batch_size is not None:
@@ -59,7 +61,7 @@ class Runner:
     def _checked_call(self, input_ids: Tensor, counts: list[int] | None) -> Tensor:
         cache, before = self.cache, self.cache.lengths
         if counts is None:
-            logits = self.model(input_ids, cache=cache, **self.last_only)[:, -1]
+            logits = self._logits(input_ids, **self.last_only)[:, -1]
             expected = [length + input_ids.shape[1] for length in before]
         else:
             logits = _within(cache.padded(counts), lambda: self._padded_call(input_ids, counts))
@@ -76,11 +78,24 @@ class Runner:
         ends = index_tensor([count - 1 for count in counts], input_ids.device)
         options: dict[str, Any] = dict.fromkeys(self.last_only, False)
         if "logits_at" in self.keywords:
-            return self.model(input_ids, cache=self.cache, logits_at=ends, **options)[:, 0]
-        logits = self.model(input_ids, cache=self.cache, **options)
+            options["logits_at"] = ends
+        logits = self._logits(input_ids, **options)
+        if "logits_at" in options and logits.shape[1] == 1:
+            return logits[:, 0]
         if logits.shape[1] != input_ids.shape[1]:
             raise PaddingError("model: returns only its last position, which may be padding")
         return logits[torch.arange(len(ends), device=logits.device), ends.to(logits.device)]
+
+    def _logits(self, input_ids: Tensor, **options: Any) -> Tensor:
+        logits = self.model(input_ids, cache=self.cache, **options)
+        if not isinstance(logits, Tensor):
+            raise TypeError(f"model: expected it to return logits, got {type(logits).__name__}")
+        if logits.ndim != 3 or len(logits) != len(input_ids):
+            raise ValueError(
+                f"model: expected it to return logits [B, S, V] for input_ids of shape "
+                f"{list(input_ids.shape)}, got {list(logits.shape)}"
+            )
+        return logits
 
     def prefill(
         self, prompts: dict[int, Tensor], chunk_size: int, progress: Progress | None

@@ -162,6 +162,8 @@ def test_nan_logits_are_not_turned_into_tokens():
         {"input_ids": []},
         {"input_ids": [[1], []]},
         {"input_ids": "text"},
+        {"input_ids": ["text"]},
+        {"model": print},
         {"input_ids": torch.ones(1, 3)},
         {"input_ids": torch.ones(1, 1, 3, dtype=torch.int64)},
         {"max_new_tokens": -1},
@@ -194,4 +196,4 @@ def test_nan_logits_are_not_turned_into_tokens():
 )
 def test_bad_options_are_refused_at_the_call(options):
     with pytest.raises((ValueError, TypeError), match=f"{next(iter(options))}: expected"):
-        qmoe.generate(Fixed(1.0), **{"input_ids": [0]} | options)
+        qmoe.generate(**{"model": Fixed(1.0), "input_ids": [0]} | options)

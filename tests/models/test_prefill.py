@@ -45,6 +45,11 @@ class AlwaysLast(Plain):
         return super().forward(input_ids, cache)[:, -1:]
 
 
+class AlwaysAll(Plain):
+    def forward(self, input_ids, cache, last_only=False, logits_at=None):
+        return super().forward(input_ids, cache)
+
+
 class Recurrent(Plain):
     def hidden(self, input_ids, cache):
         x = super().hidden(input_ids, cache)
@@ -68,13 +73,22 @@ def assert_as_alone(found, model, prompts, count=3):
 
 
 @pytest.mark.parametrize("chunk_size", [1, 7, 40, 512])
-@pytest.mark.parametrize("kind", ["decoder", "window", Plain, LastOnly, AlwaysLast, Recurrent])
+@pytest.mark.parametrize(
+    "kind", ["decoder", "window", Plain, LastOnly, AlwaysLast, AlwaysAll, Recurrent]
+)
 def test_unequal_prompts_give_what_each_gives_alone(kind, chunk_size, tiny_folder):
     others = {"decoder": lambda: qmoe.load(tiny_folder), "window": lambda: Plain(window=4)}
     model, prompts, seen = others.get(kind, kind)(), prompts_of(9, 1, 30, 9, 14), []
     found = scores(model, prompts, chunk_size=chunk_size, progress=lambda *pair: seen.append(pair))
     assert_as_alone(found, model, prompts)
     assert (seen[-1], sorted(set(seen))) == ((63, 63), seen)
+
+
+@pytest.mark.parametrize("change", [lambda y: {"logits": y}, lambda y: y[:, -1], lambda y: y[:1]])
+def test_a_result_that_is_not_logits_is_named(change):
+    (model := Plain()).register_forward_hook(lambda _, __, logits: change(logits))
+    with pytest.raises((TypeError, ValueError), match="model: expected it to return logits"):
+        rows(model, token_ids(2, 3), 1)
 
 
 def test_short_unequal_prompts_take_one_call_and_one_position_of_the_head(tiny_folder):
