@@ -36,6 +36,11 @@ class Step:
         end(self._pool, checkpoint, failed=False)
         return result
 
+    @property
+    def selected(self) -> list[int] | None:
+        """The rows of the `Cache.select` block that is open, if one is."""
+        return self._sequences.rows if self._sequences.selected else None
+
     def why_not(self, batch: int) -> str | None:
         """Why this step cannot be a replay, if so."""
         sequences = self._sequences

@@ -39,7 +39,13 @@ class Runner:
             raise TypeError(f"model: expected an nn.Module, got {type(model).__name__}")
         if not isinstance(cache, Cache | None):
             raise TypeError(f"cache: expected a KVCache, got {type(cache).__name__}")
-        if cache is not None and cache.batch_size is not None:
+        self.selected = None if cache is None else Step(cache).selected
+        if self.selected is not None:
+            if len(self.selected) != batch_size:
+                raise ValueError(
+                    f"cache: expected {batch_size} selected sequences, got {len(self.selected)}"
+                )
+        elif cache is not None and cache.batch_size is not None:
             cache.batch_size = batch_size  # which refuses a cache of other sequences
         self.model, self.batch_size, self.owns_cache = model, batch_size, cache is None
         self.cache = KVCache(rolling=True) if cache is None else cache
@@ -51,12 +57,17 @@ class Runner:
         """If `run` fails, the caller's cache is as it was. Nobody else could see one made here."""
         return run() if self.owns_cache else Step(self.cache).atomically(run)
 
+    def _select(self, rows: list[int]) -> AbstractContextManager[None]:
+        """`rows` count within what the caller had selected."""
+        selected = self.selected
+        return self.cache.select(rows if selected is None else [selected[row] for row in rows])
+
     def feed(self, rows: list[int], input_ids: Tensor, counts: list[int] | None = None) -> Tensor:
         """``[B, S]`` -> ``[B, V]``. With `counts`, only so many tokens of each row are real."""
         if self.gpu and input_ids.is_cpu:
             input_ids = input_ids.to(self.gpu, non_blocking=True)
         with torch.inference_mode():
-            return _within(self.cache.select(rows), lambda: self._checked_call(input_ids, counts))
+            return _within(self._select(rows), lambda: self._checked_call(input_ids, counts))
 
     def _checked_call(self, input_ids: Tensor, counts: list[int] | None) -> Tensor:
         cache, before = self.cache, self.cache.lengths
@@ -101,7 +112,8 @@ class Runner:
         self, prompts: dict[int, Tensor], chunk_size: int, progress: Progress | None
     ) -> Tensor:
         """Read the prompts of these rows, about `chunk_size` tokens at a time."""
-        self.cache.batch_size = self.batch_size
+        if self.selected is None:
+            self.cache.batch_size = self.batch_size
         last: dict[int, Tensor] = {}
         done, total = 0, sum(map(len, prompts.values()))
         for count in self._read(dict(prompts), last, chunk_size):
@@ -115,7 +127,7 @@ class Runner:
     ) -> Iterator[int]:
         """Empty `unread` and fill `last`. Yields the number of tokens after each call."""
         rows = list(unread)
-        known = _within(self.cache.select(rows), lambda: self.cache.lengths)
+        known = _within(self._select(rows), lambda: self.cache.lengths)
         starts = dict(zip(rows, known, strict=True))
         for chunk in padded_chunks(_lengths(unread), starts, chunk_size):
             read = functools.partial(self._read_chunk, chunk, unread, last)

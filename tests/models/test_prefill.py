@@ -91,6 +91,19 @@ def test_a_result_that_is_not_logits_is_named(change):
         rows(model, token_ids(2, 3), 1)
 
 
+@pytest.mark.parametrize("selected", [[2, 0, 1], [2, 0]])
+@pytest.mark.parametrize("kind", [Plain, Recurrent])
+def test_prompts_continue_the_selected_sequences(kind, selected):
+    model, before, cache = kind(), token_ids(3, 4), qmoe.KVCache()
+    model(before, cache)
+    prompts = prompts_of(*range(1, len(selected) + 1))
+    with cache.select(selected):
+        found = scores(model, prompts, cache=cache)
+        with pytest.raises(ValueError, match="cache: expected 1 selected"):
+            scores(model, prompts[:1], cache=cache)
+    assert_as_alone(found, model, list(map(torch.cat, zip(before[selected], prompts, strict=True))))
+
+
 def test_short_unequal_prompts_take_one_call_and_one_position_of_the_head(tiny_folder):
     model, shapes = qmoe.load(tiny_folder), []
     model.register_forward_hook(
