@@ -205,7 +205,8 @@ class PagedKVCache(Cache):
     """A cache of fixed size, whose blocks go to whichever sequences need them.
 
     Each layer has room for ``num_blocks * block_size`` tokens, which the sequences share. A call
-    that would need more raises `CacheFullError` and changes nothing.
+    that would need more raises `CacheFullError`, and that layer changes nothing. `atomic` also
+    takes back what earlier layers have kept.
 
     Args:
         batch_size: how many sequences it can hold at once; by default, as many as first arrive.
