@@ -140,9 +140,10 @@ class Cache:
     def _copy(
         self: _Self, contents: dict[str, Any], sources: list[int] | None, memo: dict[int, Any]
     ) -> _Self:
-        for part in ("attributes", "layer_attributes"):
-            contents[part] = copy.deepcopy(contents[part], memo)
-        return self._filled(object.__new__(type(self)), contents, sources)
+        twin = memo[id(self)] = self._filled(object.__new__(type(self)), contents, sources)
+        for owner in (twin, *twin._layers.values()):  # last, since they may refer to the cache
+            vars(owner).update(copy.deepcopy(owner._attributes(), memo))
+        return twin
 
     @staticmethod
     def _filled(cache: _Self, contents: dict[str, Any], sources: list[int] | None) -> _Self:

@@ -170,6 +170,13 @@ def test_a_copy_has_copies_of_a_users_attributes(duplicate):
     assert (twin.notes, twin[0].notes) == ([1], [2])
 
 
+def test_a_copy_follows_an_attribute_that_names_another_layer():
+    filled("rotary rotary", cache := qmoe.KVCache(), 1, 4)
+    cache[1].source = cache[0]
+    twin = copy.deepcopy(cache)
+    assert twin[1].source is twin[0]
+
+
 def test_a_tensor_is_not_taken_for_a_key():
     with pytest.raises(TypeError, match="layer: expected an int"):
         qmoe.KVCache()[torch.tensor(0)]
