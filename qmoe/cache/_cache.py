@@ -141,7 +141,7 @@ class Cache:
         self: _Self, contents: dict[str, Any], sources: list[int] | None, memo: dict[int, Any]
     ) -> _Self:
         twin = memo[id(self)] = self._filled(object.__new__(type(self)), contents, sources)
-        for owner in (twin, *twin._layers.values()):  # last, since they may refer to the cache
+        for owner in twin._with_layers():  # last, since they may refer to the cache
             vars(owner).update(copy.deepcopy(owner._attributes(), memo))
         return twin
 
@@ -152,7 +152,7 @@ class Cache:
         Cache.__init__(cache, None, *(contents[name] for name in _contents.SETTINGS))
         vars(cache).update(contents["attributes"])
         _contents.load(cache._pool, contents, sources)
-        for name, attributes in contents["layer_attributes"].items():
+        for name, attributes in contents.get("layer_attributes", {}).items():
             vars(cache[name]).update(attributes)
         return cache
 
@@ -161,6 +161,9 @@ class Cache:
         of_layers = {name: layer._attributes() for name, layer in self._layers.items()}
         added = {"attributes": self._attributes(), "layer_attributes": of_layers}
         return _contents.dump(self._pool) | added
+
+    def _with_layers(self) -> list[Cache | LayerCache]:
+        return [self, *self._layers.values()]
 
     def _attributes(self) -> dict[str, Any]:
         """Those that a user has set on it."""

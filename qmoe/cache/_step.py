@@ -66,7 +66,7 @@ class Step:
         cache = self._cache
         if type(cache) not in (KVCache, PagedKVCache):
             return f"the cache is of a subclass, {type(cache).__name__}"
-        for owner in (cache, *cache._layers.values()):
+        for owner in cache._with_layers():
             for name in owner._attributes():
                 return f"the cache has an attribute of your own, {name}; use cache[i].state"
         return None
