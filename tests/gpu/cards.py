@@ -6,6 +6,7 @@ from unittest import mock
 
 import graphs
 import interpreter
+import machine_code
 import torch
 import triton
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -99,6 +100,7 @@ class Compiler(Interpreter):
             assert len({t.device for t in tensors}) == 1
             self.compiled.append(result := run(kernel, *args, warmup=True, **options))
             assert result.metadata.shared <= SHARED_MEMORY.get(self.generation, SHARED_MEMORY[8])
+            assert not machine_code.faults(result), kernel.__name__
 
         with (
             self.pretending(),

@@ -14,7 +14,7 @@ SHAPES = {"qwen3": (128, 2048, 768), "deepseek": (256, 7168, 2048)}
 OPERANDS = {
     "w8a8": ("s8", "s8"),
     "w8a8-token": ("s8", "s8"),
-    "fp8": ("bf16", "e4m3"),
+    "fp8": ("bf16", "bf16"),
     **dict.fromkeys(["w8a16", "w4a8", "w4a16", "mxfp4", "nvfp4", "hif8"], ("bf16", "bf16")),
 }
 

@@ -27,10 +27,6 @@ BF16, FP32 = torch.bfloat16, torch.float32
 FEW, MANY = 3, 70
 
 
-def uses_e4m3(card, kind, dtype):
-    return str(kind).startswith("fp8") and dtype == BF16 and card.generation == 9
-
-
 @pytest.mark.parametrize(
     ("m", "dtype"), [(FEW, BF16), (FEW, FP32), (MANY, BF16), (MANY, torch.half)]
 )
@@ -40,8 +36,7 @@ def test_linear(card, kind, m, dtype):
     x, weight, bias = torch.randn(m, k).to(dtype), random_weight((n, k), kind), torch.randn(n)
     x[1] = 0
     actual, expected = card.and_definition(functional.linear, x, weight, bias, out_dtype=FP32)
-    # Hopper keeps 14 bits of a sum of E4M3 products, through the eight steps of a block.
-    assert_near(actual, expected, 2**-11 * expected.abs().max() * uses_e4m3(card, kind, dtype))
+    assert_near(actual, expected)
 
 
 @pytest.mark.parametrize("m", [1, 130])
@@ -53,25 +48,7 @@ def test_the_tiles_of_large_models(card, kind, m, monkeypatch):
     monkeypatch.setattr("qmoe.kernels.triton._tiles.ENOUGH_PROGRAMS", 1)
     x, weight = torch.randn(m, 1024).bfloat16(), random_weight((128, 1024), kind)
     results = card.and_definition(functional.linear, x, weight, out_dtype=FP32)
-    assert relative_error(*results) < (2**-11 if uses_e4m3(card, kind, BF16) else 1e-5)
-
-
-@pytest.mark.parametrize("m", [FEW, MANY])
-def test_fp8_without_fp8_tensor_cores(card, m):
-    if card.device == "cpu" and card.runs:
-        card.generation = 8
-    x, weight = torch.randn(m, 300).to(torch.half), random_weight((20, 300), "fp8")
-    assert_near(*card.and_definition(functional.linear, x, weight))
-    if card.generation != 9:
-        assert_near(*card.and_definition(functional.linear, x.bfloat16(), weight, out_dtype=FP32))
-
-
-@pytest.mark.parametrize("size", [1e-30, 1.0, 1e30])
-def test_two_e4m3_terms_hold_a_bf16(card, size):
-    x = (torch.randn(5, 128).sign() * (torch.rand(5, 128) + 0.01) * size).bfloat16()
-    weight = QuantWeight.zeros((128, 128), "fp8")
-    weight.codes.copy_(torch.eye(128))
-    assert torch.equal(card.and_definition(functional.linear, x, weight)[0], x)
+    assert relative_error(*results) < 1e-5
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP32])

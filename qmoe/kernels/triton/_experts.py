@@ -50,14 +50,14 @@ def experts(
         h = empty_blocks(x, picks, inner)
     else:
         h = Rows(x.new_empty((picks, inner), dtype=torch.float32 if scaling else between))
-    rows = prepare(x.reshape(-1, hidden).contiguous(), int8_scaling(gate_up), form)
+    rows = prepare(x.reshape(-1, hidden).contiguous(), int8_scaling(gate_up))
     tile = choose_tile(rows, w, form, picks, least_outputs=2 * BLOCK if fused else 16)
     arguments = h.scale, rows, tokens, w, dense(biases[0]), ends, picks, form, tile
     steps = activation, gated, Clamp(*clamp)
     launch(_gate_up, tile.grid(picks, form.count), h.data, *arguments, *steps, **tile.options)
 
     w, form = describe(down)
-    h = h if fused else prepare(h.data, scaling, form)
+    h = h if fused else prepare(h.data, scaling)
     answers = x.new_empty((picks, hidden), dtype=between)
     multiply(answers, h, w, form, choose_tile(h, w, form, picks), ends, biases[1])
     mix(out, answers, places, mixing, used=ends[-1:])

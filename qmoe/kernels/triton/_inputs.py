@@ -9,34 +9,21 @@ from torch import Tensor
 
 from qmoe._runtime.sizes import ceil_div
 from qmoe.formats import BLOCK
-from qmoe.kernels.triton._launch import generation, launch
-from qmoe.kernels.triton._numbers import (
-    INFINITY_BITS,
-    as_float,
-    int8_scales,
-    nan_where,
-    nearest_int8,
-    size_bits,
-)
+from qmoe.kernels.triton._launch import launch
+from qmoe.kernels.triton._numbers import int8_scales, nearest_int8, size_bits
 from qmoe.kernels.triton._quantize import quantize
-from qmoe.kernels.triton._weights import Form
-
-FP8_BLOCK = 128  # Hopper sums E4M3 products in 14 bits, so this many at most
 
 
 class Rows(NamedTuple):
-    """``(data + rest) * scale``: floats, or int8, or two E4M3 terms."""
+    """``data * scale``: floats, or int8 codes."""
 
     data: Any  # a tensor here, and a pointer in a kernel
     scale: Tensor | None = None
-    rest: Tensor | None = None
 
 
 def block_of(x: Rows) -> int:
     """How many channels share a scale; 0 for a whole row."""
-    if x.scale is None or x.scale.ndim == 1:
-        return 0
-    return BLOCK if x.rest is None else FP8_BLOCK
+    return 0 if x.scale is None or x.scale.ndim == 1 else BLOCK
 
 
 def empty_blocks(like: Tensor, rows: int, k: int) -> Rows:
@@ -44,7 +31,7 @@ def empty_blocks(like: Tensor, rows: int, k: int) -> Rows:
     return Rows(like.new_empty((rows, k), dtype=torch.int8), scale)
 
 
-def prepare(x: Tensor, scaling: str | None, form: Form) -> Rows:
+def prepare(x: Tensor, scaling: str | None) -> Rows:
     """`x`, contiguous floats ``[M, K]``, for a weight of this `int8_scaling`."""
     rows, k = x.shape
     if scaling == "block":
@@ -53,11 +40,6 @@ def prepare(x: Tensor, scaling: str | None, form: Form) -> Rows:
         out = torch.empty_like(x, dtype=torch.int8), x.new_empty(rows, dtype=torch.float32)
         quantize(out, x)
         return Rows(*out)
-    fits = form.coding == "fp8" and (form.groups == 1 or form.group % FP8_BLOCK == 0)
-    if fits and x.dtype == torch.bfloat16 and generation(x.device) == 9:
-        values, rest = (torch.empty_like(x, dtype=torch.float8_e4m3fn) for _ in range(2))
-        scale = x.new_empty((rows, ceil_div(k, FP8_BLOCK)), dtype=torch.float32)
-        return _in_blocks(Rows(values, scale, rest), x)
     return Rows(x)
 
 
@@ -90,16 +72,6 @@ def _encode(
     k = (block % BLOCKS * SIZE)[:, None] + tl.arange(0, SIZE)[None, :]
     at, mask = (block // BLOCKS * K)[:, None] + k, (block < count)[:, None] & (k < K)
     values = tl.load(x + at, mask, other=0).to(tl.float32)
-    if out.rest is None:
-        codes, scale = int8_blocks(values)
-    else:
-        # Two terms hold bf16's eight bits, so nothing above 2^-10 of the largest is rounded. The
-        # scale is the power of two that brings the largest into [128, 256).
-        largest = tl.max(size_bits(values), 1)
-        exponent = tl.maximum(largest >> 23, 8)
-        scale = nan_where(largest >= INFINITY_BITS, as_float((exponent - 7) << 23))
-        values *= as_float((261 - exponent) << 23)[:, None]
-        codes = values.to(tl.float8e4nv)
-        tl.store(out.rest + at, (values - codes.to(tl.float32)).to(tl.float8e4nv), mask)
+    codes, scale = int8_blocks(values)
     tl.store(out.data + at, codes, mask)
     tl.store(out.scale + block, scale, block < count)

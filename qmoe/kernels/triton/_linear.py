@@ -31,7 +31,7 @@ def linear(
     if x_scale is not None:
         rows = Rows(x, x_scale.float().contiguous())
     else:
-        rows = prepare(x, int8_scaling(weight), form) if rounding == torch.float32 else Rows(x)
+        rows = prepare(x, int8_scaling(weight)) if rounding == torch.float32 else Rows(x)
     tile = choose_tile(rows, w, form, len(x), rounding=rounding)
     multiply(out, rows, w, form, tile, ends, bias, activation)
 

@@ -34,8 +34,6 @@ def _operand(codes: tl.tensor, other: tl.tensor, W: tl.constexpr) -> tl.tensor:
     """Codes as the tensor cores take them beside `other`. Every code is exact in bf16."""
     if W.nibbles:
         values = _nibbles(codes, W.coding)
-    elif other.dtype == tl.float8e4nv:
-        values = codes.to(tl.float8e4nv, bitcast=True)
     elif W.coding == "float" or other.dtype == tl.int8:
         values = codes
     elif W.coding == "int8":
@@ -80,10 +78,7 @@ def _factored(
         if T.method == "whole":
             total = dot(a, b, total)
         else:
-            sums = _zeros(T, SUMS)
-            if x.rest is not None:
-                sums = dot(a, tl.load(x.rest + m * W.k + k, k < W.k, other=0.0), sums)
-            sums = dot(a, b, sums).to(tl.float32)
+            sums = dot(a, b, _zeros(T, SUMS)).to(tl.float32)
             if w.offset is not None:
                 offset = load_offset(w, g, n, first, W)
                 sums += offset * tl.sum(b.to(tl.float32), -2, keep_dims=True)

@@ -71,7 +71,9 @@ def choose_tile(
     block, size = block_of(x), x.data.element_size()
     # The longest run of channels that has one scale on either side.
     run = math.gcd(form.group if form.groups > 1 else 0, block, 256)
-    if transposed or form.packed_rows or rounding != torch.float32 or run < 16:
+    # Triton 3.6 miscompiles a product of interleaved nibbles that is less than 32 deep.
+    shallow = run < (32 if form.nibbles else 16)
+    if transposed or form.packed_rows or rounding != torch.float32 or shallow:
         method = "expanded"
     elif form.groups > 1 or block or w.offset is not None or (size == 1 and depth > DEEPEST_EXACT):
         method = "stepwise"
