@@ -35,14 +35,14 @@ class Own(nn.Module):
 
 
 def step_times(model: nn.Module, tokens: Tensor) -> tuple[list[float], Tensor]:
-    """Milliseconds for each step on a new cache, and the last logits."""
-    cache, times = qmoe.KVCache(), []
+    """Milliseconds for each step on a new cache, and the steps' logits."""
+    cache, times, logits = qmoe.KVCache(), [], []
     model(tokens[:, :PROMPT], cache)
     for token in tokens[:, PROMPT:].split(1, dim=1):
         start = time.perf_counter()
-        logits = model(token, cache)
+        logits.append(model(token, cache))
         times.append(1e3 * (time.perf_counter() - start))
-    return times, logits
+    return times, torch.cat(logits, 1)
 
 
 @torch.inference_mode()
@@ -51,7 +51,7 @@ def main() -> None:
     parser.add_argument("--model", default=GRANITE, help="a GraniteMoE checkpoint with a tied head")
     parser.add_argument("--scheme", default="w4a8")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=40)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
@@ -65,7 +65,8 @@ def main() -> None:
             times, logits[name] = step_times(model, tokens)
             rounds[name].append(times)
         assert torch.equal(logits["Captured"], logits["Eager"])
-        assert torch.cosine_similarity(logits["Eager"], logits["`Decoder`"], -1) > 0.99
+        # The Decoder rounds a residual sum once, not twice, which can flip a token's experts.
+        assert torch.cosine_similarity(logits["Eager"], logits["`Decoder`"], -1).median() > 0.99
 
     steady = {n: [statistics.median(t[FIRST_STEPS:]) for t in each] for n, each in rounds.items()}
     print(f"{args.scheme}, {args.threads} threads, {qmoe.get_backend()}\n")
