@@ -7,7 +7,7 @@ from qmoe.formats._weight import QuantWeight
 
 # isort: split
 # For qmoe's other packages. Only `__all__` is public.
-from qmoe.formats._codings import BLOCK, CODINGS
+from qmoe.formats._codings import BLOCK, CODINGS, FP8_BLOCK
 from qmoe.formats._compensation import compensate
 from qmoe.formats._minifloats import FP8_MAX, HIFLOAT8_FINEST, decode_e8m0
 from qmoe.formats._packing import words_to_bytes

@@ -18,6 +18,7 @@ from qmoe.formats._minifloats import (
 from qmoe.formats._packing import pack_int4, unpack_int4
 
 BLOCK = 32  # the run of channels that the integer kernels sum before they scale
+FP8_BLOCK = 128  # the run of channels that share a scale in FP8 activations
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,7 +127,7 @@ CODINGS = {
         offset_dtype=torch.int8,  # wider ones would make small groups 8% larger than their file
     ),
     "fp8": Coding(
-        presets={"fp8": "float"},
+        presets={"fp8": "float", "fp8a8": "fp8"},
         bits=8,
         storage=torch.float8_e4m3fn,
         element="fp8",

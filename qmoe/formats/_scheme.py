@@ -30,7 +30,8 @@ class Scheme:
         offsets: whether each group has an offset too, ``W = (q + offset) * scale``.
         scale_dtype: the type of scales, and of int8's offsets; int4's are int8. For mxfp4 it is
             uint8, `b` for ``2 ** (b - 127)``, and for nvfp4 it is float8_e4m3fn.
-        activations: ``"int8"``, quantized as they arrive, or ``"float"``.
+        activations: ``"float"``, or what they are quantized to as they arrive: ``"int8"`` for
+            integer weights, and ``"fp8"``, with a scale per 128 channels, for fp8 weights.
         per_token: int8 activations get one scale per token instead of one per 32 channels.
         static: int8 activations have a stored scale and offset, as some checkpoints give them.
         ordered: groups are runs of the input channels in a stored order (GPTQ's ``g_idx``).

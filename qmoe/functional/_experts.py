@@ -12,6 +12,7 @@ from qmoe._runtime.memory import new_result
 from qmoe.formats import Weight, codes_of, in_features, maps_input
 from qmoe.functional._activation import activate, check_activation
 from qmoe.functional._checks import check_expert_ids, check_picks, picks_as_rows
+from qmoe.functional._fp8 import rounds_apart
 from qmoe.functional._grouped import grouped_linear
 from qmoe.functional._input_map import check_map, mapped, split_map
 from qmoe.functional._op import Gradients, define_op
@@ -66,6 +67,8 @@ def experts(
     a = _Arguments(x, expert_ids, expert_weights, gate_up, down, gate_up_bias, down_bias, *form)
     if (maps_input(gate_up) or maps_input(down)) and on_gpu(x.device):
         return _in_steps(a)
+    if rounds_apart(gate_up, x.device) or rounds_apart(down, x.device):
+        return _in_steps(a)
     return _op(a)
 
 
@@ -87,7 +90,7 @@ class _Arguments(NamedTuple):
 
 
 def _in_steps(a: _Arguments) -> Tensor:
-    """The GPU's fused pass has no input maps."""
+    """The GPU's fused pass has no input maps, and the CPU's no FP8 activations."""
 
     def network(rows: Tensor, ends: Tensor) -> Tensor:
         h = a.activate(grouped_linear(rows, a.gate_up, ends, a.gate_up_bias))

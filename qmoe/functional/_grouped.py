@@ -30,6 +30,7 @@ from qmoe.formats import (
 )
 from qmoe.functional._activation import FUNCTIONS
 from qmoe.functional._checks import group_slices
+from qmoe.functional._fp8 import round_apart, rounds_apart
 from qmoe.functional._input_map import check_map, mapped, split_map
 from qmoe.functional._linear import rounding_of
 from qmoe.functional._op import Gradients, define_op
@@ -87,6 +88,8 @@ def grouped_linear(
             )
         return _mapped_linear(x, weight, group_list, bias, activation, out_dtype or x.dtype)
     rounding = rounding_of(x, weight, round_weight)
+    if x_scale is None and rounds_apart(weight, x.device):
+        (x, weight), out_dtype = round_apart(x, weight), out_dtype or x.dtype
     arguments = _Arguments(x, weight, group_list, bias, x_scale, activation, out_dtype, rounding)
     if main_grad is None:
         return _op(arguments)

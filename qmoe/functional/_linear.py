@@ -9,6 +9,7 @@ from torch import Tensor
 from qmoe._runtime.checks import FLOATS, check, check_dtype, check_rank, check_rows
 from qmoe._runtime.memory import new_result
 from qmoe.formats import QuantWeight, Weight, codes_of, maps_input
+from qmoe.functional._fp8 import round_apart, rounds_apart
 from qmoe.functional._input_map import map_input, split_map
 from qmoe.functional._op import Gradients, define_op
 from qmoe.functional._outer import grouped_outer
@@ -45,6 +46,9 @@ def linear(
         check_width(x, weight)
         weight, input_map = split_map(weight)
         x, out_dtype = map_input(x, input_map), out_dtype or x.dtype
+    elif rounds_apart(weight, x.device):
+        check_width(x, weight)
+        (x, weight), out_dtype = round_apart(x, weight), out_dtype or x.dtype
     return _op(_Arguments(x, weight, bias, out_dtype, rounding))
 
 

@@ -15,6 +15,7 @@ from qmoe.formats import (
     packing_of,
     shifted_codes,
 )
+from qmoe.functional._fp8 import round_fp8
 from qmoe.functional._quantize import round_activations
 
 _NO_INPUT_MAP = {"order": False, "input_scale": False, "input_offset": False}
@@ -96,9 +97,11 @@ def as_float(weight: Weight, rounding: torch.dtype = torch.float32) -> Tensor:
 
 
 def rounded_input(x: Tensor, weight: Weight) -> Tensor:
-    """`x` in fp32 as the weight meets it: rounded to int8 if its scheme asks."""
+    """`x` in fp32 as the weight meets it: rounded to int8 or FP8 if its scheme asks."""
     if isinstance(weight, QuantWeight) and weight.scheme.activations == "int8":
         return round_activations(x.float(), weight.scheme.per_token)
+    if isinstance(weight, QuantWeight) and weight.scheme.activations == "fp8":
+        return round_fp8(x.float())
     return x.float()
 
 

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import qmoe
 from qmoe import functional
 from qmoe.functional import _op, _schema
+from qmoe.functional._fp8 import round_apart
 from qmoe.functional._input_map import map_input
 from qmoe.kernels import InputMap, Tape
 from qmoe.kernels.cpu._call import Call
@@ -41,11 +42,13 @@ def calls():
     }
     input_map = InputMap(torch.randperm(40)[None].int(), torch.rand(1, 1), torch.rand(1, 1))
     blocks = torch.full((3, 4), -1).int(), table[0], lengths * 0, lengths
+    fp8 = random_weight((16, 40), "fp8a8")
     return {
         "linear": (f.linear, (x, random_weight((16, 40), "mxfp4"), leaf(16)), {}),
         "grouped_linear": (f.grouped_linear, (x, stack, ends, leaf(3, 16)), {"activation": "silu"}),
         "experts": (f.experts, (x, ids, leaf(6, 2), stack, leaf(3, 40, 8)), biases | clamp),
         "map_input": (map_input, (x, input_map), {}),
+        "round_fp8": (lambda x: round_apart(x, fp8)[0], (x,), {}),
         "gate": (f.gate, (x, leaf(6, 1), True), {}),
         "swiglu_quant": (f.swiglu_quant, (x, ends, torch.rand(3, 20)), {"bits": 4} | clamp),
         "sliced_linear": (f.sliced_linear, (leaf(6, 9), stack, ends, (2, 9)), {"transposed": True}),
