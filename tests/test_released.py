@@ -142,7 +142,7 @@ def test_saved_samples_open_whole(version, backend):
 
 @pytest.mark.filterwarnings("error")
 def test_adapters_with_profiles_open_whole(backend):
-    """Only this format has later versions, so the model is that of the first."""
+    """The model is that of the first version."""
     qmoe.load_lora(model := qmoe.load(SAMPLES / "v1/folder"), SAMPLES / "v2/lora.safetensors")
     expected = load_file(SAMPLES / "v1/outputs.safetensors")["lora"]
     torch.testing.assert_close(model(INPUT_IDS), expected)
@@ -155,6 +155,13 @@ def test_weights_and_adapters_of_other_experts_open_whole(backend):
         load(model, folder / f"{name}.safetensors")
         outputs[name] = model(INPUT_IDS)
     torch.testing.assert_close(outputs, load_file(folder / "outputs.safetensors"))
+
+
+def test_files_with_fp8_activations_open_whole(backend):
+    folder = SAMPLES / "v4/fp8"
+    model, expected = qmoe.load(folder / "folder"), load_file(folder / "outputs.safetensors")
+    qmoe.load_weights(again := qmoe.models.Decoder(model.config), folder / "weights.safetensors")
+    torch.testing.assert_close([model(INPUT_IDS), again(INPUT_IDS)], [expected["logits"]] * 2)
 
 
 @pytest.mark.parametrize("kind", ["compressed", "native"])

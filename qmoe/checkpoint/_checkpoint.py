@@ -14,7 +14,7 @@ from qmoe.checkpoint._tensors import TensorFiles, weight_files
 from qmoe.formats import Scheme
 from qmoe.models import FAMILIES, family_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 has no FP8 activations, and its readers would leave them in float
 
 # A table that is computed, what a quantized KV cache would need, and llm-compressor's placeholder.
 _UNNEEDED = re.compile(r"(rotary_emb\.inv_freq|\.[qkv]_scale|\.kv_cache_(scale|offset)|\.novices)$")

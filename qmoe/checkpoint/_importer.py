@@ -33,11 +33,17 @@ from qmoe.quantization import (
     rounded,
 )
 
+_WEIGHTS_NEEDED = {
+    "int8": f"integer weights in groups of a multiple of {BLOCK}",
+    "fp8": "fp8 weights",
+}
+
 
 def with_activations(scheme: Scheme, activations: str | None) -> Scheme:
-    """The scheme with dynamic int8 or with float activations, if its kernels have that choice."""
-    able = scheme.coding.integer and scheme.group_size % BLOCK == 0
-    if not able or activations is None or (activations == "int8" and scheme.per_token):
+    """The scheme with dynamic int8, FP8 or float activations, if its kernels have that choice."""
+    if activations is None or activations not in scheme.coding.presets.values():
+        return scheme
+    if activations == "int8" and (scheme.group_size % BLOCK or scheme.per_token):
         return scheme
     return replace(scheme, activations=activations, per_token=False, static=False)
 
@@ -63,7 +69,7 @@ class Importer(Loader):
         keep_floats: bool = False,
         share: Callable[[int], range] = range,
     ) -> None:
-        check_choice("activations", activations, (None, "int8", "float"))
+        check_choice("activations", activations, (None, "int8", "fp8", "float"))
         super().__init__(root, files)
         self._wanted, self._activations, self._keep_floats = wanted, activations, keep_floats
         self._names, self._share = names, share
@@ -83,10 +89,12 @@ class Importer(Loader):
             or (convertible(layer) and name not in self._reasons)
         }
         self._plan(modules)
-        if activations == "int8" and not any(s.activations == "int8" for s in self._schemes):
+        if activations in _WEIGHTS_NEEDED and all(
+            s.activations != activations for s in self._schemes
+        ):
             found = ", ".join(sorted(map(str, self._schemes))) or "float weights"
             raise ValueError(
-                f"activations: int8 needs integer weights in groups of a multiple of {BLOCK}, "
+                f"activations: {activations} needs {_WEIGHTS_NEEDED[activations]}, "
                 f"and this checkpoint has {found}"
             )
 
@@ -130,9 +138,12 @@ class Importer(Loader):
     ) -> Scheme | None:
         """The scheme that a float matrix is to be quantized with, if any."""
         if found and (wanted := self._wanted.get(name, found)) != found:
+            how = "without a scheme"
+            if wanted and with_activations(found, wanted.activations) == wanted:
+                how = f"with activations={wanted.activations!r} and no scheme"
             raise ValueError(
                 f"scheme: {wanted or 'float'} was asked for, but {module} is already quantized "
-                f"as {found}; load it without a scheme, or start from the float checkpoint"
+                f"as {found}; load it {how}, or start from the float checkpoint"
             )
         scheme = found or self._wanted.get(name)
         if not scheme and isinstance(layer, QuantModule | QuantGroupedExperts):

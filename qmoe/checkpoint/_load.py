@@ -58,7 +58,9 @@ def load(
         scheme, overrides, calibration: quantize a float checkpoint on the way in, as `quantize`
             would. Only a tensor is in float at a time, or with calibration a layer.
         activations: "int8" runs a weight-only or static file on the faster kernels, which round
-            activations as they arrive. "float" rounds none. By default it runs as it was written.
+            activations as they arrive. "fp8" rounds those of FP8 weights to FP8, for a GPU's 8-bit
+            products. "float" rounds none. By default it runs as it was written, but FP8 weights
+            that another library wrote get float activations.
         dtype: of the activations: fp32 by default, or what the model had when `save` wrote it.
             Float matrices keep the dtype they are stored in.
         device: such as "cuda". Each layer goes there once it has been read and quantized, so the

@@ -108,7 +108,8 @@ def _configs(model: Decoder, writer: Writer | None) -> dict[str, bytes]:
     )
     config = family.write_config(model.config, config)
     dtype = str(model.dtype).removeprefix("torch.")
-    config["qmoe"] = {"format_version": FORMAT_VERSION, "activation_dtype": dtype}
+    version = FORMAT_VERSION if writer and writer.fp8_activations else 1  # the oldest that will do
+    config["qmoe"] = {"format_version": version, "activation_dtype": dtype}
 
     for key in ("quantization_config", "compression_config"):
         config.pop(key, None)

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from qmoe._runtime.aliases import Json
 from qmoe.formats import (
     BLOCK,
+    FP8_BLOCK,
     QuantWeight,
     Scheme,
     map_tensors,
@@ -34,12 +35,14 @@ class Writer:
 
     Attributes:
         obstacle: why compressed-tensors cannot hold these weights; None if it can.
+        fp8_activations: whether any of them has those.
     """
 
     def __init__(self, weights: Mapping[str, QuantWeight]) -> None:
         self._weights = {name: _checked(name, weight) for name, weight in weights.items()}
         obstacles = (f"{n} {why}" for n, w in self._weights.items() if (why := _obstacle(w)))
         self.obstacle = next(obstacles, None)
+        self.fp8_activations = any(w.scheme.activations == "fp8" for w in weights.values())
         grouped = [w for w in self._weights.values() if w.scheme.group_size]
         blocked = [w for w in grouped if w.scheme.coding.square_groups]
         uneven = {w.scheme for w in blocked if not _has_square_blocks(w)}
@@ -102,6 +105,9 @@ class Writer:
             activations = arguments(
                 8, 0 if scheme.per_token else BLOCK, "token", symmetric=True, dynamic=True
             )
+        elif scheme.activations == "fp8":
+            activations = arguments(8, FP8_BLOCK, "token", symmetric=True, dynamic=True)
+            activations["type"] = "float"
         weights = arguments(
             scheme.bits, size, "channel", symmetric=not scheme.offsets, dynamic=False
         )

@@ -157,8 +157,9 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--backend", choices=BACKENDS, help="default: the fastest")
         sub.add_argument(
             "--activations",
-            choices=["int8", "float"],
-            help="int8 runs a weight-only checkpoint faster (default: as it was written)",
+            choices=["int8", "fp8", "float"],
+            help="int8 runs a weight-only checkpoint faster, and fp8 gives FP8 weights 8-bit "
+            "products on a GPU (default: as it was written, but float for others' FP8 files)",
         )
     for sub in (generate, chat):
         _add_generation(sub)

@@ -7,7 +7,8 @@ import torch
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.compressors import PackedQuantizationCompressor as Packer
 from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.quantization.lifecycle.forward import fake_quantize
+from compressed_tensors.quantization.utils import calculate_qparams, compute_dynamic_scales_and_zp
 from compressed_tensors.utils.match import match_name
 from safetensors.torch import load_file, save_file
 from support.tiny import reference_model, token_ids
@@ -59,6 +60,16 @@ def test_compressed_tensors_reads_what_qmoe_writes(scheme, tiny_folder, tmp_path
             None if "a8" not in scheme else ("token", None) if "token" in scheme else ("group", 32)
         )
         assert (inputs and (inputs.strategy, inputs.group_size)) == expected
+
+
+def test_compressed_tensors_rounds_fp8_activations_as_qmoe_does(tiny_folder, tmp_path):
+    qmoe.save(qmoe.load(tiny_folder, "fp8a8"), tmp_path)
+    options = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    [group] = QuantizationConfig(**options).config_groups.values()
+    args, x = group.input_activations, torch.randn(1, 3, 256)
+    theirs = fake_quantize(x, *compute_dynamic_scales_and_zp(x, args, module=None), args)
+    identity = qmoe.functional.quantize_weight(448 * torch.eye(256), "fp8a8")
+    torch.testing.assert_close(qmoe.functional.linear(x, identity) / 448, theirs)
 
 
 @pytest.mark.parametrize("bits", [4, 8])

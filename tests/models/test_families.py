@@ -86,7 +86,7 @@ def test_transformers_reads_a_float_folder(case, made, tmp_path):
     assert torch.equal(reloaded(ids).logits, theirs(ids).logits)
 
 
-@pytest.mark.parametrize("scheme", ["w4a8", "fp8", "nvfp4"])
+@pytest.mark.parametrize("scheme", ["w4a8", "fp8", "fp8a8", "nvfp4"])
 @pytest.mark.parametrize("case", FAMILIES)
 def test_every_family_is_quantized_saved_and_reloaded(case, scheme, made, tmp_path):
     model, expected = qmoe.load(made(case)[1], scheme), qmoe.load(made(case)[1])

@@ -1,4 +1,4 @@
-"""Writes the samples of a new format version: python tests/samples/make.py tests/samples/v4
+"""Writes the samples of a new format version: python tests/samples/make.py tests/samples/v5
 
 Samples of earlier versions are what users have on disk. They are never written again.
 """
@@ -99,6 +99,16 @@ def write_other_experts(folder):
     save_file(outputs | {"lora": model(INPUT_IDS).detach()}, folder / "outputs.safetensors")
 
 
+def write_fp8_activations(folder):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 8, "num_layers": 1, "num_heads": 2}
+    config = qmoe.models.DecoderConfig(vocab_size=12, num_experts=2, top_k=2, **sizes)
+    qmoe.quantize(model := qmoe.models.Decoder(config), "fp8a8", overrides={"*.o_proj": "fp8"})
+    qmoe.save(model, folder / "folder")
+    qmoe.save_weights(model, folder / "weights.safetensors")
+    save_file({"logits": model(INPUT_IDS).detach()}, folder / "outputs.safetensors")
+
+
 def main(folder):
     folder.mkdir()
     torch.manual_seed(0)
@@ -129,6 +139,7 @@ def main(folder):
     save_file(outputs, folder / "outputs.safetensors")
     write_folders(folder / "folders")
     write_other_experts(folder / "experts")
+    write_fp8_activations(folder / "fp8")
 
 
 def write_folders(folder):

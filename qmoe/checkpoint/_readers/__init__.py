@@ -58,6 +58,9 @@ def find_reader(folder: Path, config: Json) -> tuple[str | None, Reader | None]:
         elif method is None:
             return None, None
         method = option(options, "quant_method", _READERS, method)
+        if method == "compressed-tensors" and config.get("qmoe", {}).get("format_version", 1) > 1:
+            # Published files declare FP8 activations in the same words, and stay in float.
+            return method, CompressedTensors(options, fp8_activations=True)
         return method, _READERS[method](options)
     except ValueError as error:
         raise ValueError(f"{origin}: {error}") from error

@@ -12,11 +12,12 @@ from qmoe._runtime.checks import FLOATS, INDICES
 from qmoe._runtime.sizes import ceil_div
 from qmoe.checkpoint._readers import base
 from qmoe.checkpoint._readers.base import SCALAR, Reader, Spec, Stored, Tensors, option
-from qmoe.formats import BLOCK, QuantWeight, Scheme, layout
+from qmoe.formats import BLOCK, FP8_BLOCK, QuantWeight, Scheme, layout
 
 _FORMATS = [
     f"{word}-quantized" for word in ("pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack")
 ]
+_FP8_INPUTS = {"num_bits": 8, "strategy": "group", "group_size": FP8_BLOCK, "dynamic": True}
 
 
 class _Group(NamedTuple):
@@ -25,12 +26,16 @@ class _Group(NamedTuple):
 
 
 class CompressedTensors(Reader):
-    """The reader of compressed-tensors, whose config gives a scheme to each group of targets."""
+    """The reader of compressed-tensors, whose config gives a scheme to each group of targets.
+
+    Args:
+        fp8_activations: round those as the config says, rather than leave them in float.
+    """
 
     unneeded = ("input_scale", "input_zero_point", "input_global_scale")
     codes_parts_apart = True
 
-    def __init__(self, options: Json) -> None:
+    def __init__(self, options: Json, fp8_activations: bool = False) -> None:
         option(options, "transform_config", [None, {}])
         option(options.get("sparsity_config") or {}, "format", ["dense"], "dense")
         self._names: dict[str, _Group] = {}
@@ -38,7 +43,7 @@ class CompressedTensors(Reader):
         self._groups = []
         for described in options["config_groups"].values():
             option(described, "format", _FORMATS, options.get("format"))
-            self._groups.append(group := _read_group(described))
+            self._groups.append(group := _read_group(described, fp8_activations))
             for target in described["targets"]:
                 if target.startswith("re:"):
                     self._patterns.append((re.compile(target[3:]), group))
@@ -152,7 +157,7 @@ class CompressedTensors(Reader):
         )
 
 
-def _read_group(group: Json) -> _Group:
+def _read_group(group: Json, fp8_activations: bool) -> _Group:
     weights, inputs = group["weights"], group.get("input_activations") or {}
     option(group, "output_activations", [None])
     bits = option(weights, "num_bits", [4, 8], 8)
@@ -162,7 +167,8 @@ def _read_group(group: Json) -> _Group:
         if bits == 4:
             preset = "nvfp4" if option(weights, "group_size", [16, 32]) == 16 else "mxfp4"
             return _Group(Scheme.parse(preset), 1)
-        scheme = Scheme(weights="fp8")
+        rounds = fp8_activations and _FP8_INPUTS.items() <= inputs.items()
+        scheme = Scheme(weights="fp8", activations="fp8" if rounds else "float")
     else:
         scheme = Scheme(weights=f"int{bits}", offsets=not weights.get("symmetric", True))
         ordered = weights.get("actorder") in (True, "group", "dynamic")  # others leave no trace
