@@ -12,6 +12,7 @@ import torch
 
 import qmoe
 from qmoe._runtime.aliases import Progress
+from qmoe._runtime.devices import on_gpu
 from qmoe.checkpoint import find_model, with_activations
 from qmoe.models import Decoder
 
@@ -74,7 +75,7 @@ def load(args: Namespace, folder: Path | None = None) -> Decoder:
             overrides=overrides,
             calibration=calibration,
             activations=args.activations,
-            dtype=args.dtype and getattr(torch, args.dtype),
+            dtype=_dtype(args),
             device=args.device,
             progress=progress,
         )
@@ -83,6 +84,13 @@ def load(args: Namespace, folder: Path | None = None) -> Decoder:
     if not (args.scheme or overrides or args.activations) and model.norm.weight.is_cpu:
         suggest_activations(getattr(layer, "scheme", None) for layer in model.modules())
     return model
+
+
+def _dtype(args: Namespace) -> torch.dtype | None:
+    """A GPU's fast kernels are for bf16, whatever a folder was saved in."""
+    if args.dtype:
+        return getattr(torch, args.dtype)
+    return torch.bfloat16 if on_gpu(torch.device(args.device)) else None
 
 
 def _calibration(args: Namespace) -> qmoe.Calibration | None:

@@ -14,6 +14,7 @@ from qmoe.text import check_same_tokens
 
 def evaluate(args: Namespace) -> None:
     """Measure perplexity, and the loss against a reference."""
+    # A GPU's default dtype is no such change: the reference would cost a whole pass on the CPU.
     changed = args.scheme or args.override or args.activations or args.dtype
     name, per_layer = args.reference or (args.model if changed else None), args.layers or args.plot
     if per_layer and not name:

@@ -152,7 +152,8 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument(
             "--dtype",
             choices=["float32", "bfloat16", "float16"],
-            help="of the activations; bfloat16 suits a GPU (default: float32, or as it was saved)",
+            help="of the activations (default: bfloat16 on a GPU; on a CPU float32, or as it was "
+            "saved)",
         )
         sub.add_argument("--backend", choices=BACKENDS, help="default: the fastest")
         sub.add_argument(

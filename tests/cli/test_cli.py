@@ -322,3 +322,48 @@ def test_device_and_dtype_reach_the_model(run, tiny_folder):
     status, _, error = run("bench", "no/such-model", "--device", "cuda:99")
     assert status == 1
     assert error.startswith("qmoe: error: device: cuda:99 is unavailable because torch")
+
+
+@pytest.fixture
+def on_a_card(monkeypatch):
+    """Any device is accepted, and the model stays on the CPU. Gives the models that were loaded."""
+    load, models = qmoe.load, []
+
+    def load_here(*args, device, **options):
+        models.append(load(*args, **options))
+        return models[-1]
+
+    monkeypatch.setattr("qmoe.cli._main.usable_device", torch.device)
+    monkeypatch.setattr("qmoe.kernels._backend._default_on_gpu", lambda device: "torch")
+    monkeypatch.setattr(qmoe, "load", load_here)
+    return models
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "generate --prompt Hi --max-new-tokens 2",
+        "chat",
+        "bench --prompt-tokens 2 --new-tokens 1 --repeats 1",
+        "eval --text {text} --window 8 --max-windows 1",
+    ],
+)
+def test_a_card_runs_in_bf16_unless_told_otherwise(command, run, on_a_card, tiny_folder, tmp_path):
+    assert run("quantize", tiny_folder, tmp_path)[0] == 0
+    name, *options = (word.format(text=__file__) for word in command.split())
+    for flags in ("", "--device cuda", "--device cuda:1", "--device cuda --dtype float32"):
+        assert run(name, tmp_path, *options, *flags.split())[0] == 0
+    fp32, bf16 = torch.float32, torch.bfloat16
+    assert [model.dtype for model in on_a_card] == [fp32, fp32, bf16, bf16, fp32]
+
+
+@pytest.mark.usefixtures("on_a_card")
+def test_a_card_does_not_change_the_reference(run, tiny_folder):
+    def figures(*flags):
+        scoring = "--text", __file__, "--window", 16, "--max-windows", 2, "--json"
+        return json.loads(run("eval", tiny_folder, *scoring, *flags)[1])
+
+    assert figures("--device", "cuda")["mean_kl"] is None
+    cpu, card = (figures("--scheme", "w8a16", "--layers", "--device", d) for d in ("cpu", "cuda"))
+    assert card["reference_perplexity"] == cpu["reference_perplexity"]
+    assert card["mean_kl"] != cpu["mean_kl"]
