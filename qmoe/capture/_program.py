@@ -17,11 +17,12 @@ from qmoe._runtime.checks import FLOATS
 from qmoe._runtime.devices import on_gpu
 from qmoe.capture._trace import Call, Slot, Tracer, outputs_of, substitute
 from qmoe.functional import kernel_of
-from qmoe.kernels import Tape
+from qmoe.kernels import GpuTape, Tape
 
 aten = torch.ops.aten
 
 Action = Callable[[], object]
+_Part = Action | Tape | GpuTape
 
 _ONE_CAPTURE = threading.Lock()
 
@@ -31,7 +32,7 @@ class Program:
 
     def __init__(self, calls: Sequence[Call], device: torch.device) -> None:
         self._calls, self._device = calls, device
-        self._prepared: dict[int, Action | Tape] = {}
+        self._prepared: dict[int, _Part] = {}
 
     def bind(self, cache: Mapping[Hashable, Tensor]) -> Action:
         """What runs the step on a cache that has these tensors."""
@@ -55,20 +56,21 @@ class Program:
             _Graph(steps, self._device) if on_gpu(self._device) else functools.partial(_run, steps)
         )
 
-    def _prepare(self, call: Call) -> Action | Tape:
-        gpu = on_gpu(self._device)
-        call = call if gpu else _as_kernel_call(call)
-        if (kernel := kernel_of(call.op, self._device)) is None or call.kwargs:
+    def _prepare(self, call: Call) -> _Part:
+        call = _as_kernel_call(call)
+        if call.kwargs or (kernel := kernel_of(call.op, call.args, self._device)) is None:
             return _torch_action(call)
         results = tuple(call.results.values())
         filled = results if len(results) > 1 else results[0] if results else None
-        action = functools.partial(kernel, filled, *call.args)
-        if gpu:
-            return action
-        with Tracer(self._device, (), {}) as torch_ops, (tape := Tape()).record():
+        action, tape = (
+            functools.partial(kernel, filled),
+            GpuTape() if on_gpu(self._device) else Tape(),
+        )
+        with Tracer(self._device, (), {}) as torch_ops, tape.record():
             action()
         # A kernel that needs torch's help, to make an input contiguous say, cannot go on a tape.
-        return action if torch_ops.calls or torch_ops.refusal else tape
+        untaped = torch_ops.calls or torch_ops.refusal or (type(tape) is GpuTape and not tape.calls)
+        return action if untaped else tape
 
 
 def _run(actions: Sequence[Action]) -> None:
@@ -76,18 +78,18 @@ def _run(actions: Sequence[Action]) -> None:
         action()
 
 
-def _joined(actions: Sequence[Action | Tape]) -> list[Action]:
-    """Kernels that follow each other share a tape, and so one call and one team of threads."""
+def _joined(parts: Sequence[_Part]) -> list[Action]:
+    """Kernels that follow each other share a tape: one team of threads, or fused launches."""
     steps: list[Action] = []
-    tape = None
-    for action in actions:
-        if not isinstance(action, Tape):
-            steps.append(action)
+    tape: Any = None
+    for part in parts:
+        if not isinstance(part, Tape | GpuTape):
+            steps.append(part)
             tape = None
             continue
         if tape is None:
-            steps.append((tape := Tape()).play)
-        tape.extend(action)
+            steps.append((tape := type(part)()).play)
+        tape.extend(part)
     return steps
 
 
@@ -150,16 +152,26 @@ def _torch_action(call: Call) -> Action:
 
 
 class _Graph:
-    """The actions as a CUDA graph, which needs their tensors to stay alive."""
+    """The actions as a CUDA graph, which needs their tensors to stay alive.
+
+    They run once without it, so that no kernel has to be compiled or loaded inside a capture.
+    """
 
     def __init__(self, actions: Sequence[Action], device: torch.device) -> None:
         self._actions, self._like = actions, torch.empty(0, device=device)
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device_of(self._like), _capturing_into(self._graph), torch.inference_mode():
-            _run(actions)
+        self._warm = False
+        self._graph: Any = None
 
     def __call__(self) -> None:
         with torch.cuda.device_of(self._like):
+            if not self._warm:
+                _run(self._actions)
+                self._warm = True
+                return
+            if self._graph is None:
+                with _capturing_into(graph := torch.cuda.CUDAGraph()), torch.inference_mode():
+                    _run(self._actions)
+                self._graph = graph
             self._graph.replay()
 
 

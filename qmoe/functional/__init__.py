@@ -41,7 +41,7 @@ from qmoe.functional._residual import add_scaled
 from qmoe.functional._round import check_data_free, quantize_gate_up
 from qmoe.functional._route import Rule
 from qmoe.functional._sliced import sliced_linear
-from qmoe.functional._stepwise import stepwise_experts
+from qmoe.functional._stepwise import dtype_between_steps, stepwise_experts
 from qmoe.functional._swiglu import NO_CLAMP, check_form, gate_first, quantize_fused
 from qmoe.functional._weights import as_stack
 

@@ -11,7 +11,7 @@ from einops import rearrange
 from torch import Tensor
 
 from qmoe._runtime.checks import FLOATS, INDICES, check, check_dtype, check_rank
-from qmoe._runtime.devices import constant_on, index_tensor, on_gpu
+from qmoe._runtime.devices import index_tensor, on_gpu
 from qmoe._runtime.memory import new_result
 from qmoe._runtime.sizes import ceil_div
 from qmoe.functional._op import define_op
@@ -189,9 +189,9 @@ def _frequencies(dim: int, theta: float) -> Tensor:
     return 1 / theta ** (torch.arange(0, dim, 2, dtype=torch.float32, device="cpu") / dim)
 
 
-@functools.cache  # never dropped, since a CUDA graph may be reading a copy
-def _frequency_table(dim: int, theta: float) -> Tensor:
-    return constant(_frequencies(dim, theta))
+@functools.cache
+def _frequency_table(dim: int, theta: float, device: torch.device) -> Tensor:
+    return constant(_frequencies(dim, theta).to(device))
 
 
 def _outputs(a: _Arguments | _PagedArguments) -> Tensor:
@@ -308,7 +308,7 @@ def _paged_definition(a: _PagedArguments) -> Tensor:
 def _paged_kernel(out: Tensor, a: _PagedArguments) -> None:
     o, tensors = a.options, (a.q, a.k, a.v, a.key_cache, a.value_cache)
     if (steps := o.frequencies) is None:
-        steps = constant_on(a.q.device, _frequency_table(o.rotated(a.q), o.theta))
+        steps = _frequency_table(o.rotated(a.q), o.theta, a.q.device)
     form = AttentionForm(o.scale_for(a.q), o.amplitude, o.window, a.rolling)
     ops.attention(out, *tensors, steps, o.sinks, a.block_table, a.starts, form)
 

@@ -1,7 +1,7 @@
 """The whole expert pass of an MoE layer."""
 
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,9 +17,10 @@ from qmoe.functional._grouped import grouped_linear
 from qmoe.functional._input_map import check_map, mapped, split_map
 from qmoe.functional._op import Gradients, define_op
 from qmoe.functional._outer import grouped_outer
+from qmoe.functional._probes import Values, like, rows_like, small, weight_like
 from qmoe.functional._sliced import sliced_linear
 from qmoe.functional._sort import sort_by_expert
-from qmoe.functional._stepwise import stepwise_experts
+from qmoe.functional._stepwise import dtype_between_steps, stepwise_experts
 from qmoe.functional._swiglu import NO_CLAMP, SwiGLUClamp
 from qmoe.functional._weights import (
     check_weight,
@@ -28,7 +29,7 @@ from qmoe.functional._weights import (
     rounded_input,
     unstack,
 )
-from qmoe.kernels import ops
+from qmoe.kernels import ops, sorts_picks
 
 
 def experts(
@@ -151,6 +152,24 @@ def _kernel(out: Tensor, a: _Arguments) -> None:
     ops.experts(out, *routed, a.gate_up, a.down, biases, a.activation, a.gated, a.clamp)
 
 
+def _probe(a: _Arguments) -> _Arguments:
+    """It has as many experts as a token picks, so that its tokens are each one's rows."""
+    count, (hidden, inner) = a.down.shape[0], map(small, a.down.shape[1:])
+    picks, top_k, width = a.expert_ids.numel(), a.expert_ids.shape[-1], inner * (1 + a.gated)
+    tokens = max(rows_like(picks, count), 4) if sorts_picks(picks, top_k, count) else 1
+    count = max(top_k, 1)
+    ids: Any = Values((tokens, top_k), a.expert_ids.dtype, count - 1)
+    return a._replace(
+        x=like(a.x, tokens, hidden),
+        expert_ids=ids,
+        expert_weights=like(a.expert_weights, tokens, top_k),
+        gate_up=weight_like(a.gate_up, count, width, hidden),
+        down=weight_like(a.down, count, hidden, inner),
+        gate_up_bias=like(a.gate_up_bias, count, width),
+        down_bias=like(a.down_bias, count, hidden),
+    )
+
+
 def _gradient(grad: Tensor, wanted: Collection[str], a: _Arguments) -> Gradients:
     """The pass again, step by step and then backwards, so that nothing of it had to be kept."""
     if maps_input(a.gate_up) or maps_input(a.down):
@@ -161,14 +180,15 @@ def _gradient(grad: Tensor, wanted: Collection[str], a: _Arguments) -> Gradients
     dy = grad.reshape(tokens.shape)[pick_of_row // max(ids.shape[-1], 1)]
     share, fp32 = mixing.flatten()[pick_of_row, None].float(), torch.float32
 
-    z = grouped_linear(rows, a.gate_up, ends, a.gate_up_bias, out_dtype=fp32)
+    between = dtype_between_steps(a.x)
+    z = grouped_linear(rows, a.gate_up, ends, a.gate_up_bias, out_dtype=between).float()
     h, pull_back = torch.func.vjp(a.activate, z)[:2]
     dh = sliced_linear(dy, a.down, ends, transposed=True)
     (dz,) = pull_back(dh * share)
 
     found = {}
     if "x" in wanted:
-        found["x"] = sliced_linear(dz, a.gate_up, ends, transposed=True)[places].sum(1)
+        found["x"] = sliced_linear(dz.to(between), a.gate_up, ends, transposed=True)[places].sum(1)
     if "expert_weights" in wanted:
         per_row = (dh * rounded_input(h, a.down)).sum(1)
         if a.down_bias is not None:
@@ -191,5 +211,6 @@ _op = define_op(
     outputs=_outputs,
     definition=_definition,
     kernel=_kernel,
+    probe=_probe,
     gradient=_gradient,
 )

@@ -35,6 +35,7 @@ from qmoe.functional._input_map import check_map, mapped, split_map
 from qmoe.functional._linear import rounding_of
 from qmoe.functional._op import Gradients, define_op
 from qmoe.functional._outer import add_grouped_outer_, divert_weight_gradient, grouped_outer
+from qmoe.functional._probes import ends_like, like, rows_like, small, weight_like
 from qmoe.functional._quantize import saturate_int8
 from qmoe.functional._sliced import sliced_linear
 from qmoe.functional._sort import sort_by_expert
@@ -213,6 +214,18 @@ def _kernel(out: Tensor, a: _Arguments) -> None:
     ops.linear(out, a.x, a.weight, a.bias, a.group_list, a.x_scale, a.rounding, a.activation)
 
 
+def _probe(a: _Arguments) -> _Arguments:
+    groups, (n, k) = a.weight.shape[0], map(small, a.weight.shape[1:])
+    rows = groups * rows_like(len(a.x), groups)
+    return a._replace(
+        x=like(a.x, rows, (k + 1) // 2 if a.x.dtype == torch.uint8 else k),
+        weight=weight_like(a.weight, groups, n, k),
+        group_list=ends_like(a.group_list, rows),
+        bias=like(a.bias, groups, n),
+        x_scale=like(a.x_scale, rows),
+    )
+
+
 def _gradient(grad: Tensor, wanted: Collection[str], a: _Arguments) -> Gradients:
     ends, found = a.group_list, {}
     if a.activation is not None:
@@ -234,5 +247,6 @@ _op = define_op(
     outputs=_outputs,
     definition=_definition,
     kernel=_kernel,
+    probe=_probe,
     gradient=_gradient,
 )

@@ -13,6 +13,7 @@ from qmoe.functional._fp8 import round_apart, rounds_apart
 from qmoe.functional._input_map import map_input, split_map
 from qmoe.functional._op import Gradients, define_op
 from qmoe.functional._outer import grouped_outer
+from qmoe.functional._probes import like, rows_like, small, weight_like
 from qmoe.functional._sliced import sliced_linear
 from qmoe.functional._weights import (
     as_stack,
@@ -88,6 +89,13 @@ def _kernel(out: Tensor, a: _Arguments) -> None:
     ops.linear(out, a.x, a.weight, a.bias, rounding=a.rounding)
 
 
+def _probe(a: _Arguments) -> _Arguments:
+    (n, k), rows = map(small, a.weight.shape), rows_like(a.x.numel() // a.x.shape[-1])
+    return a._replace(
+        x=like(a.x, rows, k), weight=weight_like(a.weight, n, k), bias=like(a.bias, n)
+    )
+
+
 def _gradient(grad: Tensor, wanted: Collection[str], a: _Arguments) -> Gradients:
     grad, found = grad.reshape(-1, grad.shape[-1]), {}
     if "x" in wanted:
@@ -107,5 +115,6 @@ _op = define_op(
     outputs=_outputs,
     definition=_definition,
     kernel=_kernel,
+    probe=_probe,
     gradient=_gradient,
 )

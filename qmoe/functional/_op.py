@@ -10,15 +10,25 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from qmoe._runtime.devices import on_gpu
+from qmoe._runtime.devices import capturing, on_gpu
+from qmoe.functional._guard import Guard
 from qmoe.functional._refusal import without_gradient
 from qmoe.functional._schema import Schema
 from qmoe.functional._signature import is_observed, signature_of, wants_gradient
-from qmoe.kernels import BadValueError, CallObserver, PreparedCall, get_backend
+from qmoe.kernels import (
+    BadValueError,
+    CallObserver,
+    LaunchObserver,
+    MisalignedError,
+    PreparedCall,
+    PreparedLaunches,
+    get_backend,
+)
 
 A = TypeVar("A", bound=tuple[Any, ...])
 R = TypeVar("R", bound=Tensor | tuple[Tensor, ...] | None)
 Gradients = dict[str, Tensor]
+_Prepared = PreparedCall | PreparedLaunches
 
 _LIBRARY = torch.library.Library("qmoe", "DEF")
 _CPU = torch.device("cpu")
@@ -36,6 +46,7 @@ def define_op(
     definition: Callable[[A], R],
     kernel: Callable[[R, A], None] | None = None,
     only_on: str | None = None,
+    probe: Callable[[A], A] | None = None,
     differentiable: bool = True,
     gradient: Callable[[Tensor, Collection[str], A], Gradients] | None = None,
 ) -> Callable[[A], R]:
@@ -49,11 +60,14 @@ def define_op(
         definition: the op in plain PyTorch: the oracle, the fallback and the gradient's source.
         kernel: fills the results with compiled code.
         only_on: "cpu" or "gpu", if the other has no such kernel.
+        probe: for a matmul, small arguments on which a GPU checks its kernel first; see `Guard`.
         differentiable: whether the first result has a gradient.
         gradient: ``gradient(grad, wanted, arguments)`` gives new tensors by the names in `wanted`.
             Any that it leaves out come from the definition.
     """
     op = Op(name, Schema(arguments), outputs, definition, kernel, only_on)
+    if probe and kernel:
+        op.guard = Guard(name, probe, outputs, definition, kernel)
     _OPS[op.overload] = op
     if differentiable:
         _register_gradient(op, gradient)
@@ -66,18 +80,23 @@ def detached(arguments: A) -> A:
     return type(arguments)(*values)
 
 
-def kernel_of(overload: object, device: torch.device) -> Callable[..., None] | None:
-    """What fills an op's results on `device`, as ``kernel(results, *flat_arguments)``, if any."""
-    if (op := _OPS.get(overload)) is None or (kernel := op.kernel_on(device)) is None:
+def kernel_of(
+    overload: object, flat: Sequence[Any], device: torch.device
+) -> Callable[[Any], None] | None:
+    """What fills an op's results from these flat arguments, if it has a kernel on `device`."""
+    if (op := _OPS.get(overload)) is None:
         return None
-    return lambda results, *flat: kernel(results, op.schema.unflatten(flat))
+    if (kernel := op.kernel_for(arguments := op.schema.unflatten(flat), device)) is None:
+        return None
+    return lambda results: kernel(results, arguments)
 
 
 class Op(Generic[A, R]):
     """An op, and the ways to call it.
 
     The first call of a signature goes through torch's dispatcher, as does any that something could
-    be observing. Later ones reuse its packed struct, or else go straight to checks and kernel.
+    be observing. Later ones reuse its packed struct or its launches, or else go straight to checks
+    and kernel.
     """
 
     def __init__(
@@ -91,8 +110,9 @@ class Op(Generic[A, R]):
     ) -> None:
         self.name, self.schema, self.outputs, self.definition = name, schema, outputs, definition
         self._kernel, self._only_on, self._written = kernel, only_on, schema.written
-        # By signature: its packed call, or the device to run on, or None for the dispatcher.
-        self._shortcuts: dict[tuple[Any, ...], PreparedCall | torch.device | None] = {}
+        # By signature: its prepared call, or the device to run on, or None for the dispatcher.
+        self._shortcuts: dict[tuple[Any, ...], _Prepared | torch.device | None] = {}
+        self.guard: Guard | None = None
         self.with_gradient: Callable[..., R] | None = None
 
         returned = typing.get_type_hints(outputs)["return"]
@@ -112,11 +132,11 @@ class Op(Generic[A, R]):
         if found := signature_of(arguments):
             signature, addresses = found
             shortcut = self._shortcuts.get(signature, _UNSEEN)
-            if type(shortcut) is PreparedCall:
+            if type(shortcut) is PreparedCall or type(shortcut) is PreparedLaunches:
                 try:
                     results: Any = shortcut.run(addresses)
-                except BadValueError:
-                    pass  # the definition will say which index it was
+                except (BadValueError, MisalignedError):
+                    pass  # the long way finds another kernel, or says which index it was
                 else:
                     if self._written:
                         self._mark_written(arguments)
@@ -130,9 +150,11 @@ class Op(Generic[A, R]):
             return self.with_gradient(*flat)
         return self.overload(*flat)
 
-    def kernel_on(self, device: torch.device) -> Callable[[R, A], None] | None:
-        elsewhere = self._only_on and self._only_on != ("gpu" if on_gpu(device) else "cpu")
-        return None if elsewhere or get_backend(device) == "torch" else self._kernel
+    def kernel_for(self, arguments: A, device: torch.device) -> Callable[[R, A], None] | None:
+        gpu = on_gpu(device)
+        if self._only_on == ("cpu" if gpu else "gpu") or get_backend(device) == "torch":
+            return None
+        return self.guard.kernel_for(arguments, device) if gpu and self.guard else self._kernel
 
     def _first_call(self, arguments: A, signature: tuple[Any, ...], addresses: list[int]) -> R:
         # A tensor that serves twice has no one place in the struct. Such calls are kept apart, so
@@ -141,7 +163,10 @@ class Op(Generic[A, R]):
             signature += ("aliased",)
             if type(device := self._shortcuts.get(signature)) is torch.device:
                 return self._run(arguments, device)
-        flat, observer = self.schema.flatten(arguments), CallObserver()
+        flat = self.schema.flatten(arguments)
+        if capturing():  # the guard cannot check now, so what is launched must not be kept
+            return self.overload(*flat)
+        observer = LaunchObserver() if on_gpu(_device_of(flat)) else CallObserver()
         with observer.record():
             results = self.overload(*flat)
         if len(self._shortcuts) >= _MOST_SIGNATURES:
@@ -156,7 +181,7 @@ class Op(Generic[A, R]):
         if forward_ad._current_level >= 0:  # torch would take the missing tangent for zero
             raise RuntimeError(f"{self.name}: qmoe's ops have no forward-mode derivatives")
         results = self.outputs(arguments)
-        if kernel := self.kernel_on(device):
+        if kernel := self.kernel_for(arguments, device):
             try:
                 kernel(results, arguments)
             except BadValueError:

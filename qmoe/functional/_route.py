@@ -8,6 +8,7 @@ from torch import Tensor
 from qmoe._runtime.checks import FLOATS, check, check_choice, check_rank, check_rows
 from qmoe.functional._linear import linear
 from qmoe.functional._op import define_op
+from qmoe.functional._probes import like, rows_like, small, weight_like
 from qmoe.functional._weights import check_weight, check_width, project
 from qmoe.kernels import ops
 
@@ -128,4 +129,14 @@ def _kernel(out: tuple[Tensor, Tensor], a: _Arguments) -> None:
     ops.route(out, a.x, a.weight, a.bias, a.correction_bias, a.scale, *a.rule)
 
 
-_op = define_op("route", _Arguments, outputs=_outputs, definition=_definition, kernel=_kernel)
+def _probe(a: _Arguments) -> _Arguments:
+    """With a plain softmax, whose weights barely move if two experts change places."""
+    (count, k), rows = a.weight.shape, rows_like(a.x.numel() // a.x.shape[-1])
+    x, weight = like(a.x, rows, small(k)), weight_like(a.weight, count, small(k))
+    rule = Rule(a.rule.top_k, renormalize=False, sigmoid=False, groups=1, top_groups=1)
+    return _Arguments(x, weight, like(a.bias, count), None, 1.0, rule)
+
+
+_op = define_op(
+    "route", _Arguments, outputs=_outputs, definition=_definition, kernel=_kernel, probe=_probe
+)

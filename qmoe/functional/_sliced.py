@@ -14,6 +14,7 @@ from qmoe._runtime.memory import new_result
 from qmoe.formats import Weight, codes_of, in_features
 from qmoe.functional._checks import group_slices
 from qmoe.functional._op import Gradients, define_op
+from qmoe.functional._probes import ends_like, like, rows_like, small, weight_like
 from qmoe.functional._weights import (
     as_float,
     check_weight,
@@ -78,6 +79,21 @@ def _kernel(out: Tensor, a: _Arguments) -> None:
     ops.sliced_linear(out, a.x, a.weight, a.group_list, rows, a.transposed, a.rounding)
 
 
+def _probe(a: _Arguments) -> _Arguments:
+    groups, (first, length, k) = (
+        a.weight.shape[0],
+        map(small, (a.first, a.length, a.weight.shape[2])),
+    )
+    rows = groups * rows_like(len(a.x), groups)
+    return a._replace(
+        x=like(a.x, rows, length if a.transposed else k),
+        weight=weight_like(a.weight, groups, first + length, k),
+        group_list=ends_like(a.group_list, rows),
+        first=first,
+        length=length,
+    )
+
+
 def _gradient(grad: Tensor, wanted: Collection[str], a: _Arguments) -> Gradients:
     return {"x": _op(a._replace(x=grad, transposed=not a.transposed))} if "x" in wanted else {}
 
@@ -88,5 +104,6 @@ _op = define_op(
     outputs=_outputs,
     definition=_definition,
     kernel=_kernel,
+    probe=_probe,
     gradient=_gradient,
 )

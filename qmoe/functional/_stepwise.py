@@ -5,8 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from qmoe._runtime.devices import on_gpu
 from qmoe.functional._checks import picks_as_rows
 from qmoe.functional._sort import sort_by_expert, unsort_and_mix
+
+
+def dtype_between_steps(x: Tensor) -> torch.dtype:
+    """What the fused pass keeps between its matmuls. A GPU's fast ones take only bf16."""
+    return x.dtype if x.dtype == torch.bfloat16 and on_gpu(x.device) else torch.float32
 
 
 def stepwise_experts(

@@ -13,15 +13,23 @@ from qmoe.kernels._backend import (
 from qmoe.kernels import _ops as ops
 from qmoe.kernels._arguments import (
     ACTIVATIONS,
+    MOST_GROUPED_ROWS,
+    MOST_ROWS,
+    SPAN,
     AttentionForm,
     InputMap,
     SequenceLayout,
+    constant,
+    general_only,
     input_map_of,
+    sorts_picks,
     sums_exactly,
 )
 from qmoe.kernels._backend import BACKENDS, backend_choice
+from qmoe.kernels._deferred import GpuTape
+from qmoe.kernels._launches import LaunchObserver, MisalignedError, PreparedLaunches
 from qmoe.kernels.cpu._library import BadValueError
-from qmoe.kernels.cpu._prepared import CallObserver, PreparedCall, constant
+from qmoe.kernels.cpu._prepared import CallObserver, PreparedCall
 from qmoe.kernels.cpu._tape import Tape, recording
 
 __all__ = ["SlowPathWarning", "available_backends", "get_backend", "set_backend", "use_backend"]

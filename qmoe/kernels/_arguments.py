@@ -1,5 +1,6 @@
 """What the kernels take, on any device."""
 
+from contextvars import ContextVar
 from typing import Literal, NamedTuple
 
 import torch
@@ -9,6 +10,17 @@ from qmoe.formats import QuantWeight, Weight
 
 ACTIVATIONS = (None, "relu", "gelu_tanh", "gelu", "fast_gelu", "silu", "relu2")
 DEEPEST_EXACT = 2**17 - 1  # that many int8 products always fit an int32
+
+# A GPU's kernel gets a row's length as a count of these, and the rest is compiled in. Then the
+# compiler knows how rows are aligned, and yet one kernel serves many lengths.
+SPAN = 256
+# With more rows than this for a matrix, or for each of a stack, a GPU always takes the same tile.
+MOST_ROWS, MOST_GROUPED_ROWS = 512, 64
+
+# Set while a GPU's fast matmuls are not to be trusted, so that the general kernel takes their work.
+general_only = ContextVar("qmoe_general_only", default=False)
+
+_constants: dict[int, Tensor] = {}
 
 
 class SequenceLayout(NamedTuple):
@@ -63,3 +75,18 @@ def sums_exactly(weight: Weight) -> bool:
         return False
     one_scale = weight.scale.shape[-1] == 1 and weight.offset is None
     return one_scale and weight.in_features <= DEEPEST_EXACT
+
+
+def constant(tensor: Tensor) -> Tensor:
+    """Declare a table that never changes, so that calls may keep its address. It is never freed."""
+    _constants[id(tensor)] = tensor
+    return tensor
+
+
+def is_constant(tensor: Tensor) -> bool:
+    return id(tensor) in _constants
+
+
+def sorts_picks(picks: int, top_k: int, experts: int) -> bool:
+    """Whether a GPU sorts by expert. A few picks rarely share one, so each gets a tile instead."""
+    return picks > top_k and 4 * picks > experts

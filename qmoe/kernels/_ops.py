@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from qmoe._runtime.devices import on_gpu
+from qmoe.kernels._arguments import general_only
+from qmoe.kernels._deferred import KernelCall, deferring
 from qmoe.kernels.cpu import _matmuls, _ops
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., None])
@@ -15,7 +17,14 @@ def _on_gpu(name: str) -> Callable[..., None]:
     """Triton is optional and slow to import, so that waits for the first call."""
     module = "qmoe.kernels.triton._ops"
     find = functools.cache(lambda: getattr(importlib.import_module(module), name))
-    return lambda *args, **options: find()(*args, **options)
+
+    def kernel(*args: Any, **options: Any) -> None:
+        if (tape := deferring.get()) is None or general_only.get():  # which a tape would forget
+            find()(*args, **options)
+        else:
+            tape.calls.append(KernelCall(name, args, options))
+
+    return kernel
 
 
 def _on_either(on_cpu: _Kernel) -> _Kernel:

@@ -117,13 +117,16 @@ class Experts(nn.Module):
 
     def _stepwise(self, x: Tensor, ids: Tensor, weights: Tensor, adapter: Adapter | None) -> Tensor:
         first, down = self.projections
+        # A user's hook or projection is promised fp32 rows.
+        dtype = torch.float32 if self._operands() is None else functional.dtype_between_steps(x)
 
         def project(name: str, rows: Tensor, ends: Tensor) -> Tensor:
-            y = self._project(name, rows, ends)
+            y = self._project(name, rows if dtype == torch.float32 else rows.to(dtype), ends)
+            y = y if dtype == torch.float32 else y.float()
             return y if adapter is None else adapter(name, rows, ends, y)
 
         def network(rows: Tensor, ends: Tensor) -> Tensor:
-            h = project(first, rows.float(), ends)  # fp32 between the steps, as in the fused call
+            h = project(first, rows.float(), ends)
             return project(down, activate(h, self.activation, self.gated, self.clamp), ends)
 
         return functional.stepwise_experts(x, ids, weights, self.num_experts, network)

@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 import qmoe
 from qmoe._runtime import devices
+from qmoe.functional import _op
 from qmoe.kernels import _backend
 from qmoe.kernels.triton import _launch
 
@@ -47,6 +48,25 @@ class Real:
         with self.active():
             result = op(*self.put(args), **self.put(kwargs))
         return tree_map_only(torch.Tensor, torch.Tensor.cpu, result)
+
+    @contextlib.contextmanager
+    def launches(self):
+        """The names of the kernels that start within the block, in any op."""
+        names = []
+
+        def noting(kernel, grid):
+            names.append(kernel.__name__)
+            return find(kernel, grid)
+
+        find = triton.KernelInterface.__getitem__
+        with mock.patch.object(triton.KernelInterface, "__getitem__", noting), self.unprepared():
+            yield names
+
+    @contextlib.contextmanager
+    def unprepared(self):
+        """Every call of an op works its launches out anew."""
+        with mock.patch.object(_op, "signature_of", return_value=None):
+            yield
 
     def and_definition(self, op, *args, **kwargs):
         with qmoe.use_backend("torch"):

@@ -5,13 +5,15 @@ is here so that the kernels need no branch for it: what is tested is what is com
 """
 
 import contextlib
+import copy
+import ctypes
 import warnings
 from unittest import mock
 
 import numpy as np
 import torch
 import triton.language as tl
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
@@ -99,6 +101,31 @@ def call(executor, *args, **kwargs):
     ):
         warnings.filterwarnings("ignore", "All-NaN")
         _call(executor, *args, **kwargs)
+    return Compiled(executor, args)
+
+
+class Compiled:
+    """What a launch returns on a card: a kernel that takes addresses in place of tensors."""
+
+    def __init__(self, executor, args):
+        self.executor, (leaves, self.structure) = copy.copy(executor), tree_flatten(args)
+        self.sizes = [
+            (extent(t)[1] - t.data_ptr(), t.dtype) if isinstance(t, torch.Tensor) else None
+            for t in leaves
+        ]
+
+    def __getitem__(self, grid):
+        def at(address, size):
+            if size is None or isinstance(address, torch.Tensor):
+                return address
+            memory = (ctypes.c_char * max(size[0], size[1].itemsize)).from_address(address)
+            return torch.frombuffer(memory, dtype=size[1])
+
+        def run(*args):
+            self.executor.grid, pairs = grid, zip(tree_leaves(args), self.sizes, strict=True)
+            self.executor(*tree_unflatten([at(*pair) for pair in pairs], self.structure))
+
+        return run
 
 
 def patch_tensor(tensor, scope):

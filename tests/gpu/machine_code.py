@@ -49,11 +49,19 @@ def spills(kernel):
     )
 
 
+def reads_too_early(code):
+    """A dependent launch may touch no memory before it has waited for the kernel ahead of it."""
+    names = [i.name for i in code if i.name in ("ACQBULK", "LDG", "LDGSTS", "STG", "LD", "ST")]
+    return names[:1] != ["ACQBULK"]
+
+
 def faults(kernel):
+    early = kernel.metadata.launch_pdl and reads_too_early(disassembled(kernel))
     signs = {
         "a conversion reads the stack pointer": converts_the_stack_pointer(disassembled(kernel)),
         "a product is shallower than its layout": has_a_shallow_product(kernel.asm["ttgir"]),
         "it spills registers": spills(kernel),
+        "it does not wait for its inputs": early,
     }
     return [sign for sign, seen in signs.items() if seen]
 

@@ -12,20 +12,13 @@ from torch import Tensor
 # What torch.compile's own code allocates with: it skips the dispatcher and argument parsing.
 from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
+from qmoe.kernels._arguments import is_constant
 from qmoe.kernels._backend import current_library
 from qmoe.kernels.cpu import _library as library
 from qmoe.kernels.cpu._tape import Tape
 
 # Larger results need `new_result`'s memory, and their kernel's time hides Python's.
 _LARGEST_RESULT = 1 << 18
-
-_constants: dict[int, Tensor] = {}
-
-
-def constant(tensor: Tensor) -> Tensor:
-    """Declare a table that never changes, so that calls may keep its address. It is never freed."""
-    _constants[id(tensor)] = tensor
-    return tensor
 
 
 class PreparedCall:
@@ -76,7 +69,7 @@ class CallObserver(Tape):
             return None
         kernel, arguments, tensors = self._seen[0]
         fields, known = array("q", arguments), [*map(torch.Tensor.data_ptr, results), *addresses]
-        used = [t.data_ptr() for t in tensors if id(t) not in _constants]
+        used = [t.data_ptr() for t in tensors if not is_constant(t)]
         if sorted(used) != sorted(known) or any(fields.count(address) != 1 for address in known):
             return None
         return PreparedCall(kernel, fields, list(map(fields.index, known)), results)

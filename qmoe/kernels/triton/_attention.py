@@ -1,6 +1,7 @@
 """Rotary attention over a cache: one kernel rotates and appends, and one attends."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -9,8 +10,8 @@ from torch import Tensor
 
 from qmoe._runtime.sizes import ceil_div
 from qmoe.kernels._arguments import AttentionForm
-from qmoe.kernels.triton._launch import Constants, block_for, dense, launch
-from qmoe.kernels.triton._numbers import INFINITY, nan_where
+from qmoe.kernels.triton._launch import Constants, await_inputs, block_for, dense, launch, scratch
+from qmoe.kernels.triton._numbers import INFINITY, nan_where, store_rounded
 from qmoe.kernels.triton._softmax import (
     Partial,
     absorb,
@@ -41,10 +42,23 @@ class Shape(Constants):
     step: int
 
 
-def attention(
+class Heads(NamedTuple):
+    """Queries or keys. With a `weight`, each head first takes an RMS norm, and fills `normed`."""
+
+    data: Any
+    weight: Any = None
+    eps: float | None = None
+    normed: Any = None
+
+
+def attention(out: Tensor, q: Tensor, k: Tensor, v: Tensor, *cache_and_form: Any) -> None:
+    attend(out, Heads(q.contiguous()), Heads(k.contiguous()), v, *cache_and_form)
+
+
+def attend(
     out: Tensor,
-    q: Tensor,
-    k: Tensor,
+    q: Heads,
+    k: Heads,
     v: Tensor,
     keys: Tensor,
     values: Tensor,
@@ -54,9 +68,9 @@ def attention(
     starts: Tensor,
     form: AttentionForm,
 ) -> None:
-    batch, length, heads, dim = q.shape
+    batch, length, heads, dim = out.shape
     count, kv_heads, size, _ = keys.shape
-    light = q.dtype == keys.dtype == values.dtype == torch.bfloat16
+    light = out.dtype == keys.dtype == values.dtype == torch.bfloat16
     rows, width = length * heads // kv_heads, table.shape[1]
     side = 64 if light else 32  # fp32 operands take four times the shared memory
     step = block_for(dim, 16) if dim <= 128 else 64
@@ -64,11 +78,11 @@ def attention(
     places = width > 1 or form.rolling, form.rolling
     blocks = 16 if rows <= 16 else side, side, step
     shape = Shape(heads, kv_heads, dim, form.window or 0, *rope, *places, *blocks)
-    rotated = q.new_empty(q.shape, dtype=torch.bfloat16 if light else torch.float32)
+    rotated = scratch(out, out.shape, torch.bfloat16 if light else torch.float32)
     cache = keys, values, dense(table), dense(starts), count, size, width, length
 
     grid = batch * length, ceil_div(heads, _HEADS_AT_ONCE.value)
-    inputs = map(dense, (q, k, v, frequencies))
+    inputs = q, k, Heads(v.contiguous()), dense(frequencies)
     launch(_append, grid, rotated, *inputs, *cache, form.amplitude, shape)
     programs = batch * kv_heads * ceil_div(rows, shape.rows)
     partial = empty_partial(out, programs, min(width * size, form.window or width * size))
@@ -97,40 +111,57 @@ def _block(
 
 
 @triton.jit
-def _rotate(
-    target: tl.tensor,
-    source: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    mask: tl.tensor,
-    S: tl.constexpr,
-) -> None:
-    """Both point to the first channel of some heads."""
-    i = tl.arange(0, S.pair_block)[None, :]
-    a = tl.load(source + i, mask & (i < S.pairs)).to(tl.float32)
-    b = tl.load(source + i + S.pairs, mask & (i < S.pairs)).to(tl.float32)
-    tl.store(target + i, a * cos - b * sin, mask & (i < S.pairs))
-    tl.store(target + i + S.pairs, b * cos + a * sin, mask & (i < S.pairs))
-    if 2 * S.pairs < S.dim:
-        _copy(target, source, mask, 2 * S.pairs, S)
+def _norm_factor(x: Heads, at: tl.tensor, real: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    factor = tl.full(at.shape, 1.0, tl.float32)
+    if x.weight is not None:
+        i = tl.arange(0, 2 * S.pair_block)[None, :]
+        values = tl.load(x.data + at + i, real & (i < S.dim), other=0).to(tl.float32)
+        factor = tl.rsqrt(tl.sum(values * values, 1)[:, None] / S.dim + x.eps)
+    return factor
 
 
 @triton.jit
-def _copy(
-    target: tl.tensor, source: tl.tensor, mask: tl.tensor, FIRST: tl.constexpr, S: tl.constexpr
+def _channels(x: Heads, at: tl.tensor, i: tl.tensor, mask: tl.tensor, by: tl.tensor) -> tl.tensor:
+    values = tl.load(x.data + at + i, mask).to(tl.float32)
+    if x.weight is not None:
+        values = (
+            values * by * tl.load(x.weight + tl.broadcast_to(i, mask.shape), mask).to(tl.float32)
+        )
+        values = store_rounded(x.normed + at + i, values, mask)
+    return values
+
+
+@triton.jit
+def _move(
+    target: tl.tensor,
+    x: Heads,
+    at: tl.tensor,
+    real: tl.tensor,
+    placed: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    PAIRS: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
-    for half in tl.static_range(2):
-        i = FIRST + half * S.pair_block + tl.arange(0, S.pair_block)[None, :]
-        part = tl.load(source + i, mask & (i < S.dim)).to(tl.float32)
-        tl.store(target + i, part, mask & (i < S.dim))
+    """Copy the `real` heads at `at`, if they are `placed`, and rotate their first pairs."""
+    i, factor = tl.arange(0, S.pair_block)[None, :], _norm_factor(x, at, real, S)
+    if PAIRS > 0:
+        mask = real & (i < PAIRS)
+        a, b = _channels(x, at, i, mask, factor), _channels(x, at, i + PAIRS, mask, factor)
+        tl.store(target + i, a * cos - b * sin, mask & placed)
+        tl.store(target + i + PAIRS, b * cos + a * sin, mask & placed)
+    if S.dim > 2 * PAIRS:
+        rest = tl.arange(0, 2 * S.pair_block)[None, :] + 2 * PAIRS
+        inside = real & (rest < S.dim)
+        tl.store(target + rest, _channels(x, at, rest, inside, factor), inside & placed)
 
 
 @triton.jit(do_not_specialize=["count", "size", "width", "length"])
 def _append(
     rotated: tl.tensor,
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
+    q: Heads,
+    k: Heads,
+    v: Heads,
     frequencies: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -143,6 +174,7 @@ def _append(
     amplitude: tl.tensor,
     S: tl.constexpr,
 ) -> None:
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     b = token // length
     start, fits = _start(starts, b, size.to(tl.int64) * width, length, S)
@@ -154,12 +186,11 @@ def _append(
     cos, sin = tl.cos(angles) * amplitude, tl.sin(angles) * amplitude
 
     at = (token * S.heads + h) * S.dim
-    _rotate(rotated + at, q + at, cos, sin, h < S.heads, S)
-    at = (token * S.kv_heads + h) * S.dim
-    mask = (h < S.kv_heads) & fits & (block >= 0) & (block < count)
+    _move(rotated + at, q, at, h < S.heads, h >= 0, cos, sin, S.pairs, S)
+    at, placed = (token * S.kv_heads + h) * S.dim, fits & (block >= 0) & (block < count)
     cached = ((block * S.kv_heads + h) * size + place) * S.dim
-    _rotate(keys + cached, k + at, cos, sin, mask, S)
-    _copy(values + cached, v + at, mask, 0, S)
+    _move(keys + cached, k, at, h < S.kv_heads, placed, cos, sin, S.pairs, S)
+    _move(values + cached, v, at, h < S.kv_heads, placed, cos, sin, 0, S)
 
 
 @triton.jit(do_not_specialize=["count", "size", "width", "length"])
@@ -177,6 +208,7 @@ def _attend(
     scale: tl.tensor,
     S: tl.constexpr,
 ) -> None:
+    await_inputs()
     SHARING: tl.constexpr = S.heads // S.kv_heads
     program, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     rows = length * SHARING

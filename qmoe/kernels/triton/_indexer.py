@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qmoe._runtime.sizes import ceil_div
 from qmoe.kernels._arguments import SequenceLayout
-from qmoe.kernels.triton._launch import Constants, as_bytes, block_for, dense, launch
+from qmoe.kernels.triton._launch import Constants, as_bytes, await_inputs, block_for, dense, launch
 from qmoe.kernels.triton._numbers import INFINITY, LOWEST_RANK, decode, dot, rank
 from qmoe.kernels.triton._sequences import Sequences, describe_sequences, key_rows, locate
 
@@ -77,6 +77,7 @@ def _score(
     width: tl.tensor,
     S: tl.constexpr,
 ) -> None:
+    await_inputs()
     SUMS: tl.constexpr = tl.int32 if key.dtype.element_ty == tl.int8 else tl.float32
     place, lanes = tl.program_id(0).to(tl.int64) * S.key_block, tl.arange(0, S.key_block)
     row, j = first_query + place // width, place % width + lanes

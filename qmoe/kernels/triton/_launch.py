@@ -1,13 +1,20 @@
 """Starting a kernel, and the sizes that go with it."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from qmoe.kernels._arguments import SPAN
+from qmoe.kernels._launches import Launch, observing
 
 ENOUGH_PROGRAMS = 256  # two for each multiprocessor of a large card
+CHANNELS_A_SPAN = tl.constexpr(SPAN)
 
 
 class Constants:
@@ -30,11 +37,37 @@ _constexprs = functools.cache(_Constexprs)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], like: Tensor, /, *args: Any, **options: Any) -> None:
-    """``kernel(like, *args)``, on the card that holds `like`."""
-    if 0 not in grid:
-        given = [_constexprs(arg) if isinstance(arg, Constants) else arg for arg in args]
-        with torch.cuda.device_of(like):
-            kernel[grid](like, *given, **{"enable_fp_fusion": True} | options)
+    """``kernel(like, *args)``, on the card that holds `like`. It must begin with `await_inputs`."""
+    if 0 in grid:
+        return
+    given = like, *(_constexprs(arg) if isinstance(arg, Constants) else arg for arg in args)
+    options = {"enable_fp_fusion": True, "launch_pdl": generation(like.device) >= 9} | options
+    with torch.cuda.device_of(like):
+        compiled = kernel[grid](*given, **options)
+    if (observer := observing.get()) is not None:
+        observer.launches.append(Launch(compiled, (*grid, 1, 1)[:3], given))
+
+
+def scratch(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Memory between an op's kernels, which nothing but a kernel may write."""
+    tensor = like.new_empty(shape, dtype=dtype)
+    if (observer := observing.get()) is not None:
+        observer.scratch.append(tensor)
+    return tensor
+
+
+@triton.jit
+def await_inputs() -> None:
+    """From Hopper on, a kernel starts while the one before it is running, and waits for it here."""
+    if tl.target_info.cuda_capability_geq(9, 0):
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def depth_of(spans: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """A row's length; see `SPAN`."""
+    return spans * CHANNELS_A_SPAN + FORM.rest
 
 
 @functools.cache

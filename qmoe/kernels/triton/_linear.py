@@ -6,14 +6,27 @@ import triton.language as tl
 from torch import Tensor
 
 from qmoe.formats import Weight, unpack_int4
-from qmoe.kernels._arguments import int8_scaling
+from qmoe.kernels.triton import fast
 from qmoe.kernels.triton._groups import find_tile
-from qmoe.kernels.triton._inputs import Rows, prepare
-from qmoe.kernels.triton._launch import dense, launch
+from qmoe.kernels.triton._inputs import Rows, encode, general_encoding
+from qmoe.kernels.triton._launch import await_inputs, dense, launch
 from qmoe.kernels.triton._numbers import activate, nan_where, nearest_int8
 from qmoe.kernels.triton._product import product
 from qmoe.kernels.triton._tiles import Tile, choose_tile
 from qmoe.kernels.triton._weights import Form, Stack, describe
+
+
+def is_single(x: Tensor, ends: Tensor | None) -> bool:
+    """Whether it is one token through one matrix."""
+    return ends is None and x.numel() == x.shape[-1]
+
+
+def fast_form(
+    out: Tensor, x: Tensor, weight: Weight, rounding: torch.dtype, single: bool
+) -> fast.Form | None:
+    """The fast kernels round scaled codes to bf16, which a wider result would show."""
+    narrow = out.dtype == torch.bfloat16 or (isinstance(weight, Tensor) and out.is_floating_point())
+    return fast.form_of(x, weight, single) if narrow and rounding == torch.float32 else None
 
 
 def linear(
@@ -26,14 +39,20 @@ def linear(
     rounding: torch.dtype = torch.float32,
     activation: str | None = None,
 ) -> None:
+    single = is_single(x, ends)
+    if chosen := fast_form(out, x, weight, rounding, single):
+        projections = [fast.Projection(out, weight, bias)]
+        if single:
+            return fast.matvec(projections, x, chosen)
+        return fast.matmul(projections, x, chosen, ends, activation)
     w, form = describe(weight)
     x = (unpack_int4(x, form.k) if x.dtype == torch.uint8 else x).reshape(-1, form.k).contiguous()
     if x_scale is not None:
         rows = Rows(x, x_scale.float().contiguous())
     else:
-        rows = prepare(x, int8_scaling(weight)) if rounding == torch.float32 else Rows(x)
+        rows = encode(x, general_encoding(weight))
     tile = choose_tile(rows, w, form, len(x), rounding=rounding)
-    multiply(out, rows, w, form, tile, ends, bias, activation)
+    return multiply(out, rows, w, form, tile, ends, bias, activation)
 
 
 def sliced_linear(
@@ -45,11 +64,13 @@ def sliced_linear(
     transposed: bool,
     rounding: torch.dtype,
 ) -> None:
+    if transposed and rounding == torch.float32 and (chosen := fast.form_of(x, weight, True)):
+        return fast.transposed_matmul(out, x, weight, chosen, ends, rows[0])
     (w, form), inputs = describe(weight), Rows(x.contiguous())
     tile = choose_tile(
         inputs, w, form, len(x), weight_rows=rows, transposed=transposed, rounding=rounding
     )
-    multiply(out, inputs, w, form, tile, ends)
+    return multiply(out, inputs, w, form, tile, ends)
 
 
 def multiply(
@@ -80,6 +101,7 @@ def _linear(
     T: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
+    await_inputs()
     ACROSS: tl.constexpr = (T.width + T.outputs - 1) // T.outputs
     program = tl.program_id(0).to(tl.int64)
     g, first, stop, bad = find_tile(ends, count, program // ACROSS, W.count, T.rows)

@@ -1,11 +1,36 @@
 """Arithmetic that several kernels share: decoding, rounding, ranking and mixed products."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 import triton
 import triton.language as tl
+
+from qmoe.kernels.triton._launch import Constants
 
 INFINITY = tl.constexpr(float("inf"))
 INFINITY_BITS = tl.constexpr(0x7F800000)
 LOWEST_RANK = tl.constexpr(-(2**63))
+
+
+@dataclass(frozen=True)
+class Clamp(Constants):
+    limit: float
+    alpha: float
+    bias: float
+
+
+@dataclass(frozen=True)
+class Activation(Clamp):
+    """What lies between an expert's two projections."""
+
+    name: str
+    gated: bool
+
+
+def activation_of(name: str, gated: bool, clamp: Sequence[float]) -> Activation:
+    limit, alpha, bias = clamp
+    return Activation(limit, alpha, bias, name, gated)
 
 
 @triton.jit
@@ -16,6 +41,14 @@ def as_float(bits: tl.tensor) -> tl.tensor:
 @triton.jit
 def nan_where(condition: tl.tensor, values: tl.tensor) -> tl.tensor:
     return tl.where(condition, float("nan"), values)
+
+
+@triton.jit
+def store_rounded(at: tl.tensor, values: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Store them, and return in fp32 what another kernel would then load."""
+    narrow = values.to(at.dtype.element_ty)
+    tl.store(at, narrow, mask)
+    return narrow.to(tl.float32)
 
 
 @triton.jit
@@ -38,7 +71,16 @@ def nearest_int8(values: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def int8_scales(largest_bits: tl.tensor, LARGEST: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def nearest_e4m3(values: tl.tensor) -> tl.tensor:
+    """As fp32, of values up to 448; NaN gives 0. Converting there and back would be miscompiled."""
+    power = as_float(tl.maximum(size_bits(values) & INFINITY_BITS, 121 << 23))  # at least 2^-6
+    whole = power * 1572864.0  # 1.5 * 2^20 times as large, where floats lie power / 8 apart
+    # The choice keeps a product before it from being fused into the sum.
+    return tl.where(values == values, (clip(values, -448.0, 448.0) + whole) - whole, 0.0)
+
+
+@triton.jit
+def scales_for(largest_bits: tl.tensor, LARGEST: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The multiplier and the dequant scale of `quantize_rows`. A multiplier of 0 gives zeros."""
     amax, top = as_float(largest_bits), tl.full(largest_bits.shape, LARGEST, tl.float32)
     multiplier = tl.div_rn(top, amax)
@@ -70,6 +112,18 @@ def swiglu(gate: tl.tensor, up: tl.tensor, CLAMP: tl.constexpr) -> tl.tensor:
     return (
         gate * tl.sigmoid(gate * CLAMP.alpha) * (clip(up, -CLAMP.limit, CLAMP.limit) + CLAMP.bias)
     )
+
+
+@triton.jit
+def between_projections(both: tl.tensor, A: tl.constexpr) -> tl.tensor:
+    """``[outputs, rows]``, with gate's and up's outputs in turn, to ``[rows, channels]``."""
+    h = tl.trans(both)
+    if A.gated:
+        gate, up = tl.split(tl.reshape(h, (h.shape[0], h.shape[1] // 2, 2)))
+        h = swiglu(gate, up, A) if A.name == "silu" else activate(gate, A.name) * up
+    else:
+        h = activate(h, A.name)
+    return h
 
 
 @triton.jit

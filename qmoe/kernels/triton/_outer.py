@@ -6,7 +6,7 @@ from torch import Tensor
 
 from qmoe._runtime.sizes import ceil_div
 from qmoe.kernels.triton._groups import entry, group_bounds
-from qmoe.kernels.triton._launch import dense, launch
+from qmoe.kernels.triton._launch import await_inputs, dense, launch
 from qmoe.kernels.triton._numbers import dot, nan_where
 
 
@@ -34,6 +34,7 @@ def _outer(
     ACCUMULATE: tl.constexpr,
 ) -> None:
     """A tile has one owner, so the sums need no atomics and repeat to the bit."""
+    await_inputs()
     DOWN: tl.constexpr = (N + SIDE - 1) // SIDE
     ACROSS: tl.constexpr = (K + SIDE - 1) // SIDE
     program = tl.program_id(0).to(tl.int64)

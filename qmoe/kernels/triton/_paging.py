@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qmoe.kernels.triton._launch import block_for, dense, launch
+from qmoe.kernels.triton._launch import await_inputs, block_for, dense, launch
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -46,6 +46,7 @@ def _write(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     b, i = token // length, token % length
     position = tl.load(starts + b) + i

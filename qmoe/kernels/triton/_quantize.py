@@ -12,22 +12,16 @@ from torch import Tensor
 
 from qmoe._runtime.sizes import ceil_div
 from qmoe.kernels.triton._groups import group_bounds
-from qmoe.kernels.triton._launch import Constants, block_for, dense, launch
+from qmoe.kernels.triton._launch import await_inputs, block_for, dense, launch
 from qmoe.kernels.triton._numbers import (
     INFINITY_BITS,
-    int8_scales,
+    Clamp,
     nan_where,
     nearest_int8,
+    scales_for,
     size_bits,
     swiglu,
 )
-
-
-@dataclass(frozen=True)
-class Clamp(Constants):
-    limit: float
-    alpha: float
-    bias: float
 
 
 class Source(NamedTuple):
@@ -121,6 +115,7 @@ def _quantize(
     R: tl.constexpr,
 ) -> None:
     """Two passes over each row, the second from the cache."""
+    await_inputs()
     first = tl.program_id(0).to(tl.int64) * R.rows
     m, lanes = (first + tl.arange(0, R.rows))[:, None], tl.arange(0, R.block)[None, :]
     g, largest = m * 0, tl.zeros((R.rows, 1), tl.int32)
@@ -133,7 +128,7 @@ def _quantize(
         largest = tl.maximum(largest, tl.max(size_bits(t), 1, keep_dims=True))
 
     if R.scaling == "dynamic" or R.scaling == "dynamic_multiplier":
-        multiplier, scale = int8_scales(largest, R.largest)
+        multiplier, scale = scales_for(largest, R.largest)
         if R.scaling == "dynamic_multiplier":
             scale = tl.where(multiplier > 0, multiplier, scale)
     else:

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qmoe.kernels.triton._launch import Constants, block_for, dense, launch
+from qmoe.kernels.triton._launch import Constants, await_inputs, block_for, dense, launch, scratch
 from qmoe.kernels.triton._linear import linear
 from qmoe.kernels.triton._numbers import INFINITY, LOWEST_RANK, rank
 
@@ -41,7 +41,7 @@ def route(
     top_groups: int,
 ) -> None:
     count, hidden = weight.shape
-    logits = x.new_empty((x.numel() // hidden, count), dtype=torch.float32)
+    logits = scratch(x, (x.numel() // hidden, count), torch.float32)
     linear(logits, x, weight, bias)
     size = count // groups
     blocks = map(block_for, (groups, size, top_k))
@@ -70,6 +70,7 @@ def _route(
     scale: tl.tensor,
     R: tl.constexpr,
 ) -> None:
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     g, i = tl.arange(0, R.height)[:, None], tl.arange(0, R.width)[None, :]
     e, real = g * R.size + i, (g < R.groups) & (i < R.size)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from qmoe._runtime.sizes import ceil_div
 from qmoe.formats import Weight
-from qmoe.kernels.triton._launch import block_for, dense, launch
+from qmoe.kernels.triton._launch import await_inputs, block_for, dense, launch
 from qmoe.kernels.triton._numbers import nan_where
 from qmoe.kernels.triton._weights import Stack, dequantized, describe
 
@@ -15,8 +15,8 @@ _BLOCK = 1024
 
 def rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
     width = x.shape[-1]
-    sizes = {"WIDTH": width, "BLOCK": block_for(width, 32, 4096)}
-    launch(_rms_norm, (x.numel() // width,), out, dense(x), dense(weight), eps, **sizes)
+    sizes = width, block_for(width, 32, 4096)
+    launch(_rms_norm, (x.numel() // width,), out, dense(x), dense(weight), eps, *sizes)
 
 
 def add_scaled(out: Tensor, x: Tensor | None, y: Tensor, alpha: float) -> None:
@@ -44,6 +44,7 @@ def _rms_norm(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     row = tl.program_id(0).to(tl.int64) * WIDTH
     squares = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, WIDTH, BLOCK):
@@ -66,6 +67,7 @@ def _add_scaled(
     count: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     values = alpha * tl.load(y + i, i < count).to(tl.float32)
     if x is not None:
@@ -83,6 +85,7 @@ def _gate(
     BLOCK: tl.constexpr,
 ) -> None:
     """By SiLU, or with a `WIDTH` by the sigmoid of one value for each row."""
+    await_inputs()
     i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     if WIDTH > 0:
         factor = tl.sigmoid(tl.load(by + i // WIDTH, i < count).to(tl.float32))
@@ -96,6 +99,7 @@ def _gate(
 def _embedding(
     out: tl.tensor, ids: tl.tensor, w: Stack, W: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     row, k = tl.load(ids + token).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     bad = (row < 0) | (row >= W.n)

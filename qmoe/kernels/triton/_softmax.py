@@ -12,7 +12,14 @@ import triton.language as tl
 from torch import Tensor
 
 from qmoe._runtime.sizes import ceil_div
-from qmoe.kernels.triton._launch import ENOUGH_PROGRAMS, block_for, dense, launch
+from qmoe.kernels.triton._launch import (
+    ENOUGH_PROGRAMS,
+    await_inputs,
+    block_for,
+    dense,
+    launch,
+    scratch,
+)
 from qmoe.kernels.triton._numbers import INFINITY, dot, nan_where
 
 _MOST_SPLITS = 16
@@ -32,7 +39,7 @@ def empty_partial(out: Tensor, programs: int, keys: int) -> Partial:
     wanted = min(ENOUGH_PROGRAMS // max(programs, 1), ceil_div(keys, _LEAST_KEYS))
     shape = out.numel() // out.shape[-1], block_for(wanted, 1, _MOST_SPLITS)
     shapes = (*shape, out.shape[-1]), shape, shape
-    return Partial(*(out.new_empty(size, dtype=torch.float32) for size in shapes))
+    return Partial(*(scratch(out, size, torch.float32) for size in shapes))
 
 
 def merge(
@@ -142,6 +149,7 @@ def _merge(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at = tl.minimum(row, count - 1)[:, None] * SPLITS + tl.arange(0, SPLITS)[None, :]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qmoe._runtime.sizes import ceil_div
 from qmoe.kernels._arguments import SequenceLayout
-from qmoe.kernels.triton._launch import Constants, block_for, dense, launch
+from qmoe.kernels.triton._launch import Constants, await_inputs, block_for, dense, launch
 from qmoe.kernels.triton._numbers import INFINITY
 from qmoe.kernels.triton._sequences import Sequences, describe_sequences, key_rows, locate
 from qmoe.kernels.triton._softmax import (
@@ -86,6 +86,7 @@ def _attend(
     size: tl.tensor,
     S: tl.constexpr,
 ) -> None:
+    await_inputs()
     TILES: tl.constexpr = (S.heads + S.head_block - 1) // S.head_block
     program, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     row, h = program // TILES, program % TILES * S.head_block + tl.arange(0, S.head_block)

@@ -1,0 +1,77 @@
+"""What lies between two blocks, in one kernel: the experts' mix, the residual sum and the norm."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qmoe.kernels.triton._inputs import Encoding, Rows, empty_rows, store_rows
+from qmoe.kernels.triton._launch import await_inputs, block_for, launch
+from qmoe.kernels.triton._numbers import size_bits, store_rounded
+from qmoe.kernels.triton._sort import Answers, mixed
+
+WIDEST = 8192  # a row stays in registers
+
+
+class Residual(NamedTuple):
+    """``out = x + alpha * y``."""
+
+    out: Tensor
+    x: Tensor
+    alpha: float
+
+
+def residual_norm(
+    out: Tensor,
+    y: Tensor,
+    answers: Answers | None,
+    residual: Residual | None,
+    weight: Tensor,
+    eps: float,
+    encoding: Encoding | None,
+) -> Rows | None:
+    """The RMS norm of `y`, or of the sum that it goes into. Returns `out` in the encoding.
+
+    Args:
+        answers: `y` is first filled with their mix.
+    """
+    count, width = out.numel() // out.shape[-1], out.shape[-1]
+    rows = None if encoding is None else empty_rows(out, count, width, encoding)
+    block, top_k = block_for(width, 128), 0 if answers is None else answers.mixing.shape[-1]
+    tensors = out, rows, y, answers, residual, weight.contiguous()
+    constants = width, top_k, encoding, block
+    launch(_residual_norm, (count,), *tensors, eps, *constants, num_warps=max(block // 512, 8))
+    return rows
+
+
+@triton.jit
+def _residual_norm(
+    out: tl.tensor,
+    rows: Rows,
+    y: tl.tensor,
+    answers: Answers,
+    residual: Residual,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    E: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    await_inputs()
+    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
+    at, inside = token * WIDTH + column, column < WIDTH
+    if answers is None:
+        values = tl.load(y + at, inside, other=0).to(tl.float32)
+    else:
+        values = store_rounded(y + at, mixed(answers, token, column, WIDTH, TOP_K), inside)
+    if residual is not None:
+        values = residual.alpha * values + tl.load(residual.x + at, inside, other=0).to(tl.float32)
+        values = store_rounded(residual.out + at, values, inside)
+    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
+    values *= tl.load(weight + column, inside, other=0).to(tl.float32)
+    values = store_rounded(out + at, values, inside)
+    if rows is not None:
+        row = token + tl.arange(0, 1)
+        store_rows(rows, row, row >= 0, 0, values, tl.max(size_bits(values)), WIDTH, E)

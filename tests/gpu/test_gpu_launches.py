@@ -1,0 +1,83 @@
+"""A repeated call looks its launches up, and gives what the first call gave."""
+
+from unittest import mock
+
+import pytest
+import torch
+import triton
+from support.helpers import random_weight, strided
+from torch.utils._pytree import tree_map_only
+
+from qmoe import functional
+
+BF16 = torch.bfloat16
+
+
+def routed(kind, tokens, dtype):
+    picks = torch.randint(4, (tokens, 2)), torch.rand(tokens, 2)
+    weights = random_weight((4, 256, 128), kind), random_weight((4, 128, 128), kind)
+    return torch.randn(tokens, 128).to(dtype), *picks, *weights
+
+
+def paged():
+    tokens, caches = torch.randn(3, 1, 1, 2, 16), torch.randn(2, 1, 2, 8, 16)
+    return *(t.clone() for t in (*tokens, *caches)), torch.zeros(1, 1).long(), torch.tensor([3])
+
+
+def projected(kind, tokens):
+    return torch.randn(tokens, 128).to(BF16), random_weight((16, 128), kind), torch.randn(16)
+
+
+CALLS = {
+    "matvec": (functional.linear, lambda: projected("w4a8", 1)),
+    "matmul": (functional.linear, lambda: projected("w8a8-token", 3)),
+    "general matmul": (functional.linear, lambda: projected("hif8", 3)),
+    "experts": (functional.experts, lambda: routed("w4a8", 1, BF16)),
+    "sorted experts": (functional.experts, lambda: routed("fp8a8", 3, BF16)),
+    "general experts": (functional.experts, lambda: routed("w8a8", 3, torch.float32)),
+    "norm": (functional.rms_norm, lambda: (torch.randn(2, 40), torch.randn(40))),
+    "route": (functional.route, lambda: (torch.randn(2, 40), torch.randn(8, 40), 2)),
+    "attention": (functional.paged_rotary_attention, paged),
+}
+
+
+def assert_as_if_first(card, op, arguments):
+    copies = tree_map_only(torch.Tensor, torch.clone, arguments)
+    actual = op(*arguments)
+    with card.unprepared():
+        torch.testing.assert_close(actual, op(*copies), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_second_call_works_nothing_out(running, name):
+    op, make = CALLS[name]
+    op(*running.put(make()))
+    with mock.patch.object(triton.KernelInterface, "__getitem__", side_effect=AssertionError):
+        op(*running.put(make()))
+    assert_as_if_first(running, op, running.put(make()))
+
+
+def test_what_torch_prepares_is_prepared_again(running):
+    for _ in range(2):
+        arguments = torch.randn(2, 40), torch.randn(40)
+        assert_as_if_first(running, functional.rms_norm, running.put([*map(strided, arguments)]))
+        q, k, v = running.put([torch.randn(1, 3, 2, 16) for _ in range(3)])
+        assert_as_if_first(running, functional.rotary_attention, (q, k, v))
+
+
+def test_an_odd_address_gets_another_kernel(running):
+    x, weight, bias = running.put(projected("w8a16", 1))
+    expected = functional.linear(x, weight, bias)
+    moved = torch.cat([x[0, :1], x[0]])[None, 1:]
+    with mock.patch.object(triton.KernelInterface, "__getitem__", side_effect=LookupError):
+        assert torch.equal(functional.linear(x, weight, bias), expected)
+        with pytest.raises(LookupError):
+            functional.linear(moved, weight, bias)
+    assert torch.equal(functional.linear(moved, weight, bias), expected)
+
+
+def test_views_of_one_tensor_are_told_apart(running):
+    """The first call has one address for two arguments, and the second has not."""
+    x, other = running.put([torch.randn(1, 48), torch.randn(48)])
+    functional.rms_norm(x, x[0])
+    assert_as_if_first(running, functional.rms_norm, (x, other))
