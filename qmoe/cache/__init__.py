@@ -7,6 +7,7 @@ from qmoe.functional import CacheFullError
 
 # isort: split
 # For qmoe's other packages. Only `__all__` is public.
+from qmoe.cache._arena import Arena
 from qmoe.cache._cache import Cache
 from qmoe.cache._layer import check_layer_cache
 from qmoe.cache._step import Step

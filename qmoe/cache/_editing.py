@@ -75,6 +75,7 @@ def _roll_back(pool: Pool, checkpoint: Checkpoint) -> None:
         if not checkpoint.lengths.get(share.count):
             share.clear()
             sequences.moved()
+            pool.layout = None  # which holds its store
             continue
         if share.store is not None:
             share.store.restore(checkpoint)

@@ -41,6 +41,7 @@ class Pool:
         blocks: those of a paged cache.
         size_given: the user has fixed the number of sequences.
         cache: gives the cache that it belongs to, unless that has been dropped.
+        layout: what `Step` has worked out about the shares.
     """
 
     sequences: Sequences
@@ -51,9 +52,10 @@ class Pool:
     capacity: int
     size_given: bool
     cache: Callable[[], Any] | None = None
+    layout: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"cache": None}
+        return vars(self) | {"cache": None, "layout": None}
 
     def used(self) -> dict[Hashable, Share]:
         """The layers that have been called, with their lengths up to date."""
@@ -101,6 +103,7 @@ class Pool:
             checkpoint.size, checkpoint.lengths, checkpoint.saved = None, {}, {}
         self.sequences.resize(None)
         self.sequences.moved()
+        self.layout = None  # which holds the stores
 
     def release_blocks(self, rows: Iterable[int], limits: dict[int, int] | None = None) -> None:
         """Leave these rows the blocks that their tokens need, up to any `limits`."""

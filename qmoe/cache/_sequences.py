@@ -7,6 +7,7 @@ layer has a counter on the device, from which the host then catches up.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -16,7 +17,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from qmoe._runtime.devices import capturing, index_tensor, on_gpu
-from qmoe._runtime.memory import outside_inference_mode
+from qmoe._runtime.memory import allocate, outside_inference_mode
+from qmoe._runtime.transfers import staged
+from qmoe.cache._arena import Arena
 
 
 @dataclass(eq=False)
@@ -79,24 +82,39 @@ class Sequences:
         behind: code on the device advances the counters, so the host's lengths may be stale.
         captured: that code is a CUDA graph, so no tensor of the cache may be replaced.
         bound: replays that point into the cache's tensors, by their recording.
+        settled: none of those tensors has been replaced since the pool's `layout` was made.
+        arena: where the tensors come from, if they are to serve a later cache too.
+        ahead: stands for a step that has run but is not counted, until anything else touches
+            the cache.
+        sent: by name, the values that a tensor on the device holds, if they are known, and it.
         tracing: a step is being recorded. `host_use` then says what a replay would miss.
     """
 
     def __init__(self, size: int | None, paged: bool) -> None:
         self.paged = paged
-        self.selected = self.behind = self.captured = self.tracing = False
+        self.selected = self.behind = self.captured = self.tracing = self.settled = False
         self.padding: list[int] | None = None
         self.host_use: str | None = None
         self.checkpoints: list[Checkpoint] = []
         self.bound: WeakKeyDictionary[Any, Any] | None = None
-        self.sent: dict[str, tuple[list[int], Tensor]] = {}
+        self.arena: Arena | None = None
+        self.ahead: object = None
+        self.sent: dict[str, tuple[list[int] | None, Tensor]] = {}
+        self._buffers: dict[tuple[str, int, torch.device], Tensor] = {}
         # The layers of a step ask the same of the same lists, so the last answers are kept.
         self._places: tuple[object, Places] = None, Places([], [], 0)
         self._advanced: tuple[object, object, object, list[int]] = None, None, None, []
         self.resize(size)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"bound": None, "checkpoints": []}
+        passing = dict.fromkeys(["bound", "arena", "ahead"])
+        return (
+            vars(self) | passing | {"checkpoints": [], "sent": {}, "_buffers": {}, "settled": False}
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        vars(self).update(self.__getstate__())  # an earlier release's pickle lacks some of these
 
     def resize(self, size: int | None) -> None:
         self.size = size
@@ -109,8 +127,18 @@ class Sequences:
 
     def moved(self) -> None:
         """One of the cache's tensors has been replaced by another."""
-        self.bound = None
+        self.bound = self.ahead = None
+        self.settled = False
         self.note("it changes the cache's form")
+
+    def allocate(
+        self, purpose: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> Tensor:
+        """An empty tensor that steps will read or write in place."""
+        with outside_inference_mode():
+            if is_compiling() or self.arena is None or self.arena.device != device:
+                return allocate(shape, dtype, device)
+            return self.arena.take(purpose, shape, dtype)
 
     def on_host(self) -> bool:
         """Whether the code that runs now will have Python run again for its next step."""
@@ -120,6 +148,8 @@ class Sequences:
         """Take note that `batch` sequences have arrived at a layer."""
         if batch != len(self.rows):
             raise ValueError(f"cache: expected a batch of {len(self.rows)} sequences, got {batch}")
+        if self.ahead is not None:
+            self.ahead = None
         if not count.lengths:
             check_not_capturing()
             count.lengths = [0] * (self.size or 0)
@@ -165,15 +195,18 @@ class Sequences:
         if capturing():  # a graph needs a copy that later calls will not overwrite
             return index_tensor(values, device)
         known, tensor = self.sent.get(name, (None, None))
-        if tensor is None or tensor.device != device or len(known or ()) != len(values):
-            with outside_inference_mode():
-                tensor = index_tensor(values, device)
-            self.moved()
+        if tensor is None or tensor.device != device or tensor.shape[0] != len(values):
+            # Each batch size keeps its own, so a call of another size costs no replay its binding.
+            if (key := (name, len(values), device)) not in self._buffers:
+                self._buffers[key] = self.allocate(name, [len(values)], torch.int64, device)
+            known, tensor = None, self._buffers[key]
+            self.note("it changes the cache's form")
         elif known is values:
             return tensor
-        elif known != values:
+        if known != values:
             self.note("its layers are not all at the same position")
-            tensor.copy_(index_tensor(values, device))
+            self.sent[name] = None, tensor  # in case of an interrupt
+            tensor.copy_(staged(values, device), non_blocking=on_gpu(device))
         self.sent[name] = values, tensor
         return tensor
 
@@ -210,7 +243,23 @@ class Sequences:
 
     def update_counters(self, counts: list[Count]) -> None:
         """Tell the device of these layers' lengths, which are equal."""
+        self.ahead = None
         if counters := [count.counter for count in counts if count.counter is not None]:
             source = self.send("lengths", counts[0].lengths, counters[0].device)
             with torch.inference_mode():  # which may write to tensors made in either mode
                 torch._foreach_copy_(counters, [source] * len(counters))
+
+    def count_one(self, counts: list[Count]) -> None:
+        """`update_counters` after a step of one token, whose `starts` have been sent.
+
+        If the step held all rows, a GPU counts by itself: one kernel also readies the next step's
+        `starts`, and nothing is sent.
+        """
+        known, starts = self.sent["starts"]
+        if known is None or len(self.rows) != self.size or not on_gpu(starts.device):
+            return self.update_counters(counts)
+        counters = [count.counter for count in counts if count.counter is not None]
+        self.ahead, self.sent["starts"] = None, (None, starts)
+        with torch.inference_mode():
+            torch._foreach_add_([starts, *counters], 1)
+        self.sent["starts"] = [start + 1 for start in known], starts

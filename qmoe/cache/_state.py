@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from qmoe._runtime.memory import outside_inference_mode
 from qmoe.cache._sequences import Checkpoint, Sequences, check_not_capturing
 from qmoe.functional import without_gradient
 
@@ -23,9 +22,8 @@ class State:
 
     def __init__(self, like: Tensor, sequences: Sequences) -> None:
         check_not_capturing()
-        with outside_inference_mode():
-            shape = sequences.size or 0, *like.shape[1:]
-            self.values = torch.zeros(shape, dtype=like.dtype, device=like.device)
+        shape = sequences.size or 0, *like.shape[1:]
+        self.values = sequences.allocate("state", shape, like.dtype, like.device).zero_()
         self.filled: set[int] = set()
         self._sequences, self._had_graph = sequences, False
         sequences.moved()

@@ -2,18 +2,62 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from qmoe.cache._arena import Arena
 from qmoe.cache._cache import Cache, KVCache, PagedKVCache
 from qmoe.cache._editing import begin, end
 from qmoe.cache._layer import recorded_span
+from qmoe.cache._pool import Pool
+from qmoe.cache._state import State
+from qmoe.cache._stores import DenseStore, Store
 
 _Result = TypeVar("_Result")
+
+
+class _Layout(NamedTuple):
+    """What holds until one of a cache's tensors moves, so that a step need not ask each layer.
+
+    Attributes:
+        shares: how many there were, and how many of them in use.
+        form: what a recording has baked in, apart from sizes. A frozenset keeps its hash.
+        room: the tokens that fit into each plain `DenseStore`.
+        busy: the other stores, which may have work to do at any step.
+        sized: the stores whose ops have sizes among their arguments.
+    """
+
+    shares: tuple[int, int]
+    form: Hashable
+    room: float
+    busy: list[Store]
+    sized: list[Store]
+    states: list[State]
+
+
+def _layout(pool: Pool, used: int) -> _Layout:
+    form: list[Any] = [pool.sequences.paged, *pool.shares]
+    for share in pool.shares.values():
+        form += bool(share.count.lengths), share.store and (share.store.form, share.store.window)
+        form += [(name, s.values.shape[1:], s.values.dtype) for name, s in share.states.items()]
+    stores = [share.store for share in pool.shares.values() if share.store is not None]
+    return _Layout(
+        (len(pool.shares), used),
+        frozenset(enumerate(form)),
+        min((store.size for store in stores if type(store) is DenseStore), default=math.inf),
+        [store for store in stores if type(store) is not DenseStore],
+        [store for store in stores if store.form.kind == "append" or _has_indexer(store)],
+        [state for share in pool.shares.values() for state in share.states.values()],
+    )
+
+
+def _has_indexer(store: Store) -> bool:
+    return store.form.kind == "latent" and len(store.tensors) > 2
 
 
 class Step:
@@ -71,32 +115,57 @@ class Step:
                 return f"the cache has an attribute of your own, {name}; use cache[i].state"
         return None
 
+    def borrow(self, arena: Arena) -> bool:
+        """Have a new cache take its memory from `arena`, unless another cache still does."""
+        if leased := arena.lease(self._sequences):
+            self._sequences.arena = arena
+        return leased
+
+    def _layout(self) -> _Layout:
+        pool, used = self._pool, len(self._shares)
+        if not self._sequences.settled or pool.layout.shares != (len(pool.shares), used):
+            pool.layout, self._sequences.settled = _layout(pool, used), True
+        return pool.layout
+
+    def leaves_no_trace(self) -> bool:
+        """After `why_not`: whether a step that is not counted would leave the cache as it looks."""
+        layout, longest = self._layout(), self._sequences.places(self._shares[0].count).longest
+        fits = longest < layout.room and all(store.has_room() for store in layout.busy)
+        return fits and not layout.states
+
     def prepare(self, device: torch.device) -> Hashable:
         """After `why_not`: do the host's part of the step. Returns the cache's form."""
-        sequences, count = self._sequences, self._shares[0].count
+        sequences, count, layout = self._sequences, self._shares[0].count, self._layout()
+        sequences.ahead = None
         sequences.index(device), sequences.starts(count, device)
-        span = recorded_span(sequences.places(count).longest + 1)
-        form: list[Any] = [sequences.paged, *self._pool.shares]
-        for share in self._pool.shares.values():
-            form.append(bool(share.count.lengths))
-            if (store := share.store) is not None:
-                store.make_room(1, 1)
-                form += store.form, store.window
-                if store.form.kind == "append":  # whose torch ops have sizes among their arguments
-                    form += span, store.size, store.width
-                elif store.form.kind == "latent" and len(store.tensors) > 2:  # an indexer's
-                    form.append(span)
-            for name, state in share.states.items():
-                state.save()
-                form += name, state.values.shape[1:], state.values.dtype
-        return tuple(form)
+        needed = sequences.places(count).longest + 1
+        stores = layout.busy
+        if needed > layout.room:
+            stores = [share.store for share in self._shares if share.store is not None]
+        for store in stores:
+            store.make_room(1, 1)
+        for state in layout.states:
+            state.save()
+        sizes = [(s.size, s.width) for s in layout.sized if s.form.kind == "append"]
+        return layout.form, recorded_span(needed) if layout.sized else 0, *sizes
 
-    @property
-    def bound(self) -> WeakKeyDictionary[Any, Any]:
-        """A place for what points into `tensors`. It is emptied when they change."""
-        if self._sequences.bound is None:
-            self._sequences.bound = WeakKeyDictionary()
-        return self._sequences.bound
+    def binding(self, recording: object) -> Any:
+        """After `prepare`: what `bind` was given for this recording and `tensors`, or None."""
+        sequences = self._sequences
+        if sequences.bound is None:
+            sequences.bound = WeakKeyDictionary()
+        found = sequences.bound.get(recording)
+        if found is None and sequences.arena is not None:
+            found = sequences.bound[recording] = sequences.arena.binding(recording, self.tensors())
+        return found
+
+    def bind(self, recording: object, binding: object) -> None:
+        """After `binding`: keep something that points into `tensors`, for as long as they stay."""
+        sequences = self._sequences
+        assert sequences.bound is not None
+        sequences.bound[recording] = binding
+        if sequences.arena is not None:
+            sequences.arena.keep_binding(recording, self.tensors(), binding)
 
     def tensors(self) -> dict[Hashable, Tensor]:
         """All of the cache's memory that a step can touch."""
@@ -127,4 +196,13 @@ class Step:
         counts = [share.count for share in self._shares]
         for count in counts:
             count.lengths = lengths
-        self._sequences.update_counters(counts)
+        self._sequences.count_one(counts)
+
+    def postpone(self) -> None:
+        """After a replay, in place of `advance`, which may follow while it is `pending`."""
+        self._ticket = self._sequences.ahead = object()
+
+    @property
+    def pending(self) -> bool:
+        """Whether nothing has used or edited the cache since `postpone`."""
+        return self._sequences.ahead is self._ticket and self._sequences.padding is None

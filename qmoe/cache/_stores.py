@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qmoe._runtime.memory import allocate, outside_inference_mode
 from qmoe._runtime.sizes import ceil_div
 from qmoe.cache._blocks import Blocks
 from qmoe.cache._sequences import Checkpoint, Count, Sequences, check_not_capturing
 from qmoe.functional import CacheFullError
 
 _GRANULE = 256  # tokens; a row's capacity is a multiple of this
+_OVERSIZED = 4  # a ring shrinks if one very long call has left it this many times too large
 
 Added = int | list[int] | Tensor
 
@@ -55,11 +55,10 @@ class Store(ABC):
         kind, shapes, dtypes, device = self.form
         sizes = [(s[0], size, *s[1:]) if kind == "rotary" else (size, *s) for s in shapes]
         self._sequences.moved()
-        with outside_inference_mode():
-            return [
-                allocate((blocks, *one), dtype, device)
-                for one, dtype in zip(sizes, dtypes, strict=True)
-            ]
+        return [
+            self._sequences.allocate("tokens", (blocks, *one), dtype, device)
+            for one, dtype in zip(sizes, dtypes, strict=True)
+        ]
 
     def _by_token(self, tensors: list[Tensor]) -> list[Tensor]:
         """Views ``[blocks, tokens, ...]``."""
@@ -69,6 +68,10 @@ class Store(ABC):
     def width(self) -> int:
         """Columns in the table that `reserve` last returned."""
         return 1
+
+    @abstractmethod
+    def has_room(self) -> bool:
+        """Whether one more token of each row would need no `make_room`, and displace nothing."""
 
     @abstractmethod
     def make_room(self, added: Added, length: int) -> None:
@@ -109,6 +112,9 @@ class PagedStore(Store):
     def width(self) -> int:
         return 0 if self._blocks.selection is None else self._blocks.selection.shape[1]
 
+    def has_room(self) -> bool:
+        return all(start % self.size for start in self._sequences.places(self._count).starts)
+
     def make_room(self, added: Added, length: int) -> None:
         self.reserve(added, length)
 
@@ -131,6 +137,9 @@ class DenseStore(Store):
     def __init__(self, form: Form, sequences: Sequences, count: Count, capacity: int) -> None:
         super().__init__(form, sequences, count)
         self._capacity = capacity
+
+    def has_room(self) -> bool:
+        return self._sequences.places(self._count).longest < self.size
 
     def make_room(self, added: Added, length: int) -> None:
         places = self._sequences.places(self._count)
@@ -205,9 +214,14 @@ class RingStore(DenseStore):
         self.window = window
         self._oldest: dict[int, int] = {}
 
+    def _enough(self, length: int) -> int:
+        return ceil_div(self.window - 1 + max(length, 1), _GRANULE) * _GRANULE
+
+    def has_room(self) -> bool:
+        return super().has_room() and self.size <= _OVERSIZED * self._enough(1)
+
     def make_room(self, added: Added, length: int) -> None:
-        sequences = self._sequences
-        enough = ceil_div(self.window - 1 + max(length, 1), _GRANULE) * _GRANULE
+        sequences, enough = self._sequences, self._enough(length)
         if sequences.paged and not sequences.on_host():
             if enough > self.size:
                 raise CacheFullError(
@@ -219,7 +233,7 @@ class RingStore(DenseStore):
         needed = min(places.longest, self.window - 1) + length
         if needed > self.size or not self.tensors:
             self._resize(self._grown(needed), needed)
-        elif self.size > 4 * enough and not sequences.captured:  # after one very long call
+        elif self.size > _OVERSIZED * enough and not sequences.captured:
             for row, end in enumerate(self._count.lengths):
                 self._forget_before(row, end - enough)
             self._resize(enough, needed)

@@ -83,5 +83,9 @@ def settings(device: torch.device) -> Hashable:
         torch.is_inference_mode_enabled(),
         torch.get_default_dtype(),
         torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
-        torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None,
+        stream(device),
     )
+
+
+def stream(device: torch.device) -> int | None:
+    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None

@@ -72,16 +72,16 @@ class Recording:
         return None
 
     def replay(self, inputs: Sequence[Tensor], step: Step) -> Any:
-        """The step again, after ``step.prepare``."""
+        """The step again, after ``step.prepare``. The caller counts its token."""
         # The recorded ops are those that autocast had already chosen.
         with torch.inference_mode(), torch._C._DisableAutocast():
-            if (run := step.bound.get(self)) is None:
+            if (run := step.binding(self)) is None:
                 with _ONE_TRACE:
-                    run = step.bound[self] = self._program.bind(step.tensors())
+                    run = self._program.bind(step.tensors())
+                step.bind(self, run)
             for own, given in zip(self._inputs, inputs, strict=True):
                 own.copy_(given)
             run()
-        step.advance()
         return self._result()
 
     def _result(self) -> Any:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from qmoe._runtime.devices import capturing
-from qmoe.cache import Step
-from qmoe.capture._arguments import GRADIENTS, Arguments, settings, why_not_here
+from qmoe.cache import Arena, Cache, Step
+from qmoe.capture._arguments import GRADIENTS, Arguments, settings, stream, why_not_here
 from qmoe.capture._reach import Unwatched
 from qmoe.capture._recording import Recording
 from qmoe.capture._watch import Watch
@@ -50,6 +50,12 @@ class _Form:
     why: str = "the first step of a new shape warms up"
     refusals: int = 0
 
+    def take(self) -> Recording | None:
+        try:
+            return self.idle.pop()
+        except IndexError:  # asking first would race with other threads
+            return None
+
     def refuse(self, why: str) -> None:
         self.refusals += 1
         self.wait, self.why = min(16**self.refusals, _LONGEST_WAIT), why
@@ -78,6 +84,51 @@ class Replayer(Unwatched):
     def forget(self) -> None:
         self._watch: Watch | None = None
         self._forms: dict[Hashable, _Form] = {}
+        self._arena: Arena | None = None
+
+    def lend_memory(self, cache: Cache, device: torch.device) -> None:
+        """Give a new cache on a GPU the memory of the last one, so that its graphs serve again."""
+        arena, place = self._arena, (device, stream(device))
+        if arena is None or (arena.device, arena.stream) != place or not Step(cache).borrow(arena):
+            Step(cache).borrow(arena := Arena(*place))
+            self._arena = arena  # one that is still in use goes with its cache
+
+    def stamp(self, parts: Sequence[object], device: torch.device) -> object:
+        """All that a replay depends on besides its arguments, to compare. None if none may run."""
+        if capturing() or why_not_here(device) or self._check(parts):
+            return None
+        watch = self._watch
+        if watch is None or watch.hooked() or (self.only_ours and watch.foreign):
+            return None
+        return None if watch.wants_gradient() else (watch, settings(device), watch.versions())
+
+    def replay_ahead(self, args: Sequence[Any], unseen: bool) -> tuple[Any, Step] | None:
+        """Right after a `stamp`: replay a call if all is ready, and leave its token uncounted.
+
+        Args:
+            unseen: nobody looks at the cache, so the step may also make room in it.
+
+        Returns:
+            The call's result, and its postponed step.
+        """
+        arguments = Arguments(args, {})
+        step, first = Step(arguments.caches[0]), arguments.tensors[0]
+        if arguments.why_not() or step.why_not(first.shape[0]) or self._why_not_cache(step):
+            return None
+        if not (unseen or step.leaves_no_trace()):
+            return None
+        form = self._forms.get(self._key(arguments, step))
+        if form is None or (recording := form.take()) is None:
+            return None
+        try:
+            if step.binding(recording) is None:  # a new graph would hold up the caller's token
+                return None
+            result = recording.replay(arguments.tensors, step)
+        finally:
+            form.idle.append(recording)
+        step.postpone()
+        self.status, self._replays = _REPLAYED, self._replays + 1
+        return result, step
 
     def call(
         self,
@@ -146,6 +197,12 @@ class Replayer(Unwatched):
             return f"{watch.foreign} is not qmoe's own"
         return GRADIENTS if watch.wants_gradient() else None
 
+    @staticmethod
+    def _key(arguments: Arguments, step: Step) -> Hashable:
+        """Prepare the step, and give its key in `_forms`."""
+        device = arguments.tensors[0].device
+        return arguments.form(), settings(device), step.prepare(device)
+
     def _step(
         self,
         run: Callable[..., Any],
@@ -154,20 +211,18 @@ class Replayer(Unwatched):
         step: Step,
         plain: Callable[[], Any],
     ) -> Any:
-        device, forms = arguments.tensors[0].device, self._forms
-        key = arguments.form(), settings(device), step.prepare(device)
+        forms, key = self._forms, self._key(arguments, step)
         form = forms[key] = forms.pop(key, _Form())  # the latest goes last
         if len(forms) > _MOST_FORMS:
             self._forms = dict(list(forms.items())[-_MOST_FORMS:])
-        try:
-            recording = form.idle.pop()
-        except IndexError:
+        if (recording := form.take()) is None:
             if form.wait <= 0:
                 return self._record(run, parts, arguments, step, form)
             form.wait -= 1
             return self._plain(plain, form.why)
         try:
             result = recording.replay(arguments.tensors, step)
+            step.advance()
         except Exception as error:
             raise _ReplayError(form, f"a replay failed: {error}") from error
         finally:

@@ -24,6 +24,13 @@ def _storage_facts(tensors: Sequence[Tensor]) -> list[list[int]]:
     return [list(map(fact, tensors)) for fact in facts]
 
 
+def _has_version(tensor: Tensor) -> bool:
+    try:
+        return tensor._version >= 0
+    except RuntimeError:  # it was made in inference mode
+        return False
+
+
 def _has_equality(value: object) -> bool:
     return any("__eq__" in vars(base) for base in type(value).__mro__[:-1])
 
@@ -62,6 +69,7 @@ class Watch:
         self._classes = list(map(type, self._modules))
         self._names = {key: name for key, (_, name) in reach.objects.items()}
         self._tensors: list[Tensor] = []
+        self._versioned: list[Tensor] = []
         self._facts = _storage_facts([])
         self.add_tensors(value for value, _ in met if type(value) in (Tensor, nn.Parameter))
 
@@ -70,7 +78,12 @@ class Watch:
         known = set(map(id, self._tensors))
         new = [t for t in tensors if id(t) not in known and t.layout == torch.strided]
         self._tensors = self._tensors + new
+        self._versioned = self._versioned + [t for t in new if _has_version(t)]
         self._facts = list(map(operator.add, self._facts, _storage_facts(new)))
+
+    def versions(self) -> list[int]:
+        """How often the tensors have been edited in place, as far as torch counts that."""
+        return list(map(operator.attrgetter("_version"), self._versioned))
 
     def hooked(self) -> bool:
         return any(self._hooks)

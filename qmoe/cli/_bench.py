@@ -19,6 +19,8 @@ def bench(args: Namespace) -> None:
     on_cpu = model.norm.weight.is_cpu
     prefill_rate(model, min(args.prompt_tokens, 64) if on_cpu else args.prompt_tokens)  # warm-up
     cache = warm_cache(model, args.context, args.batch)
+    if not on_cpu:  # which grows the cache and captures its CUDA graph
+        decode_rate(model, args.new_tokens + 2, cache)
     runs = []
     with progress_bar("Measuring") as progress:
         for done in range(1, args.repeats + 1):

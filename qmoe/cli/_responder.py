@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 import qmoe
+from qmoe._runtime.devices import on_gpu
 from qmoe.checkpoint import find_model, read_config
 from qmoe.cli._console import load, progress_bar
 from qmoe.models import RepetitionPenalty, Sampler, family_of
@@ -70,7 +71,8 @@ class Responder:
         )
         self.backend = qmoe.get_backend(args.device)
         self.max_new_tokens = args.max_new_tokens
-        self.cache = qmoe.KVCache(1)
+        # On a GPU, each time that the cache grows costs a new CUDA graph.
+        self.cache = qmoe.KVCache(1, capacity=4096 if on_gpu(torch.device(args.device)) else None)
         self.history: list[int] = []  # the cache holds a prefix of these
         if args.seed is not None:
             torch.manual_seed(args.seed)  # once, or every turn would repeat the same draws

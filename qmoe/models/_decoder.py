@@ -184,10 +184,12 @@ class Decoder(nn.Module):
             )
             return self._divided(self._head(x))
 
-        ends = self.embed_tokens, self.norm, self.lm_head
-        parts = type(self), self.config, self.layers, *ends
         arguments = input_ids, cache, last_only, logits_at
-        return whole.call(self._logits, parts, arguments, {}, with_other_ends)
+        return whole.call(self._logits, self._parts(), arguments, {}, with_other_ends)
+
+    def _parts(self) -> tuple[object, ...]:
+        """All that `_logits` depends on."""
+        return type(self), self.config, self.layers, self.embed_tokens, self.norm, self.lm_head
 
     @functools.cached_property
     def _replayers(self) -> tuple[Replayer, Replayer]:

@@ -2,18 +2,19 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from qmoe._runtime.aliases import Progress
+from qmoe._runtime.transfers import Download, upload
 from qmoe.cache import KVCache, PagedKVCache
 from qmoe.models._arguments import Prompts, as_int, as_prompts, token_limits, token_list
-from qmoe.models._processors import LogitsProcessor, ProcessorChain, processor_list
+from qmoe.models._processors import LogitsProcessor, ProcessorChain, check_scores, processor_list
 from qmoe.models._runner import Runner
-from qmoe.models._sampling import Sampler
+from qmoe.models._sampling import Sampler, check_logits
 
 FINISHED = -1
 
@@ -53,7 +54,7 @@ def generate(
     logprobs: bool = False,
     top_logprobs: int = 0,
     cache: KVCache | PagedKVCache | None = None,
-    chunk_size: int = 512,
+    chunk_size: int | None = None,
     progress: Progress | None = None,
 ) -> Iterator[Any]:
     """Yield the next token of every sequence, ``[B]``, step by step.
@@ -68,6 +69,9 @@ def generate(
 
     A step that fails or is interrupted leaves the cache as it was before that step. The first step
     includes reading the prompts.
+
+    On a GPU, tokens are sampled there, and a `Decoder` starts its next step before a token is
+    yielded. The cache does not count that step until its token is asked for.
 
     Args:
         model: called as ``model(input_ids, cache=cache)`` for logits ``[B, S, V]``. It must hand
@@ -92,18 +96,20 @@ def generate(
             continued cache held before. Shorter prompts are padded on the left with ``V``, which
             is no token. A sequence that has ended repeats its last token, and its scores are
             zeros that nothing reads.
-        seed: makes sampling repeatable; without it, torch's global generator is used.
+        seed: makes sampling repeatable on one kind of device; without it, torch's global
+            generator is used.
         stop_tokens: ``model.stop_tokens`` by default, if it has any. Pass ``()`` for none.
         logprobs: yield a `GenerationStep`, which has the tokens' log-probabilities too.
         top_logprobs: give that step this many of the likeliest tokens. It implies `logprobs`.
         cache: one to continue, in which case `input_ids` holds only what is new. Afterwards it has
             everything but each sequence's last token. By default it is a new rolling `KVCache`.
         chunk_size: prompt tokens given to the model at once, which bounds its working memory.
+            The default is 512, or 8,192 on a GPU for a model that can skip the other logits.
         progress: called with the prompt tokens read so far, and their total.
     """
     prompts = as_prompts(input_ids)
     limits = token_limits(max_new_tokens, len(prompts))
-    chunk_size = as_int("chunk_size", chunk_size, 1)
+    chunk_size = None if chunk_size is None else as_int("chunk_size", chunk_size, 1)
     stops = set(
         token_list(getattr(model, "stop_tokens", ()) if stop_tokens is None else stop_tokens)
     )
@@ -116,51 +122,87 @@ def generate(
     processors = processor_list(logits_processor, repetition_penalty)
     chain = ProcessorChain(processors, prompts) if processors else None
     runner = Runner(model, cache, len(prompts))
-    device = prompts[0].device
+    alternatives = top_logprobs if logprobs or top_logprobs else None
+    run = _Run(runner, prompts, limits, stops, sample, chain, alternatives)
+    # A generator of its own, so that the checks above run at the call and not at the first step.
+    return run.steps(chunk_size, progress)
 
-    def advance(rows: list[int], latest: list[int] | None) -> tuple[list[int], Any]:
-        """One step: the token of each of `rows`, and what to yield."""
-        if latest is None:
-            logits = runner.prefill({row: prompts[row] for row in rows}, chunk_size, progress)
-        else:
-            logits = runner.feed(rows, torch.tensor([[latest[row]] for row in rows], device=device))
-        chosen = sample(chain(rows, logits) if chain else logits)
+
+@dataclass
+class _Run:
+    """One call of `generate`.
+
+    Attributes:
+        alternatives: how many of the likeliest tokens to yield; None for no log-probabilities.
+    """
+
+    runner: Runner
+    prompts: list[Tensor]
+    limits: list[int]
+    stops: set[int]
+    sample: Sampler
+    chain: ProcessorChain | None
+    alternatives: int | None
+
+    def steps(self, chunk_size: int | None, progress: Progress | None) -> Iterator[Any]:
+        runner, limits, home = self.runner, self.limits, self.prompts[0].device
+        if not (unread := {row: self.prompts[row] for row, limit in enumerate(limits) if limit}):
+            return
+        runner.start(unread, max(limits))
+        rows, count = list(unread), 0
+        forward = functools.partial(runner.prefill, unread, chunk_size, progress)
+        while rows:
+            count += 1
+            going_on = [row for row in rows if count < limits[row]]
+            step = functools.partial(self._step, forward, rows, going_on == rows)
+            tokens, chosen, result = runner.atomically(step)
+            yield result
+            rows = [row for row in going_on if tokens[row] not in self.stops]
+            latest = [tokens[row] for row in rows]
+            forward = functools.partial(runner.decode, rows, latest, chosen, home)
+
+    def _step(
+        self, forward: Callable[[], Tensor], rows: list[int], go_on: bool
+    ) -> tuple[list[int], Tensor, Any]:
+        """Every sequence's token, those of `rows` where they were sampled, and what to yield.
+
+        On a GPU, all work is queued before the one wait. `go_on` says that no row is at its limit.
+        """
+        chain, logits, home = self.chain, forward(), self.prompts[0].device
+        scores, raw_peaks = chain(rows, logits) if chain else (logits, None)
+        chosen, peaks = self.sample(scores)
         if chain:
             chain.append(rows, chosen)
-        tokens = [FINISHED] * len(prompts)
-        for row, token in zip(rows, chosen, strict=True):
+        details = [] if self.alternatives is None else self._logprobs(rows, logits, chosen)
+        wanted = [chosen, peaks] if raw_peaks is None else [chosen, raw_peaks, peaks]
+        fetched = details if home.type == "cpu" else []
+        download = Download([*wanted, *fetched])
+        if go_on:
+            self.runner.queue(rows, chosen, disturbed=chain is not None and chain.foreign)
+
+        found = download.wait()
+        check_logits(found[1], logits.device)
+        if chain:
+            check_scores(rows, found[2])
+        tokens = [FINISHED] * len(self.prompts)
+        for row, token in zip(rows, found[0].tolist(), strict=True):
             tokens[row] = token
-        result = torch.tensor(tokens, device=device)
-        if logprobs or top_logprobs:
-            return tokens, _with_logprobs(result, rows, logits, top_logprobs)
-        return tokens, result
+        result = upload(tokens, home)
+        if not details:
+            return tokens, chosen, result
+        # Copies, since pinned memory is scarce and the caller may keep them.
+        details = [t.to(home, copy=True) for t in found[len(wanted) :] or details]
+        return tokens, chosen, GenerationStep(result, *details)
 
-    # A generator of its own, so that the checks above run at the call and not at the first step.
-    def steps() -> Iterator[Any]:
-        rows, tokens, count = [row for row, limit in enumerate(limits) if limit], None, 0
-        while rows:
-            tokens, result = runner.atomically(functools.partial(advance, rows, tokens))
-            yield result
-            count += 1
-            rows = [row for row in rows if count < limits[row] and tokens[row] not in stops]
-
-    return steps()
-
-
-def _with_logprobs(tokens: Tensor, rows: list[int], logits: Tensor, count: int) -> GenerationStep:
-    """`logits` are those of `rows` alone, and `tokens` those of the whole batch."""
-
-    def whole_batch(values: Tensor, fill: float) -> Tensor:
-        whole = tokens.new_full((len(tokens), *values.shape[1:]), fill, dtype=values.dtype)
-        whole[rows] = values.to(tokens.device)
-        return whole
-
-    logprobs = logits.detach().float().log_softmax(-1)
-    chosen = logprobs.gather(1, tokens[rows, None].to(logits.device))[:, 0]
-    best, best_tokens = logprobs.topk(min(count, logprobs.shape[1]))
-    return GenerationStep(
-        tokens,
-        whole_batch(chosen, 0),
-        whole_batch(best_tokens, FINISHED),
-        whole_batch(best, -math.inf),
-    )
+    def _logprobs(self, rows: list[int], logits: Tensor, chosen: Tensor) -> list[Tensor]:
+        """The rest of a `GenerationStep`, from the logits and tokens of `rows` alone."""
+        logprobs = logits.detach().float().log_softmax(-1)
+        best, best_tokens = logprobs.topk(min(self.alternatives or 0, logprobs.shape[1]))
+        fields = [logprobs.gather(1, chosen[:, None])[:, 0], best_tokens, best]
+        if len(rows) == (size := len(self.prompts)):
+            return fields
+        index = upload(rows, logits.device)
+        return [
+            field.new_full((size, *field.shape[1:]), fill).index_copy_(0, index, field)
+            for field, fill in zip(fields, (0, FINISHED, -math.inf), strict=True)
+        ]

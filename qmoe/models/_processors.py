@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
+from qmoe._runtime.devices import on_gpu
+from qmoe._runtime.transfers import upload
 from qmoe.models._sampling import check_logits
 
 LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
@@ -31,7 +33,9 @@ class RepetitionPenalty:
         batch_size, vocab_size = scores.shape
         if self.seen is None:
             self.seen = scores.new_zeros(batch_size, vocab_size + 1, dtype=torch.bool)
-            self.seen[:, input_ids.new_tensor(self.context).clamp(max=vocab_size)] = True
+            self.seen.index_fill_(
+                1, upload(self.context, scores.device).clamp(max=vocab_size), True
+            )
         self.seen.scatter_(1, input_ids[:, self.columns :].clamp(max=vocab_size), True)
         self.columns = input_ids.shape[1]
         lowered = torch.where(scores < 0, scores * self.penalty, scores / self.penalty)
@@ -62,34 +66,59 @@ def processor_list(
     return processors
 
 
+def check_scores(rows: list[int], peaks: Tensor) -> None:
+    """`peaks` is the largest score that the processors have left each of `rows`."""
+    for row, peak in zip(rows, peaks.tolist(), strict=True):
+        if not math.isfinite(peak):
+            fault = "no token to choose" if peak < 0 else f"a score of {peak}"
+            raise ValueError(f"logits_processor: left sequence {row} with {fault}")
+
+
 class ProcessorChain:
-    """Calls processors once a step, on the whole batch, so that row `b` is always sequence `b`."""
+    """Calls processors once a step, on the whole batch, so that row `b` is always sequence `b`.
+
+    Attributes:
+        foreign: a user wrote one of them, so it may do anything.
+    """
 
     def __init__(self, processors: list[LogitsProcessor], prompts: list[Tensor]) -> None:
         self.processors, self.prompts = processors, prompts
+        self.foreign = any(type(processor) is not RepetitionPenalty for processor in processors)
         self.length = max(map(len, prompts))
         self.padded = any(len(prompt) < self.length for prompt in prompts)
         self.history: Tensor | None = None  # [B, room], of which `length` columns are filled
 
     @torch.no_grad()
-    def __call__(self, rows: list[int], logits: Tensor) -> Tensor:
-        """The logits of the sequences in `rows` -> their scores."""
-        check_logits(logits.amax(-1))  # now, or a processor would be blamed for them or hide them
-        shape = len(self.prompts), logits.shape[1]
+    def __call__(self, rows: list[int], logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits of the sequences in `rows` -> their scores, and each row's largest logit.
+
+        A GPU is not waited for, so there the caller must `check_logits`, and then `check_scores`.
+        """
+        peaks, device = logits.amax(-1), logits.device
+        if not on_gpu(device):
+            check_logits(peaks, device)  # now, or a processor would be blamed for them or hide them
+        try:
+            scores = self._scores(rows, logits)
+        except Exception:
+            check_logits(peaks, device)
+            raise
+        if not on_gpu(device):
+            check_scores(rows, scores.amax(-1))
+        return scores, peaks
+
+    def _scores(self, rows: list[int], logits: Tensor) -> Tensor:
+        shape, device = (len(self.prompts), logits.shape[1]), logits.device
         if self.history is None:
             self.history = logits.new_full((shape[0], self.length), shape[1], dtype=torch.int64)
             for row, prompt in zip(self.history, self.prompts, strict=True):
-                row[-len(prompt) :] = prompt
-        scores = logits.new_zeros(shape, dtype=torch.float32)
-        scores[rows] = logits.float()
+                row[-len(prompt) :].copy_(prompt, non_blocking=on_gpu(device))
+        scores = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        if (index := None if len(rows) == shape[0] else upload(rows, device)) is not None:
+            scores = scores.new_zeros(shape).index_copy_(0, index, scores)
         for processor in self.processors:
             scores = self._apply(processor, self.history[:, : self.length], scores)
-        scores = scores[rows]
-        for row, peak in zip(rows, scores.amax(-1).tolist(), strict=True):
-            if not math.isfinite(peak):
-                fault = "no token to choose" if peak < 0 else f"a score of {peak}"
-                raise ValueError(f"logits_processor: left sequence {row} with {fault}")
-        return scores
+        scores = scores.to(device)
+        return scores if index is None else scores.index_select(0, index)
 
     def _apply(self, processor: LogitsProcessor, input_ids: Tensor, scores: Tensor) -> Tensor:
         shape = scores.shape
@@ -113,11 +142,13 @@ class ProcessorChain:
             )
         return result
 
-    def append(self, rows: list[int], tokens: list[int]) -> None:
+    def append(self, rows: list[int], tokens: Tensor) -> None:
         """Add a column. The other sequences repeat their last token, which is a real one."""
         assert self.history is not None
         if self.length == self.history.shape[1]:  # doubling keeps the copying linear
             self.history = self.history.repeat(1, 2)
-        self.history[:, self.length] = self.history[:, self.length - 1]
-        self.history[rows, self.length] = self.history.new_tensor(tokens)
+        if len(rows) < len(self.prompts):
+            index = upload(rows, tokens.device)
+            tokens = self.history[:, self.length - 1].index_copy(0, index, tokens)
+        self.history[:, self.length] = tokens
         self.length += 1

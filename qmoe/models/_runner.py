@@ -13,10 +13,17 @@ from torch.nn.utils.rnn import pad_sequence
 from qmoe._runtime.aliases import Progress
 from qmoe._runtime.devices import index_tensor, on_gpu
 from qmoe._runtime.modules import uncompiled
-from qmoe.cache import Cache, CacheFullError, KVCache, PaddingError, Step
+from qmoe._runtime.transfers import upload
+from qmoe.cache import Cache, CacheFullError, PaddingError, Step
+from qmoe.kernels import get_backend
+from qmoe.models._lookahead import Lookahead
+from qmoe.models._own_cache import own_cache
 from qmoe.models._prefill import Chunk, padded_chunks, unpadded_chunks
 
 _Result = TypeVar("_Result")
+
+_CHUNK = 512  # prompt tokens in a call, by default
+_GPU_CHUNK = 8192  # with fewer, a GPU would wait for the host to launch its kernels
 
 
 def _within(block: AbstractContextManager[None], run: Callable[[], _Result]) -> _Result:
@@ -34,6 +41,8 @@ def _within(block: AbstractContextManager[None], run: Callable[[], _Result]) -> 
 class Runner:
     """Feeds tokens to a model, and returns the logits after each sequence's last one."""
 
+    cache: Cache
+
     def __init__(self, model: nn.Module, cache: Cache | None, batch_size: int) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model: expected an nn.Module, got {type(model).__name__}")
@@ -48,10 +57,18 @@ class Runner:
         elif cache is not None and cache.batch_size is not None:
             cache.batch_size = batch_size  # which refuses a cache of other sequences
         self.model, self.batch_size, self.owns_cache = model, batch_size, cache is None
-        self.cache = KVCache(rolling=True) if cache is None else cache
+        if cache is not None:
+            self.cache = cache
         self.gpu = next((p.device for p in model.parameters() if on_gpu(p.device)), None)
         self.keywords = set(inspect.signature(uncompiled(model).forward).parameters)
         self.last_only = {"last_only": True} if "last_only" in self.keywords else {}
+        self._lookahead = Lookahead.of(model, self.gpu, self.owns_cache)
+
+    def start(self, prompts: dict[int, Tensor], limit: int) -> None:
+        """Before reading these prompts, which at most `limit` tokens will follow."""
+        if self.owns_cache:
+            longest = max(map(len, prompts.values()))
+            self.cache = own_cache(self.model, self.gpu, self.batch_size, longest, limit)
 
     def atomically(self, run: Callable[[], _Result]) -> _Result:
         """If `run` fails, the caller's cache is as it was. Nobody else could see one made here."""
@@ -61,6 +78,36 @@ class Runner:
         """`rows` count within what the caller had selected."""
         selected = self.selected
         return self.cache.select(rows if selected is None else [selected[row] for row in rows])
+
+    def decode(
+        self, rows: list[int], tokens: list[int], chosen: Tensor, home: torch.device
+    ) -> Tensor:
+        """`feed`, for one token of each row.
+
+        Args:
+            chosen: the last step's tokens where they were sampled, those of ended rows included.
+            home: the prompts' device.
+        """
+        if (lookahead := self._lookahead) is not None:
+            with torch.inference_mode():
+                logits = _within(self._select(rows), lambda: lookahead.take(rows))
+            if logits is not None:
+                return logits
+        device = self.gpu if self.gpu and home.type == "cpu" else home
+        if len(chosen) != len(rows) or chosen.device != device:
+            chosen = upload(tokens, device)
+        return self.feed(rows, chosen[:, None])
+
+    def queue(self, rows: list[int], chosen: Tensor, disturbed: bool) -> None:
+        """Start the next `decode` now, if that cannot be noticed. It need not follow.
+
+        Args:
+            disturbed: a user's code has run since the last one.
+        """
+        if (lookahead := self._lookahead) is not None:
+            start = functools.partial(lookahead.queue, rows, chosen[:, None], self.cache, disturbed)
+            with torch.inference_mode():
+                _within(self._select(rows), start)
 
     def feed(self, rows: list[int], input_ids: Tensor, counts: list[int] | None = None) -> Tensor:
         """``[B, S]`` -> ``[B, V]``. With `counts`, only so many tokens of each row are real."""
@@ -109,18 +156,25 @@ class Runner:
         return logits
 
     def prefill(
-        self, prompts: dict[int, Tensor], chunk_size: int, progress: Progress | None
+        self, prompts: dict[int, Tensor], chunk_size: int | None, progress: Progress | None
     ) -> Tensor:
         """Read the prompts of these rows, about `chunk_size` tokens at a time."""
         if self.selected is None:
             self.cache.batch_size = self.batch_size
         last: dict[int, Tensor] = {}
         done, total = 0, sum(map(len, prompts.values()))
-        for count in self._read(dict(prompts), last, chunk_size):
+        for count in self._read(dict(prompts), last, chunk_size or self._chunk_size(prompts)):
             done += count
             if progress:
                 progress(done, total)
         return torch.stack([last[row] for row in prompts])
+
+    def _chunk_size(self, prompts: dict[int, Tensor]) -> int:
+        """Large only where neither all positions' logits nor plain attention's scores are made."""
+        if not self.gpu or get_backend(self.gpu) == "torch" or not self.last_only:
+            return _CHUNK
+        padded = len(set(map(len, prompts.values()))) > 1
+        return _CHUNK if padded and "logits_at" not in self.keywords else _GPU_CHUNK
 
     def _read(
         self, unread: dict[int, Tensor], last: dict[int, Tensor], chunk_size: int

@@ -5,16 +5,20 @@ import math
 import torch
 from torch import Tensor
 
+from qmoe._runtime.devices import on_gpu
 from qmoe.models._arguments import as_int
 
+_COLDEST, _HOTTEST = 1e-30, 1e30  # temperatures whose reciprocals fp32 can hold
+_UNIT = 2.0**40  # the likeliest token's odds, as an integer
 
-def check_logits(peaks: Tensor) -> None:
-    """`peaks` is the largest logit of each row, which is NaN if any is."""
+
+def check_logits(peaks: Tensor, device: torch.device) -> None:
+    """`peaks` is the largest logit of each row, which is NaN if any is. They came from `device`."""
     if not all(map(math.isfinite, peaks.tolist())):
         raise RuntimeError(
             "the model's logits hold NaN or infinity: a weight is damaged, "
             "or 16-bit activations overflowed"
-            + ("" if peaks.is_cpu else ", or a token id is not in the vocabulary")
+            + ("" if device.type == "cpu" else ", or a token id is not in the vocabulary")
         )
 
 
@@ -39,17 +43,24 @@ class Sampler:
             raise ValueError(f"min_p: expected a number in [0, 1], got {min_p}")
         self.temperature, self.top_p, self.min_p = temperature, top_p, min_p
         self.top_k = None if top_k is None else as_int("top_k", top_k, 1)
-        self.generator = None
-        if seed is not None:
-            self.generator = torch.Generator().manual_seed(as_int("seed", seed))
+        self.seed = None if seed is None else as_int("seed", seed)
+        self.generator = None if self.seed is None else torch.Generator().manual_seed(self.seed)
+        self._on_gpus: dict[torch.device, torch.Generator] = {}
 
-    def __call__(self, logits: Tensor) -> list[int]:
-        """``[B, V]`` -> a token for each row."""
+    def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """``[B, V]`` -> a token for each row, and the row's largest logit.
+
+        A GPU is not waited for, so there the caller must `check_logits`. Until then a token may
+        mean nothing, but it is in the vocabulary.
+        """
         peaks, best = logits.max(-1)
-        check_logits(peaks)
+        if not (gpu := on_gpu(logits.device)):
+            check_logits(peaks, logits.device)
         if self.temperature == 0:
-            return best.tolist()
+            return best, peaks
+        return (self._draw_on_gpu if gpu else self._draw)(logits, peaks), peaks
 
+    def _draw(self, logits: Tensor, peaks: Tensor) -> Tensor:
         scores, tokens = ((logits.double() - peaks[:, None]) / self.temperature).cpu(), None
         if self.top_k is not None or self.top_p is not None:
             scores, tokens = scores.topk(min(self.top_k or scores.shape[1], scores.shape[1]))
@@ -59,4 +70,34 @@ class Sampler:
         if self.min_p:
             odds = odds.masked_fill(odds < self.min_p * odds.amax(-1, keepdim=True), 0)
         choice = torch.multinomial(odds, 1, generator=self.generator)
-        return (choice if tokens is None else tokens.gather(-1, choice))[:, 0].tolist()
+        return (choice if tokens is None else tokens.gather(-1, choice))[:, 0].to(logits.device)
+
+    def _draw_on_gpu(self, logits: Tensor, peaks: Tensor) -> Tensor:
+        """`_draw` without `multinomial`, whose assertion on NaN would be fatal to CUDA."""
+        tokens, top_p = None, self.top_p or 1
+        if self.top_k is not None and self.top_k < logits.shape[1]:
+            logits, tokens = logits.topk(self.top_k)
+        elif top_p < 1:
+            logits, tokens = logits.sort(dim=-1, descending=True, stable=True)
+        temperature = min(max(self.temperature, _COLDEST), _HOTTEST)
+        wide = torch.promote_types(logits.dtype, torch.float32)
+        odds = (logits - peaks[:, None].to(wide)).div_(temperature).exp_()  # the likeliest has 1
+        if top_p < 1:
+            # A GPU's running sum of floats differs from run to run, and a seed must repeat.
+            shares = (odds * _UNIT).long()
+            sums = shares.cumsum(-1)
+            odds.masked_fill_(sums - shares >= sums[:, -1:].double() * top_p, 0)
+        if self.min_p:
+            odds.masked_fill_(odds < self.min_p, 0)
+        # Of exponential waits at these rates, each is the shortest with its token's probability.
+        waits = torch.empty_like(odds).exponential_(generator=self._generator_on(odds.device))
+        choice = odds.div_(waits.clamp_(min=torch.finfo(wide).tiny)).argmax(-1, keepdim=True)
+        return (choice if tokens is None else tokens.gather(-1, choice))[:, 0]
+
+    def _generator_on(self, device: torch.device) -> torch.Generator:
+        """Never the GPU's global one, which fails while another thread captures a graph."""
+        if (generator := self._on_gpus.get(device)) is None:
+            generator = self._on_gpus[device] = torch.Generator(device).manual_seed(self.seed or 0)
+        if self.seed is None:
+            generator.manual_seed(int(torch.randint(1 << 62, (), device="cpu")))
+        return generator

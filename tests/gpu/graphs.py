@@ -1,9 +1,12 @@
 """CUDA graphs on a CPU. A capture changes nothing and may not talk to the host; a replay repeats
-its launches on the same memory, without the Python between them.
+its launches on the same memory, without the Python between them. A copy to the host that is not
+waited for holds no values.
 """
 
 import contextlib
 import functools
+import threading
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -11,6 +14,8 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import GridExecutor
+
+from qmoe._runtime import transfers
 
 ALLOCATIONS = {"empty", "new_empty", "empty_like", "empty_strided"}
 TRANSFERS = {"_local_scalar_dense", "item", "is_nonzero", "equal", "lift_fresh"}
@@ -91,5 +96,37 @@ def capture(graph, *_):
         yield
 
 
-def simulated():
-    return mock.patch.multiple(torch.cuda, CUDAGraph=Graph, graph=capture, Stream=object)
+class InFlight(threading.local):
+    """The copies to the host that this thread has queued since its last event."""
+
+    def __init__(self):
+        self.copies = []
+
+
+in_flight = InFlight()
+
+
+def start_copy(tensor):
+    pinned = torch.full_like(tensor, torch.nan if tensor.is_floating_point() else -(2**30))
+    in_flight.copies.append((pinned, tensor.clone()))
+    return pinned
+
+
+class Event:
+    def record(self):
+        self.copies, in_flight.copies = in_flight.copies, []
+
+    def synchronize(self):
+        for pinned, values in self.copies:
+            pinned.copy_(values)
+
+
+@contextlib.contextmanager
+def simulated(memory=80 << 30):
+    properties = SimpleNamespace(total_memory=memory)
+    with (
+        mock.patch.multiple(torch.cuda, CUDAGraph=Graph, graph=capture, Stream=object, Event=Event),
+        mock.patch.object(torch.cuda, "get_device_properties", return_value=properties),
+        mock.patch.object(transfers, "_start_copy", start_copy),
+    ):
+        yield
