@@ -18,7 +18,7 @@ from torch.compiler import is_compiling
 
 from qmoe._runtime.devices import capturing, index_tensor, on_gpu
 from qmoe._runtime.memory import allocate, outside_inference_mode
-from qmoe._runtime.transfers import staged
+from qmoe._runtime.transfers import staged, upload
 from qmoe.cache._arena import Arena
 
 
@@ -156,7 +156,7 @@ class Sequences:
         if count.counter is None and (self.paged or on_gpu(device)):
             check_not_capturing()
             with outside_inference_mode():
-                count.counter = index_tensor(count.lengths, device)
+                count.counter = (index_tensor if is_compiling() else upload)(count.lengths, device)
         if not self.on_host():
             self.behind = True
         if capturing():

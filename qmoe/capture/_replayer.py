@@ -88,6 +88,8 @@ class Replayer(Unwatched):
 
     def lend_memory(self, cache: Cache, device: torch.device) -> None:
         """Give a new cache on a GPU the memory of the last one, so that its graphs serve again."""
+        if why_not_here(device):
+            return
         arena, place = self._arena, (device, stream(device))
         if arena is None or (arena.device, arena.stream) != place or not Step(cache).borrow(arena):
             Step(cache).borrow(arena := Arena(*place))

@@ -54,10 +54,10 @@ class Lookahead:
             disturbed: a user's code has run since `take`.
         """
         stamp, self._fresh_stamp = self._fresh_stamp, None
-        if (stamp := self._stamp() if disturbed or stamp is None else stamp) is None:
-            return
         # The caller is owed a token. If this step is wanted, it will run again and raise then.
         with contextlib.suppress(Exception):
+            if (stamp := self._stamp() if disturbed or stamp is None else stamp) is None:
+                return
             arguments = input_ids, cache, False, None
             if ran := self._model._replayers[0].replay_ahead(arguments, self._owns_cache):
                 logits, step = ran

@@ -195,6 +195,12 @@ def test_a_failed_step_leaves_the_cache_as_it_was(kind, fault):
     assert_as_alone(scores(model, more, cache=cache), model, whole)
 
 
+def test_a_cpu_reads_512_tokens_at_a_time(tiny_folder):
+    seen = []
+    rows(qmoe.load(tiny_folder), [1] * 600, 1, progress=lambda done, _: seen.append(done))
+    assert seen == [512, 600]
+
+
 def test_a_failed_call_does_not_fix_the_batch_size_of_a_new_cache():
     with pytest.raises(IndexError):
         rows(Plain(), [[1], [2, VOCAB]], cache=(cache := qmoe.KVCache()))
