@@ -14,6 +14,7 @@ import numpy as np
 import torch
 import triton.language as tl
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
@@ -153,5 +154,7 @@ def mended():
             _restore_args_dev=lambda *_: None,
         ),
         mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor),
+        # It takes a third of the time, to feed an assertion that is switched off.
+        mock.patch.object(TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None),
     ):
         yield

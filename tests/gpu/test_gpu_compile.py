@@ -1,22 +1,40 @@
 """The kernels at real models' sizes, compiled for a card that need not be there."""
 
 import re
+from unittest import mock
 
+import machine_code
 import pytest
 import torch
+import triton
+from torch.utils._pytree import tree_map_only
 
 from qmoe import functional
 from qmoe.formats import QuantWeight
+from qmoe.functional import _guard
+from qmoe.functional._sliced import sliced_linear
+from qmoe.kernels import GpuTape
+from qmoe.kernels.triton.fast._tiles import Tile
 
 BF16 = torch.bfloat16
-SHAPES = {"qwen3": (128, 2048, 768), "deepseek": (256, 7168, 2048)}
+MATMULS = {"_gate_up", "_down", "_matmul", "_matvec"}
+SHAPES = {"qwen3": (128, 2048, 768), "deepseek": (256, 7168, 2048), "gpt-oss": (32, 2880, 2880)}
 # The operand type of the instruction, on sm_80 and on sm_90.
 OPERANDS = {
-    "w8a8": ("s8", "s8"),
     "w8a8-token": ("s8", "s8"),
-    "fp8": ("bf16", "bf16"),
-    **dict.fromkeys(["w8a16", "w4a8", "w4a16", "mxfp4", "nvfp4", "hif8"], ("bf16", "bf16")),
+    "fp8a8": ("bf16", "e4m3"),
+    **dict.fromkeys(["w4a8", "w8a8", "w4a16-g128-asym", "fp8", "mxfp4", "nvfp4"], ("bf16", "bf16")),
 }
+# Instructions in the main loop of a bare kernel with one of these tiles, whose speed was measured
+# on an H200 with triton 3.6. The second figure is the same kernel's with triton 3.9.
+LEAN_LOOPS = [
+    ("w4a16", Tile(8, 64, 256, 4, 3), (337, 427)),
+    ("w4a16", Tile(128, 128, 128, 8, 3), (249, 278)),
+    ("mxfp4", Tile(16, 64, 256, 4, 3), (507, 552)),
+    ("w8a16", Tile(16, 64, 128, 4, 3), (216, 230)),
+    ("w8a8-token", Tile(128, 128, 128, 8, 3), (86, 95)),
+    ("fp8a8", Tile(64, 128, 128, 4, 3), (309, 318)),
+]
 
 
 @pytest.fixture
@@ -38,16 +56,89 @@ def operands(compiler, name):
     return [set(re.findall(pattern, kernel.asm["ptx"])) for kernel in kernels]
 
 
+def expert_pass(scheme, shape, tokens):
+    count, hidden, inner = SHAPES[shape]
+    sizes = (count, 2 * inner, hidden), (count, hidden, inner)
+    picks = empty(tokens, 8, dtype=torch.int64), empty(tokens, 8, dtype=torch.float32)
+    return empty(tokens, hidden), *picks, *(QuantWeight.zeros(s, scheme, "meta") for s in sizes)
+
+
 @pytest.mark.parametrize(("shape", "tokens"), [("qwen3", 16), ("qwen3", 4096), ("deepseek", 1)])
 @pytest.mark.parametrize("scheme", OPERANDS)
 def test_the_expert_pass_is_on_the_tensor_cores(compiler, scheme, shape, tokens):
-    count, hidden, inner = SHAPES[shape]
-    sizes = (count, 2 * inner, hidden), (count, hidden, inner)
-    picks = empty(tokens, 8, dtype=torch.int64), empty(tokens, 8)
-    weights = (QuantWeight.zeros(size, scheme, "meta") for size in sizes)
-    functional.experts(empty(tokens, hidden), *picks, *weights)
+    functional.experts(*expert_pass(scheme, shape, tokens))
     wanted = [{OPERANDS[scheme][compiler.generation == 9]}]
-    assert operands(compiler, "_gate_up") == operands(compiler, "_linear") == wanted
+    assert operands(compiler, "_gate_up") == operands(compiler, "_down") == wanted
+
+
+@pytest.mark.parametrize(("scheme", "tile", "lengths"), LEAN_LOOPS, ids=str)
+def test_the_main_loops_are_lean(compiler, scheme, tile, lengths, monkeypatch):
+    if compiler.generation != 9:
+        pytest.skip("the figures are Hopper's")
+    monkeypatch.setattr("qmoe.kernels.triton.fast._experts.grouped_tile", lambda *_: tile)
+    functional.experts(*expert_pass(scheme, "qwen3", 64))
+    loops = [machine_code.main_loop(k)[0] for k in compiler.compiled if k.name in MATMULS]
+    assert len(loops) == 2
+    assert max(loops) <= 1.15 * lengths[not triton.__version__.startswith("3.6")]
+
+
+def assert_probed_alike(compiler, op, *arguments):
+    """The guard's small input gets the very same machine code."""
+    found = []
+
+    def check(guard, device, recipes):
+        dice, cpu = torch.Generator(), torch.device("cpu")
+        small = [r.make(cpu, dice) if hasattr(r, "make") else r for r in recipes]
+        found.append(tree_map_only(torch.Tensor, lambda t: t.to(device), type(recipes)(*small)))
+        guard._kernels["fast"](guard._outputs(found[0]), found[0])
+        return guard._kernels["fast"]
+
+    with (
+        mock.patch.object(_guard, "GUARDED_TYPES", {"meta"}),
+        mock.patch.object(_guard.Guard, "_check", check),
+        mock.patch.dict(op.__globals__["_op"].__self__.guard.trusted, clear=True),
+    ):
+        op(*arguments)
+    matmuls = [kernel.hash for kernel in compiler.compiled if kernel.name in MATMULS]
+    assert found
+    assert matmuls[: len(matmuls) // 2] == matmuls[len(matmuls) // 2 :] != []
+
+
+@pytest.mark.parametrize(
+    ("scheme", "shape", "tokens"),
+    [
+        *(("w4a8", "qwen3", tokens) for tokens in (1, 4, 5, 64, 65, 256, 257, 1024, 1025)),
+        *(("mxfp4", "gpt-oss", tokens) for tokens in (1, 4096)),
+    ],
+)
+def test_the_guard_checks_the_experts_own_code(compiler, scheme, shape, tokens):
+    assert_probed_alike(compiler, functional.experts, *expert_pass(scheme, shape, tokens))
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 8, 9, 17, 128, 129, 512, 8192])
+def test_the_guard_checks_a_dense_layers_own_code(compiler, tokens):
+    weight = QuantWeight.zeros((4096, 2048), "w8a8", "meta")
+    assert_probed_alike(compiler, functional.linear, empty(tokens, 2048), weight)
+
+
+@pytest.mark.parametrize("scheme", ["w4a8", "nvfp4", "fp8"])
+def test_the_gradient_of_an_input_is_on_the_tensor_cores(compiler, scheme):
+    weight, ends = QuantWeight.zeros((32, 1536, 2880), scheme, "meta"), empty(32, dtype=torch.int64)
+    sliced_linear(empty(8192, 1536), weight, ends, transposed=True)
+    assert operands(compiler, "_transposed") == [{"bf16"}]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "shape"), [("w4a8", "qwen3"), ("fp8a8", "deepseek"), ("w8a8-token", "gpt-oss")]
+)
+def test_a_wide_row_is_mixed_summed_normed_and_encoded_at_once(compiler, scheme, shape):
+    x, *rest = expert_pass(scheme, shape, 1)
+    with (tape := GpuTape()).record():
+        y = functional.add_scaled(x, functional.experts(x, *rest), 1.0)
+        functional.experts(functional.rms_norm(y, empty(x.shape[1])), *rest)
+    tape.play()
+    names = [kernel.name for kernel in compiler.compiled]
+    assert names[names.index("_down") + 1 :][:2] == ["_residual_norm", "_gate_up"]
 
 
 @pytest.mark.parametrize("tokens", [1, 512])

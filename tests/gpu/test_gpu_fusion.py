@@ -1,5 +1,7 @@
 """The launches that a captured step shares: how few there are, and that they change nothing."""
 
+import copy
+
 import pytest
 import torch
 from support.helpers import relative_error
@@ -10,6 +12,13 @@ from qmoe import functional, layers
 from qmoe.models import Decoder, DecoderConfig
 
 BF16, HIDDEN = torch.bfloat16, 128
+
+
+@pytest.fixture(autouse=True)
+def _few_programs(card, monkeypatch):
+    """The interpreter's time goes by programs, not by their size."""
+    if card.runs and card.device == "cpu":
+        monkeypatch.setattr("qmoe.kernels.triton.fast._linear._MATVEC_OUTPUTS", 128)
 
 
 class Model(nn.Module):
@@ -76,23 +85,25 @@ def a_result_as_a_bias(m, x):
     return [functional.linear(x, weight, functional.linear(x, weight, m.after.weight)[0, 0])]
 
 
-def steps(card, model, batch, count=4):
-    """Each step's results with and without capture, and the kernels of the first replay."""
-    model, tokens = model.to(card.device), card.put(torch.randn(count, batch, 1, HIDDEN).to(BF16))
-    captured, caches, found = qmoe.capture(model), (qmoe.KVCache(), qmoe.KVCache()), []
+def steps(card, model, batch, replays=2):
+    """Compare replays with plain calls, and return the first one's kernels."""
+    model, tokens = (
+        model.to(card.device),
+        card.put(torch.randn(3 + replays, batch, 1, HIDDEN).to(BF16)),
+    )
+    captured, cache, kernels = qmoe.capture(model), qmoe.KVCache(), []
     with torch.no_grad():
-        model(tokens[0], caches[0]), model(tokens[0], caches[1])
-        for x in tokens:
+        for x in tokens[:3]:
+            captured(x, cache)
+        plain = copy.deepcopy(cache)
+        for x in tokens[3:]:
             with card.launches() as names:
-                results = captured(x, caches[0])
-            found.append((captured.status.how, names, results, model(x, caches[1])))
-    replays = [step[1:] for step in found if step[0] == "replayed"]
-    assert len(replays) == count - 2
-    for _, results, expected in replays:
-        assert max(map(relative_error, results, expected)) <= (
-            2**-8 if card.device == "cuda" else 0
-        )
-    return replays[0][0]
+                results = captured(x, cache)
+            assert captured.status == ("replayed", None)
+            error = max(map(relative_error, results, model(x, plain)))
+            assert error <= (2**-7 if card.device == "cuda" else 0)  # a card's sums take any order
+            kernels.append(names)
+    return kernels[0]
 
 
 @pytest.mark.parametrize(
@@ -124,7 +135,7 @@ def test_fusion_changes_no_result(running, scheme, batch, options):
     ],
 )
 def test_only_what_belongs_together_is_fused(running, rest):
-    kernels = steps(running, Model(rest), 1, 3)
+    kernels = steps(running, Model(rest), 1, 1)
     assert ("_mix" in kernels) == (rest in (into_the_mix, doubled, norm_of_another, norm_of_halves))
 
 
@@ -134,7 +145,7 @@ LAYER += ["_residual_norm", "_matvec", "_route", "_gate_up", "_down"]
 
 def test_a_layer_of_ones_own_takes_eleven_kernels(running):
     model = Model(lambda m, x: [m.after(x + m.moe(m.between(x)))])
-    assert steps(running, model, 1, 3) == [*LAYER, "_residual_norm"]
+    assert steps(running, model, 1, 1) == [*LAYER, "_residual_norm"]
 
 
 @pytest.mark.parametrize("scheme", ["w4a8", "w8a8", "mxfp4", "fp8"])

@@ -124,7 +124,7 @@ class _Fuser:
         y = norm.x if y is None else y
         if not _same(residual.out if residual else y, norm.x) or norm.x.shape[-1] > WIDEST:
             return False
-        if mixed is not None and (not _same_rows(mixed, norm.x) or _overlap(mixed, norm.weight)):
+        if answers and (y.shape[-1] != norm.x.shape[-1] or _overlap(y, norm.weight)):
             return False
         if residual and _overlap(residual.out, norm.weight, answers):
             return False
@@ -201,4 +201,4 @@ def _residual(call: _Call, mixed: Tensor | None) -> tuple[Residual | None, Tenso
         return None, mixed
     if not (x.is_contiguous() and y.is_contiguous()):
         return None, mixed
-    return Residual(call.out, x, float(call.alpha)), y
+    return Residual(call.out, x, float(call.alpha)), y if mixed is None else mixed

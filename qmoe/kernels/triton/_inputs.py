@@ -151,7 +151,7 @@ def store_rows(
             tl.store(out.scale + row, scale, real & (start == 0))
         else:
             RUN: tl.constexpr = codes.shape[2]
-            run, runs = start // RUN + tl.arange(0, CHANNELS // RUN)[None, :], tl.cdiv(k, RUN)
+            run, runs = tl.arange(0, CHANNELS // RUN)[None, :] + start // RUN, tl.cdiv(k, RUN)
             tl.store(out.scale + row * runs + run, scale, real & (run < runs))
     values = values.to(out.data.dtype.element_ty)
     if E.planes == 1:
@@ -159,7 +159,7 @@ def store_rows(
     else:
         WORDS: tl.constexpr = CHANNELS // E.planes
         planes = tl.permute(tl.reshape(values, (ROWS, WORDS, E.planes)), (0, 2, 1))
-        word, plane = (start // E.planes + tl.arange(0, WORDS))[None, None, :], k // E.planes
+        word, plane = (tl.arange(0, WORDS) + start // E.planes)[None, None, :], k // E.planes
         at = row[:, :, None] * k + tl.arange(0, E.planes)[None, :, None] * plane + word
         tl.store(out.data + at, planes, real[:, :, None] & (word < plane))
 
