@@ -7,7 +7,7 @@ All forms start from the same tensors, are checked to agree, and take turns with
 
 import argparse
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from statistics import median
 from unittest import mock
@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from qmoe import functional, layers, npu
+from qmoe._runtime.devices import on_gpu
 
 Forms = dict[str, Callable[[], Tensor]]  # qmoe's comes first
 Case = tuple[str, Forms]
@@ -66,7 +67,11 @@ def grouped_case(rows: int, size: int) -> Case:
             x.float() @ weight.float() * scale[:, None] * token_scale[..., None]
         ).half(),
     }
-    if rows < 1000:  # without VNNI it is far too slow to be worth the wait beyond that
+    if on_gpu(x.device):
+        forms["bf16 bmm"] = lambda: (
+            x.bfloat16() @ weight.bfloat16() * scale[:, None] * token_scale[..., None]
+        ).half()
+    elif rows < 1000:  # without VNNI it is far too slow to be worth the wait beyond that
         forms["`_int_mm`"] = lambda: by_expert(torch._int_mm)
     return f"int8 grouped matmul, 32 x {size} x {size}, {rows} rows", forms
 
@@ -90,7 +95,7 @@ def linear_case(rows: int, k: int, n: int, k_first: bool, rounded: bool = True) 
         return torch.cat([product(a, *part) for part in parts], 1).half()
 
     forms = {"qmoe": lambda: npu.npu_weight_quant_batchmatmul(x, weight, scale, offset)}
-    for dtype in (torch.float32, torch.float16)[: 2 if rows == 1 else 1]:
+    for dtype in (torch.float32, torch.float16)[: 2 if rows == 1 or on_gpu(x.device) else 1]:
         for pieces in (1, 8, 26, 104) if rows == 1 else (1, 4):
             forms[f"fp{dtype.itemsize * 8}, {pieces} piece{'s' * (pieces > 1)}"] = partial(
                 plain, pieces, dtype
@@ -102,7 +107,7 @@ def linear_case(rows: int, k: int, n: int, k_first: bool, rounded: bool = True) 
 
 def accumulation_case(k: int, n: int) -> Case:
     x, dy, ends = torch.rand(1024, k).half(), torch.rand(1024, n).half(), torch.tensor([500, 1024])
-    ours, theirs = torch.zeros(2, 2, k, n)
+    ours, theirs, narrow = torch.zeros(3, 2, k, n)
 
     def fused() -> Tensor:
         npu.npu_groupmatmul_add_fp32(x, dy, ends, ours)
@@ -113,7 +118,15 @@ def accumulation_case(k: int, n: int) -> Case:
             grad.addmm_(x[run].float().T, dy[run].float())
         return theirs
 
-    return f"Gradient accumulation, 1024 x {k} x {n}", {"qmoe": fused, "fp32 `addmm_`": plain}
+    def in_fp16() -> Tensor:
+        for grad, run in zip(narrow, (slice(500), slice(500, None)), strict=True):
+            grad.add_(x[run].T @ dy[run])
+        return narrow
+
+    forms = {"qmoe": fused, "fp32 `addmm_`": plain}
+    if on_gpu(x.device):
+        forms["fp16 product, rounded"] = in_fp16
+    return f"Gradient accumulation, 1024 x {k} x {n}", forms
 
 
 def indexer_case(queries: int, keys: int) -> Case:
@@ -142,6 +155,8 @@ def indexer_case(queries: int, keys: int) -> Case:
         "fp32 by query": lambda: plain(1, keys),
         "fp32 in tiles": lambda: plain(8, 2048),
     }
+    if on_gpu(query.device):
+        forms["fp32 by 64 queries"] = lambda: plain(64, keys)
     return (
         f"Indexer, 64 x 128, {keys:,} keys, {queries:,} quer{'ies' if queries > 1 else 'y'}",
         forms,
@@ -213,16 +228,19 @@ def agree(ours: Tensor, theirs: Tensor) -> bool:
 
 
 def seconds(form: Callable[[], Tensor], repeats: int) -> float:
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    wait()
     start = time.perf_counter()
     for _ in range(repeats):
         form()
+    wait()
     return (time.perf_counter() - start) / repeats
 
 
 def report(title: str, forms: Forms, rounds: int, least: float) -> None:
     ours, *others = results = [form() for form in forms.values()]
     if "decode" not in title and not all(agree(ours, other) for other in others):
-        raise SystemExit(f"{title}: the forms disagree")
+        raise RuntimeError(f"{title}: the forms disagree")
     del results, ours, others
     first = {name: seconds(form, 1) for name, form in forms.items()}
     fastest = min(t for name, t in first.items() if name != "qmoe")
@@ -235,13 +253,27 @@ def report(title: str, forms: Forms, rounds: int, least: float) -> None:
     best = min(times, key=lambda name: median(times[name]))
     ratios = [b / a for a, b in zip(own, times[best], strict=True)]
     print(
-        f"| {title} | {1e3 * median(own):,.1f} | {1e3 * median(times[best]):,.1f} ({best}) "
+        f"| {title} | {1e3 * median(own):,.3f} | {1e3 * median(times[best]):,.3f} ({best}) "
         f"| {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) |",
         flush=True,
     )
 
 
 @torch.inference_mode()
+def report_all(names: Sequence[str], device: str, shrink: int, rounds: int, least: float) -> None:
+    print("| Case | qmoe, ms | Best other form, ms | Ratio (lowest to highest) |")
+    print("|---|---|---|---|")
+    for name in names:
+        with torch.device(device):
+            each = cases(shrink)[name]()
+        while True:
+            with torch.device(device):  # only while a case is made, since it slows every call
+                case = next(each, None)
+            if case is None:
+                break
+            report(*case, rounds, least)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -253,12 +285,8 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
-
-    print("| Case | qmoe, ms | Best other form, ms | Ratio (lowest to highest) |")
-    print("|---|---|---|---|")
-    for name in args.only:
-        for title, forms in cases(32 if args.small else 1)[name]():
-            report(title, forms, args.rounds, least=0 if args.small else 0.15)
+    shrink, least = (32, 0) if args.small else (1, 0.15)
+    report_all(args.only, "cpu", shrink, args.rounds, least)
 
 
 if __name__ == "__main__":

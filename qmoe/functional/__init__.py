@@ -2,7 +2,8 @@
 
 Conventions: weights are ``[..., N, K]``, as a float tensor or a `QuantWeight`; scales are dequant
 scales (``real = code * scale``); a group list holds the *ends* of the groups, with no leading zero.
-Activations may be fp32, bf16 or fp16, and the arithmetic is fp32 or exact integers.
+Activations may be fp32, bf16 or fp16, and the arithmetic is fp32 or exact integers. The exception
+is bf16 on a GPU, whose matmuls round their operands to bf16.
 """
 
 from qmoe.functional._attention import cached_rotary_attention, rotary_attention

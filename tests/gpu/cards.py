@@ -120,7 +120,7 @@ class Compiler(Interpreter):
             assert len({t.device for t in tensors}) == 1
             self.compiled.append(result := run(kernel, *args, warmup=True, **options))
             assert result.metadata.shared <= SHARED_MEMORY.get(self.generation, SHARED_MEMORY[8])
-            assert not machine_code.faults(result), kernel.__name__
+            assert not (faults := machine_code.faults(result)), f"{kernel.__name__}: {faults}"
 
         with (
             self.pretending(),

@@ -155,6 +155,6 @@ def mended():
         ),
         mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor),
         # It takes a third of the time, to feed an assertion that is switched off.
-        mock.patch.object(TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None),
+        mock.patch.multiple(TritonSemantic, binary_op_sanitize_overflow_impl=lambda *_: None),
     ):
         yield

@@ -1,5 +1,9 @@
 """A repeated call looks its launches up, and gives what the first call gave."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -81,3 +85,18 @@ def test_views_of_one_tensor_are_told_apart(running):
     x, other = running.put([torch.randn(1, 48), torch.randn(48)])
     functional.rms_norm(x, x[0])
     assert_as_if_first(running, functional.rms_norm, (x, other))
+
+
+def test_the_driver_gets_the_same_arguments(card, tmp_path):
+    """Triton's compiled launcher takes addresses for tensors, which is not in its manual."""
+    if card.runs or card.generation != 9:
+        pytest.skip("needs --compile-for 90")
+    here, library = Path(__file__).parent, tmp_path / "libcuda.so.1"
+    build = "cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", here / "driver.c", "-o", library
+    subprocess.run(build, check=True)
+    (tmp_path / "libcuda.so").symlink_to(library)
+    paths = dict.fromkeys(["LD_LIBRARY_PATH", "TRITON_LIBCUDA_PATH"], str(tmp_path))
+    paths["PYTHONPATH"] = os.pathsep.join(sys.path)
+    command = sys.executable, here / "driver.py"
+    done = subprocess.run(command, env=os.environ | paths, capture_output=True, text=True)
+    assert done.stdout == f"{len(CALLS)} agree\n", done.stderr

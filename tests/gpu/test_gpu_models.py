@@ -1,5 +1,6 @@
 """Whole models on the GPU's path: loading, decode steps, and CUDA graphs."""
 
+import dataclasses
 import functools
 import importlib
 
@@ -204,11 +205,37 @@ def test_loading_onto_the_card_and_generating(card):
         assert torch.equal(torch.stack(list(qmoe.generate(model, prompts, **options))), expected)
 
 
-def test_the_benchmark(running, monkeypatch):
+def benchmark(name, monkeypatch):
     monkeypatch.syspath_prepend(FIXTURES.parents[1])
-    gpu = importlib.import_module("benchmarks.gpu")
-    monkeypatch.setattr(gpu, "ROUTINGS", 1)
-    rows = gpu.measure((2, 32, 32, 1), ["w8a8", "w4a16"], [16], running.device, span=0)
-    table = gpu.report(rows, gpu.copy_bandwidth(running.device, 64, span=0))
-    assert "| `w8a8` | 16 |" in table
-    assert "2x bf16 at 16 tokens" in table
+    importlib.import_module("benchmarks.gpu")
+    return importlib.import_module(f"benchmarks.{name}")
+
+
+def test_the_benchmark_of_experts(running, monkeypatch):
+    experts, timing = (benchmark(f"card.{name}", monkeypatch) for name in ("experts", "timing"))
+    monkeypatch.setattr(experts, "ROUTINGS", 1)
+    rows = experts.measure((2, 128, 128, 1), ["w8a8", "nvfp4"], [4], running.device, span=0)
+    table = experts.report(rows, timing.copy_bandwidth(running.device, 64, span=0), bare=True)
+    with_figure, without = table.splitlines()[2:]
+    assert with_figure.startswith("| `w8a8` | 4 |")
+    assert with_figure.endswith("% |")
+    assert without.endswith("x |  |")
+
+
+def test_the_benchmark_of_a_model(running, monkeypatch):
+    module = benchmark("card.model", monkeypatch)
+    sizes = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 32, "num_layers": 2}
+    sizes |= {"num_heads": 1, "num_kv_heads": 1, "head_dim": 32, "num_experts": 2, "top_k": 2}
+    model = module.build(dataclasses.replace(module.QWEN3, **sizes), "w4a8", running.device)
+    module.check(model, running.put(torch.randint(32, (1, 5))))
+    assert len(model.layers) == 2
+    assert module.report(model, [(1, 2, 2)], rounds=1).splitlines()[2].startswith("| 1 | 2 |")
+
+
+def test_the_benchmark_of_operators(monkeypatch, capsys):
+    """The forms that only a GPU gets, on whatever device there is."""
+    operators = benchmark("operators", monkeypatch)
+    monkeypatch.setattr(operators, "on_gpu", lambda _: True)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    operators.report_all(benchmark("gpu", monkeypatch).FAMILIES, device, 32, rounds=1, least=0)
+    assert len(capsys.readouterr().out.splitlines()) == 2 + 13

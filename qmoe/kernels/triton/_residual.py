@@ -38,7 +38,7 @@ def residual_norm(
     """
     count, width = out.numel() // out.shape[-1], out.shape[-1]
     rows = None if encoding is None else empty_rows(out, count, width, encoding)
-    block, top_k = block_for(width, 128), 0 if answers is None else answers.mixing.shape[-1]
+    block, top_k = block_for(width, 128), None if answers is None else answers.mixing.shape[-1]
     tensors = out, rows, y, answers, residual, weight.contiguous()
     constants = width, top_k, encoding, block
     launch(_residual_norm, (count,), *tensors, eps, *constants, num_warps=max(block // 512, 8))
@@ -62,7 +62,7 @@ def _residual_norm(
     await_inputs()
     token, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
     at, inside = token * WIDTH + column, column < WIDTH
-    if answers is None:
+    if TOP_K is None:  # Triton 3.6 cannot ask that of a tuple which holds a None
         values = tl.load(y + at, inside, other=0).to(tl.float32)
     else:
         values = store_rounded(y + at, mixed(answers, token, column, WIDTH, TOP_K), inside)
@@ -72,6 +72,6 @@ def _residual_norm(
     values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
     values *= tl.load(weight + column, inside, other=0).to(tl.float32)
     values = store_rounded(out + at, values, inside)
-    if rows is not None:
+    if E is not None:
         row = token + tl.arange(0, 1)
         store_rows(rows, row, row >= 0, 0, values, tl.max(size_bits(values)), WIDTH, E)

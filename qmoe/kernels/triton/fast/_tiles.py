@@ -31,8 +31,9 @@ class Tile(Constants):
 
 
 def _tallest(form: Form, device: torch.device) -> int:
-    """Scaling each step's sums takes a second set of them."""
-    return 128 if generation(device) == 9 and form.operand != "fp8" else 64
+    """FP4's decoding and FP8's second set of sums leave no registers for more rows."""
+    roomy = form.operand != "fp8" and form.coding != "fp4"
+    return 128 if generation(device) == 9 and roomy else 64
 
 
 def grouped_rows(each: float, form: Form, device: torch.device) -> int:
