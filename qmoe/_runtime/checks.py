@@ -1,7 +1,7 @@
 """Argument checks. Every error names the argument and says what was expected."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ def can_read(tensor: Tensor) -> bool:
 
 def check_dtype(name: str, dtype: torch.dtype, allowed: Sequence[torch.dtype]) -> None:
     if dtype not in allowed:
-        raise ValueError(f"{name}: expected dtype {' or '.join(map(str, allowed))}, got {dtype}")
+        raise ValueError(f"{name}: expected dtype {' or '.join(map(str, allowed))}, got {dtype!r}")
 
 
 def check(
@@ -69,10 +69,31 @@ def check_choice(name: str, value: object, allowed: Sequence[object]) -> None:
         raise ValueError(f"{name}: expected {' or '.join(map(repr, allowed))}, got {value!r}")
 
 
+def check_settings_are(config: Mapping[str, Any], **supported: object) -> None:
+    """Each of these keys of a model's config must have that value, or be null or absent."""
+    for key, value in supported.items():
+        found = config.get(key)
+        if found not in (None, value) and (found or value):  # any empty value turns a feature off
+            only = f"only {value!r} is supported" if value is not None else "it is not supported"
+            raise ValueError(f"{key} is {found!r}; {only}")
+
+
 def check_flag(name: str, value: object) -> None:
     """A string is refused, since it is most likely a scheme that landed in the wrong place."""
     if isinstance(value, str) or value not in (False, True):
         raise TypeError(f"{name}: expected True or False, got {value!r}; scheme= is a keyword")
+
+
+def check_callback(name: str, value: object) -> None:
+    if value is not None and not callable(value):
+        raise TypeError(f"{name}: expected a function or None, got {value!r}")
+
+
+def check_has_values(name: str, module: torch.nn.Module) -> None:
+    """Refuse a module that is wholly on the meta device, before its results are read."""
+    on_meta = (parameter.is_meta for parameter in module.parameters())
+    if next(on_meta, False) and all(on_meta):
+        raise ValueError(f"{name}: is on the meta device, which holds no values to compute with")
 
 
 def check_positive(**sizes: int) -> None:

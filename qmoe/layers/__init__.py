@@ -22,10 +22,10 @@ from qmoe.layers._base import ExactModule, QuantModule, as_parameters, copy_bias
 from qmoe.layers._experts import Experts
 from qmoe.layers._hooks import has_hooks
 from qmoe.layers._indexer import LightningIndexer
-from qmoe.layers._lora import LoRA, check_lora_options
+from qmoe.layers._lora import LoRA, check_lora_options, expert_projections
 from qmoe.layers._members import reset_submodules
 from qmoe.layers._replace import pretrained_models, replace_modules
-from qmoe.layers._rope import ROPE_TYPES, read_rope
+from qmoe.layers._rope_config import read_rope, write_rope
 from qmoe.layers._stepwise_experts import QuantStepwiseExperts
 
 __all__ = [

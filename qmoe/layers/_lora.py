@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from qmoe import functional
-from qmoe._runtime.checks import check_positive
+from qmoe._runtime.checks import check_choice, check_positive
 from qmoe._runtime.memory import outside_inference_mode
 from qmoe.functional import add_scaled
 from qmoe.layers._experts import Experts, GroupedExperts, QuantGroupedExperts
 from qmoe.layers._linear import LinearWeightQuant
 from qmoe.layers._members import parameter, submodule
+
+# A stack of the experts -> the prefixes that its factors may have: of all of it, or of a half.
+_PREFIXES = {"gate_up_proj": ("gate_up", "gate", "up"), "up_proj": ("up",), "down_proj": ("down",)}
+
+
+def expert_projections(experts: Experts) -> tuple[str, ...]:
+    """The matrices of one expert, by their names in most checkpoints."""
+    return ("gate_proj", "up_proj", "down_proj") if experts.gated else ("up_proj", "down_proj")
 
 
 def check_lora_options(rank: int, alpha: float | None) -> None:
@@ -88,7 +98,7 @@ class LoRALinear(LoRA):
 
 
 class LoRAExperts(LoRA):
-    """Experts that each have an adapter on both projections.
+    """Experts that each have an adapter on their projections.
 
     The adapters act inside the base's call, so a hook on the base sees their effect. A base with
     a forward of its own is refused, since that would not apply them.
@@ -96,36 +106,68 @@ class LoRAExperts(LoRA):
     Args:
         base: `QuantGroupedExperts` or `GroupedExperts`.
         alpha: twice the rank by default.
+        targets: some of "gate_proj", "up_proj" and "down_proj"; all by default. The others get no
+            factors.
 
     Attributes:
-        gate_up_A, gate_up_B: ``[E, rank, H]`` and ``[E, 2I, rank]``. Ungated experts have `up_A`
-            and `up_B`, ``[E, I, rank]``, in their place.
+        gate_up_A, gate_up_B: ``[E, rank, H]`` and ``[E, 2I, rank]``. If only one of gate and up is
+            adapted, or there is no gate, they are `gate_A` and `gate_B` or `up_A` and `up_B`, with
+            ``I`` rows.
         down_A, down_B: ``[E, rank, I]`` and ``[E, H, rank]``.
     """
 
     base: QuantGroupedExperts | GroupedExperts
 
     def __init__(
-        self, base: QuantGroupedExperts | GroupedExperts, rank: int = 8, alpha: float | None = None
+        self,
+        base: QuantGroupedExperts | GroupedExperts,
+        rank: int = 8,
+        alpha: float | None = None,
+        *,
+        targets: str | Iterable[str] | None = None,
     ) -> None:
         if not isinstance(base, QuantGroupedExperts | GroupedExperts):
             raise TypeError(f"base: expected grouped experts, got {type(base).__name__}")
         _check_forward(base)
         super().__init__(base, rank, alpha)
         self.num_experts, self.hidden_size = base.num_experts, base.hidden_size
-        for name, shape in base._shapes().items():
-            self._add_factors(name.removesuffix("_proj"), *shape)
+        known = expert_projections(base)
+        wanted = (
+            [targets] if isinstance(targets, str) else [*(known if targets is None else targets)]
+        )
+        for name in wanted or [""]:
+            check_choice("targets", name, known)
+        count, hidden, inner = base.num_experts, base.hidden_size, base.intermediate_size
+        if first := [half for half in ("gate", "up") if f"{half}_proj" in wanted]:
+            self._add_factors("_".join(first), count, len(first) * inner, hidden)
+        if "down_proj" in wanted:
+            self._add_factors("down", count, hidden, inner)
         self.reset_parameters()
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """The projections that are adapted."""
+        prefixes = filter(None, map(self._prefix, self.base.projections))
+        return tuple(f"{word}_proj" for prefix in prefixes for word in prefix.split("_"))
 
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         """As the base's, but step by step, since the adapters act between the steps."""
         _check_forward(base := self.base)
         return base(x, expert_ids, expert_weights, adapter=self._adapt)
 
+    def _prefix(self, projection: str) -> str | None:
+        for prefix in _PREFIXES[projection]:
+            if hasattr(self, f"{prefix}_A"):
+                return prefix
+        return None
+
     def _adapt(self, projection: str, rows: Tensor, ends: Tensor, y: Tensor) -> Tensor:
-        prefix = projection.removesuffix("_proj")
+        if (prefix := self._prefix(projection)) is None:
+            return y
         low = functional.grouped_linear(rows, getattr(self, f"{prefix}_A"), ends)
         update = functional.grouped_linear(low, getattr(self, f"{prefix}_B"), ends)
+        if other_half := y.shape[-1] - update.shape[-1]:
+            update = pad(update, (0, other_half) if prefix == "gate" else (other_half, 0))
         return y.add(update, alpha=self.alpha / self.rank)
 
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
-from dataclasses import MISSING, dataclass, fields
-from typing import Any
+from dataclasses import dataclass, fields
 
 import torch
 from torch import Tensor
@@ -90,38 +88,6 @@ class YaRN:
 
 
 RopeScaling = LinearScaling | Llama3Scaling | YaRN
-ROPE_TYPES: dict[str, type[RopeScaling]] = {
-    "yarn": YaRN,
-    "linear": LinearScaling,
-    "llama3": Llama3Scaling,
-}
-
-
-def read_rope(config: Mapping[str, Any], kinds: Collection[str] = ROPE_TYPES) -> dict[str, Any]:
-    """``rope_theta``, and ``yarn`` or ``rope_scaling``, as far as a model's config gives them."""
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    found = {"rope_theta": rope.get("rope_theta", config.get("rope_theta"))}
-    if (share := rope.get("partial_rotary_factor", config.get("partial_rotary_factor"))) not in (
-        None,
-        1,
-    ):
-        raise ValueError(f"partial_rotary_factor is {share!r}; only 1 is supported")
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind in kinds:
-        own = fields(ROPE_TYPES[kind])
-        given = {name: value for name, value in rope.items() if value is not None}
-        if trained := config.get("max_position_embeddings"):
-            given.setdefault("original_max_position_embeddings", trained)
-        if trained := config.get("original_max_position_embeddings"):  # it wins in transformers
-            given["original_max_position_embeddings"] = trained
-        if missing := [f.name for f in own if f.default is MISSING and f.name not in given]:
-            raise ValueError(f"{ROPE_TYPES[kind].__name__} needs {' and '.join(missing)}")
-        scaling = ROPE_TYPES[kind](**{f.name: given[f.name] for f in own if f.name in given})
-        found["yarn" if kind == "yarn" else "rope_scaling"] = scaling
-    elif kind != "default":
-        known = " or ".join(map(repr, ["default", *kinds]))
-        raise ValueError(f"expected a rope_type of {known}, got {kind!r}")
-    return {name: value for name, value in found.items() if value is not None}
 
 
 class Rope:

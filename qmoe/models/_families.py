@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import asdict, fields, replace
 
 from qmoe._runtime.aliases import Json
+from qmoe._runtime.checks import check_settings_are
 from qmoe.layers import IndexerAttentionConfig, LatentAttentionConfig, SwiGLUClamp, YaRN
 from qmoe.models._config import DecoderConfig
-from qmoe.models._family import Family, number
+from qmoe.models._family import FULL, SLIDING, Family, layer_types, number, widest_window
 
 _HEADS = {"num_kv_heads": "num_key_value_heads", "head_dim": "head_dim"}
 _BIAS = {"attention_bias": "attention_bias"}
@@ -15,7 +16,6 @@ _EXPERTS = {
     "num_experts": "num_local_experts num_experts",
 }
 _GATE: dict[str, tuple[str, ...]] = {"mlp.router": ("mlp.gate",)}
-_SLIDING, _FULL = "sliding_attention", "full_attention"
 
 
 def _per_layer(json: Json, key: str, c: DecoderConfig, kinds: tuple[str, str]) -> list[bool] | None:
@@ -32,18 +32,17 @@ def _windows(
 ) -> Json:
     """With `slides`, a list of layer types outranks it. Without, all layers slide."""
     size = number(json, "sliding_window", default=0 if "sliding_window" in json else default)
-    listed = slides and _per_layer(json, "layer_types", c, (_SLIDING, _FULL))
+    listed = slides and _per_layer(json, "layer_types", c, (SLIDING, FULL))
     sliding = listed or [not slides or slides(i) for i in range(c.num_layers)]
     return {"windows": tuple(size if s else None for s in sliding) if size and any(sliding) else ()}
 
 
 def _window(c: DecoderConfig) -> Json:
-    return {"sliding_window": max(filter(None, c.windows), default=None)}
+    return {"sliding_window": widest_window(c)}
 
 
 def _layer_types(c: DecoderConfig) -> Json:
-    windows = c.windows or [None] * c.num_layers
-    return _window(c) | {"layer_types": [_SLIDING if size else _FULL for size in windows]}
+    return _window(c) | {"layer_types": layer_types(c)}
 
 
 _GRANITE_MOE = Family(
@@ -77,6 +76,7 @@ _MIXTRAL = Family(
     architecture="MixtralForCausalLM",
     keys=_HEADS | _EXPERTS,
     values={"norm_eps": 1e-5, "rope_theta": 1e6},
+    slides=True,
     read=lambda json, c: _windows(json, c, 0),
     write=_window,
     renames={
@@ -95,9 +95,14 @@ _QWEN = _HEADS | {
 
 
 def _read_qwen(json: Json, c: DecoderConfig, slides: Callable[[int], bool] | None = None) -> Json:
-    step, listed = number(json, "decoder_sparse_step", default=1), json.get("mlp_only_layers") or ()
+    step, listed = number(json, "decoder_sparse_step", default=1), json.get("mlp_only_layers") or []
+    if not step:
+        raise ValueError("decoder_sparse_step is 0, not 1 or more")
+    if not isinstance(listed, list | tuple) or any(type(i) is not int for i in listed):
+        raise ValueError(f"mlp_only_layers is {listed!r}, not a list of layers' numbers")
     dense = tuple(i for i in range(c.num_layers) if i in listed or (i + 1) % step)
-    windows = _windows(json, c, 4096, slides) if json.get("use_sliding_window") else {}
+    sliding = number(json, "use_sliding_window", bool, False)
+    windows = _windows(json, c, 4096, slides) if sliding else {}
     return {"dense_layers": dense} | windows
 
 
@@ -111,6 +116,7 @@ _QWEN2_MOE = Family(
     architecture="Qwen2MoeForCausalLM",
     keys=_QWEN | {"qkv_bias": "qkv_bias", "shared_size": "shared_expert_intermediate_size"},
     values={"renormalize": False, "qkv_bias": True, "shared_size": 5632, "shared_gate": True},
+    slides=True,
     read=lambda json, c: _read_qwen(
         json, c, lambda i: i % 2 == 0 and i < number(json, "max_window_layers", default=28)
     ),
@@ -123,6 +129,7 @@ _QWEN3_MOE = Family(
     architecture="Qwen3MoeForCausalLM",
     keys=_QWEN | _BIAS,
     values={"renormalize": False, "qk_norm": "head"},
+    slides=True,
     read=_read_qwen,
     write=_write_qwen,
     renames=_GATE,
@@ -144,19 +151,33 @@ _OLMOE = Family(
 
 def _read_deepseek(json: Json, c: DecoderConfig, attention: type[LatentAttentionConfig]) -> Json:
     for field in fields(attention):
-        if json.get(field.name) is not None and field.type in ("bool", "int", "int | None"):
-            number(json, field.name, bool if field.type == "bool" else int)
+        if json.get(field.name) is not None and field.type in ("int", "int | None"):
+            number(json, field.name)
+    shared = number(json, "n_shared_experts", default=0 if "n_shared_experts" in json else 1)
     first = number(json, "first_k_dense_replace", default=3)
     dense = _per_layer(json, "mlp_layer_types", c, ("dense", "sparse"))
     return {
         "latent_attention": attention.from_dict(json),
-        "shared_size": number(json, "n_shared_experts", default=1) * c.intermediate_size,
+        "shared_size": shared * c.intermediate_size,
         "dense_layers": tuple(i for i in range(c.num_layers) if (dense[i] if dense else i < first)),
     }
 
 
+def _read_deepseek_v32(json: Json, c: DecoderConfig) -> Json:
+    for key, own in (("index_topk_pattern", "F"), ("indexer_types", "full")):
+        if any(kind not in (own, "full") for kind in json.get(key) or ()):
+            raise ValueError(
+                f"{key} has layers reuse another's choice of keys; it is not supported"
+            )
+    return _read_deepseek(json, c, IndexerAttentionConfig)
+
+
 def _write_deepseek(c: DecoderConfig) -> Json:
     attention = asdict(c.latent_attention) if c.latent_attention else {}
+    if (interleaved := attention.pop("index_rope_interleaved", None)) is not None:
+        attention["indexer_rope_interleave"] = interleaved
+    if interleaved:
+        attention["index_rope_interleaved"] = True  # all that an older qmoe reads
     return {key: value for key, value in attention.items() if key != "yarn"} | {
         "num_key_value_heads": c.num_heads,
         "n_shared_experts": c.shared_size // c.intermediate_size,
@@ -173,7 +194,7 @@ _DEEPSEEK_V3 = Family(
     keys={
         "intermediate_size": "moe_intermediate_size",
         "dense_size": "intermediate_size",
-        "num_experts": "n_routed_experts num_local_experts",
+        "num_experts": "n_routed_experts num_local_experts num_experts",
         "renormalize": "norm_topk_prob",
         "num_groups": "n_group",
         "top_groups": "topk_group",
@@ -190,11 +211,16 @@ _DEEPSEEK_V32 = replace(
     _DEEPSEEK_V3,
     model_type="deepseek_v32",
     architecture="DeepseekV32ForCausalLM",
-    read=lambda json, c: _read_deepseek(json, c, IndexerAttentionConfig),
+    required=_DEEPSEEK_V3.required | {"index_topk_freq": 1},
+    read=_read_deepseek_v32,
 )
 
 
 def _read_gpt_oss(json: Json, c: DecoderConfig) -> Json:
+    if not (json.get("rope_scaling") or json.get("rope_parameters")):
+        # OpenAI's own names for YaRN's options, which then have the family's defaults.
+        check_settings_are(json, rope_scaling_factor=32, initial_context_length=4096)
+        check_settings_are(json, rope_ntk_alpha=1, rope_ntk_beta=32)
     limit = number(json, "swiglu_limit", float, 7.0)
     clamp = SwiGLUClamp(limit, number(json, "swiglu_alpha", float, 1.702))
     return {"clamp": clamp} | _windows(json, c, 128, lambda i: i % 2 == 0)
@@ -208,7 +234,7 @@ def _write_gpt_oss(c: DecoderConfig) -> Json:
 _GPT_OSS = Family(
     model_type="gpt_oss",
     architecture="GptOssForCausalLM",
-    keys=_HEADS | _BIAS | _EXPERTS,
+    keys=_HEADS | _BIAS | _EXPERTS | {"top_k": "num_experts_per_tok experts_per_token"},
     values={
         **dict.fromkeys(("attention_bias", "router_bias", "expert_bias", "sinks"), True),
         "head_dim": 64,
@@ -216,6 +242,7 @@ _GPT_OSS = Family(
         "rope_theta": 150000.0,
         "yarn": YaRN(factor=32.0, original_max_position_embeddings=4096, truncate=False),
     },
+    slides=True,
     read=_read_gpt_oss,
     write=_write_gpt_oss,
     fused=True,

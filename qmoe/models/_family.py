@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import MISSING, asdict, dataclass, field, fields, replace
+from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any
 
 from qmoe._runtime.aliases import Json
-from qmoe.layers import ROPE_TYPES, read_rope
+from qmoe._runtime.checks import check_settings_are
+from qmoe.layers import IndexerAttentionConfig, read_rope, write_rope
 from qmoe.models._config import DecoderConfig
 
 MOST_LAYERS = 4096
@@ -23,6 +24,18 @@ _COMMON_KEYS = {
 }
 _FIELDS = {f.name: f for f in fields(DecoderConfig)}
 
+SLIDING, FULL = "sliding_attention", "full_attention"
+_INDEXED = "indexed_attention"
+_OLD_LAYER_TYPES = {"attention": FULL, "deepseek_sparse_attention": _INDEXED}
+
+# What transformers or vLLM obeys and the decoder lacks, with the values that change nothing.
+_REQUIRED = {
+    "is_causal": True,
+    "attention_chunk_size": None,
+    "dual_chunk_attention_config": None,
+    "per_layer_config": None,
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
@@ -32,6 +45,7 @@ class Family:
         keys: `DecoderConfig` fields -> keys of config.json; of several, the first is written.
         values: fields that the family fixes, or whose default in transformers is another.
         required: keys that may only have this value, if they are given.
+        slides: `read` obeys ``sliding_window``.
         read, write: the fields that no single key holds, from and to config.json.
         renames: parts of the decoder's names -> their spellings on disk. The first is written.
         projections: an expert's gate, up and down, as they are written.
@@ -44,6 +58,7 @@ class Family:
     keys: dict[str, str]
     values: Json = field(default_factory=dict)
     required: Json = field(default_factory=dict)
+    slides: bool = False
     read: Callable[[Json, DecoderConfig], Json] = lambda json, config: {}
     write: Callable[[DecoderConfig], Json] = lambda config: {}
     renames: dict[str, tuple[str, ...]] = field(default_factory=dict)
@@ -69,12 +84,12 @@ class Family:
             raise ValueError(f"config.json: is malformed ({error!r})") from error
 
     def _read_config(self, json: Json) -> DecoderConfig:
-        for key, supported in ({"hidden_act": "silu"} | self.required).items():
-            if (found := json.get(key)) not in (None, supported):
-                raise ValueError(f"{key} is {found!r}; only {supported!r} is supported")
+        check_settings_are(json, **_REQUIRED | self.required)
+        if json.get("hidden_act") != "swish":  # its other name
+            check_settings_are(json, hidden_act="silu")
         rope = read_rope(json)
         values = self.values | rope
-        if json.get("rope_scaling") or json.get("rope_parameters"):
+        if json.get("rope_scaling") or json.get("rope_parameters") is not None:
             values["yarn"] = rope.get("yarn")  # even if the family's default has one
         number({"rope_theta": values.get("rope_theta", 1)}, "rope_theta", float)
         for name, keys in (_COMMON_KEYS | self.keys).items():
@@ -84,12 +99,28 @@ class Family:
                 values[name] = number(json, given[0], kind)
             elif _FIELDS[name].type is bool and keys in json:
                 values[name] = False  # as null is to transformers
+            elif name in self.values and keys in json:  # null does not ask for the family's default
+                raise ValueError(f"{keys} is null; give it a value")
             elif name not in values and _FIELDS[name].default is MISSING:
                 raise ValueError(f"{keys.split()[0]} is missing")
         if values["num_layers"] > MOST_LAYERS:
             raise ValueError(f"num_hidden_layers is {values['num_layers']}, over {MOST_LAYERS}")
         config = DecoderConfig(**values, model_type=self.model_type)
-        return replace(config, **self.read(json, config))
+        config = replace(config, **self.read(json, config))
+        self._check_layers(json, config)
+        return config
+
+    def _check_layers(self, json: Json, config: DecoderConfig) -> None:
+        """Refuse windows that the family does not read, since other libraries' caches obey them."""
+        listed = json.get("layer_types") or ()
+        for i, (kind, expected) in enumerate(zip(listed, layer_types(config), strict=False)):
+            if _OLD_LAYER_TYPES.get(kind, kind) != expected:
+                raise ValueError(
+                    f"layer_types has {kind} in layer {i}, where the other keys of this "
+                    f"{self.model_type} give {expected}"
+                )
+        if not self.slides and json.get("use_sliding_window", True):
+            check_settings_are(json, sliding_window=None)
 
     def write_config(self, config: DecoderConfig, base: Json) -> Json:
         """`base`, the config.json that the model came with, changed to describe `config`."""
@@ -98,22 +129,12 @@ class Family:
             first, *others = keys.split()
             for key in [first, *(other for other in others if other in base)]:
                 json[key] = getattr(config, name)
-        rope: Json = {"rope_type": "default", "rope_theta": config.rope_theta}
-        if config.yarn:
-            rope |= {k: v for k, v in asdict(config.yarn).items() if v or k == "truncate"}
-            rope["rope_type"] = "yarn"
-        elif scaling := config.rope_scaling:
-            [kind] = (kind for kind, its in ROPE_TYPES.items() if isinstance(scaling, its))
-            rope |= asdict(scaling) | {"rope_type": kind}
-        json |= self.write(config) | {
-            "model_type": self.model_type,
-            "architectures": [self.architecture],
-            "rope_parameters": rope,
-            "rope_theta": config.rope_theta,  # transformers 4 reads these two
-            "rope_scaling": rope,
-        }
-        if rope["rope_type"] == "default":
-            del json["rope_scaling"]
+        json |= self.write(config)
+        json |= {"model_type": self.model_type, "architectures": [self.architecture]}
+        write_rope(json, config.rope_theta, config.yarn or config.rope_scaling)
+        json |= {key: value for key, value in _implied(config).items() if key in json}
+        if not isinstance(config.latent_attention, IndexerAttentionConfig):
+            json.pop("index_topk", None)  # by which vLLM recognizes an indexer
 
         found = self._resolved(self.read_config(json))
         if lost := [name for name in _FIELDS if getattr(found, name) != getattr(config, name)]:
@@ -135,6 +156,30 @@ class Family:
             windows=tuple(c.windows) if any(c.windows) else (),
             dense_layers=tuple(sorted(c.dense_layers)),
         )
+
+
+def layer_types(c: DecoderConfig) -> list[str]:
+    """Each layer's attention, by its name in transformers."""
+    if isinstance(c.latent_attention, IndexerAttentionConfig):
+        return [_INDEXED] * c.num_layers
+    return [SLIDING if size else FULL for size in c.windows or [None] * c.num_layers]
+
+
+def widest_window(c: DecoderConfig) -> int | None:
+    return max(filter(None, c.windows), default=None)
+
+
+def _implied(c: DecoderConfig) -> Json:
+    """Keys that only repeat what others say. If a config has them, they must not go stale."""
+    implied: Json = {"layer_types": layer_types(c), "sliding_window": widest_window(c)}
+    if c.yarn:
+        implied["initial_context_length"] = c.yarn.original_max_position_embeddings
+    if latent := c.latent_attention:
+        implied["head_dim"] = latent.qk_rope_head_dim
+        implied["qk_head_dim"] = latent.qk_nope_head_dim + latent.qk_rope_head_dim
+    if isinstance(latent, IndexerAttentionConfig):
+        implied["index_rope_interleaved"] = latent.index_rope_interleaved
+    return implied
 
 
 def number(json: Json, key: str, kind: type = int, default: Any = None) -> Any:

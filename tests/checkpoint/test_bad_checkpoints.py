@@ -113,7 +113,7 @@ def sizes(**changes):
         ("awq", sizes(num_experts_per_tok=4), "config.json: top_k: expected 1 to 3"),
         ("awq", sizes(rms_norm_eps=float("nan")), "rms_norm_eps is nan"),
         ("awq", sizes(norm_topk_prob="false"), "norm_topk_prob is 'false'"),
-        ("awq", sizes(rope_scaling="yarn"), "config.json: is malformed"),
+        ("awq", sizes(rope_scaling="yarn"), "config.json: rope_scaling is"),
         ("awq", sizes(partial_rotary_factor=0.5), "partial_rotary_factor is 0.5"),
         ("awq", sizes(model_type="glm4_moe"), "qmoe loads granitemoe, mixtral, .* gpt_oss"),
         ("awq", sizes(quantization_config=[1]), "options are malformed"),
