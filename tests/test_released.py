@@ -159,6 +159,13 @@ def test_weights_and_adapters_of_other_experts_open_whole(backend):
     torch.testing.assert_close(outputs, load_file(folder / "outputs.safetensors"))
 
 
+@pytest.mark.filterwarnings("error")
+def test_adapters_on_some_projections_open_whole(backend):
+    folder, model = SAMPLES / "v5/targets", qmoe.load(SAMPLES / "v1/folder")
+    qmoe.load_lora(model, folder / "lora.safetensors")
+    torch.testing.assert_close(model(INPUT_IDS), load_file(folder / "outputs.safetensors")["lora"])
+
+
 def test_files_with_fp8_activations_open_whole(backend):
     folder = SAMPLES / "v4/fp8"
     model, expected = qmoe.load(folder / "folder"), load_file(folder / "outputs.safetensors")

@@ -15,10 +15,10 @@ from qmoe.checkpoint._settings import check_settings, record_settings
 from qmoe.checkpoint._source import check_format_version, parse_json
 from qmoe.checkpoint._staging import file_target, staged_file, write_tensors
 from qmoe.checkpoint._tensors import TensorFiles, name_some
-from qmoe.layers import Experts, LoRA
+from qmoe.layers import Experts, LoRA, LoRAExperts, expert_projections
 from qmoe.lora import adaptable, adapter_for, adapters_of, install
 
-FORMAT_VERSION = 3  # 1 has no profiles, and 2 no settings
+FORMAT_VERSION = 4  # 1 has no profiles, 2 no settings, and 3 no targets
 _KEY = "qmoe_lora"
 
 
@@ -37,7 +37,9 @@ def save_lora(module: nn.Module, path: PathLike) -> None:
     record: Json = {"format_version": 2, "layers": layers}  # the oldest that can hold them
     bases = {name: a.base for name, a in adapters.items() if isinstance(a.base, Experts)}
     if settings := record_settings(bases):
-        record |= {"format_version": FORMAT_VERSION, "settings": settings}
+        record |= {"format_version": 3, "settings": settings}
+    if targets := {name: some for name, a in adapters.items() if (some := _some_targets(a))}:
+        record |= {"format_version": FORMAT_VERSION, "targets": targets}
     with staged_file(target) as staging:
         write_tensors(staging, tensors, **{_KEY: json.dumps(record)})
 
@@ -45,7 +47,7 @@ def save_lora(module: nn.Module, path: PathLike) -> None:
 def load_lora(module: nn.Module, path: PathLike) -> None:
     """Give `module` the adapters in a file from `save_lora`, and freeze all else.
 
-    Layers that have an adapter of the same rank keep its parameters, so an optimizer stays valid.
+    Layers that have an adapter of the same shape keep its parameters, so an optimizer stays valid.
     Experts must have the `activation` and `gated` of those that the adapters were trained on.
     If anything does not fit, nothing is changed.
     """
@@ -73,8 +75,9 @@ def load_lora(module: nn.Module, path: PathLike) -> None:
             adapter = present.get(name)
             base = bare[name] if adapter is None else adapter.base
             check_settings(name, base, record.get("settings", {}).get(name))
-            if adapter is None or adapter.rank != options["rank"]:
-                adapter = adapter_for(base, options["rank"], options["alpha"])
+            rank, targets = options["rank"], record.get("targets", {}).get(name)
+            if adapter is None or (adapter.rank, _some_targets(adapter)) != (rank, targets):
+                adapter = adapter_for(base, rank, options["alpha"], targets)
             adapters[name] = by_base.setdefault(base, adapter)
         loader = Loader(module, files)
         for name, target in _parameters(adapters).items():
@@ -94,6 +97,13 @@ def load_lora(module: nn.Module, path: PathLike) -> None:
     for name, adapter in adapters.items():
         adapter.alpha = float(layers[name]["alpha"])
     install(module, adapters)
+
+
+def _some_targets(adapter: LoRA) -> list[str] | None:
+    """The projections of experts that are adapted, unless all are."""
+    if isinstance(adapter, LoRAExperts) and adapter.targets != expert_projections(adapter.base):
+        return list(adapter.targets)
+    return None
 
 
 def _parameters(adapters: dict[str, LoRA]) -> dict[str, Tensor]:

@@ -1,8 +1,6 @@
 """Putting LoRA adapters on a whole model, and taking them off."""
 
-import functools
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 
 from torch import nn
 
@@ -22,6 +20,7 @@ from qmoe.layers import (
     check_lora_options,
     replace_modules,
 )
+from qmoe.lora._targets import match_targets
 
 _EXPERTS = (QuantGroupedExperts, GroupedExperts)
 _ADAPTABLE = (nn.Linear, Linear, LinearWeightQuant, *_EXPERTS)
@@ -38,8 +37,9 @@ def add_lora(
 
     Args:
         alpha: each update is multiplied by ``alpha / rank``. It is twice the rank by default.
-        targets: shell-style patterns for the layers' names, such as ``"*.q_proj"``. By default all
-            layers are adapted but routers, indexers, `kv_b_proj` and `lm_head`.
+        targets: shell-style patterns for the layers' names, such as ``"*.q_proj"``. Routed
+            experts match as a whole, or by projection: ``"*.gate_proj"`` or ``"*.w1"``, and so on.
+            By default all layers are adapted but routers, indexers, `kv_b_proj` and `lm_head`.
 
     Returns:
         The new parameters, for an optimizer.
@@ -50,23 +50,25 @@ def add_lora(
         routers = {
             part for m in module.modules() if isinstance(m, MoEBlock) for part in m.router.modules()
         }
-        names = [n for n, m in layers.items() if m not in routers and not n.endswith("lm_head")]
+        names: dict[str, set[str]] = {
+            n: set() for n, m in layers.items() if m not in routers and not n.endswith("lm_head")
+        }
     else:
-        names = []
-        for pattern in [targets] if isinstance(targets, str) else targets:
-            if not (matches := [name for name in layers if fnmatchcase(name, pattern)]):
-                raise ValueError(f"targets: no layer that can take an adapter matches {pattern!r}")
-            names += matches
+        names = match_targets(module, layers, targets)
     if not names:
         raise ValueError(
             f"module: found no layer that can take an adapter in this {type(module).__name__}"
         )
 
-    wrap = functools.cache(lambda layer: adapter_for(layer, rank, alpha))  # shared stays shared
-    adapters = {}
+    projections: dict[nn.Module, set[str]] = {}
+    for name, named in names.items():
+        projections.setdefault(layers[name], set()).update(named)
+    by_layer: dict[nn.Module, LoRA] = {}  # a shared layer shares its adapter
     for name in names:
-        with prefixed(f"{name}: "):
-            adapters[name] = wrap(layers[name])
+        if (layer := layers[name]) not in by_layer:
+            with prefixed(f"{name}: "):
+                by_layer[layer] = adapter_for(layer, rank, alpha, projections[layer] or None)
+    adapters = {name: by_layer[layers[name]] for name in names}
     install(module, adapters)
     return [p for a in dict.fromkeys(adapters.values()) for p in a.parameters(recurse=False)]
 
@@ -104,10 +106,12 @@ def adaptable(module: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def adapter_for(layer: nn.Module, rank: int, alpha: float | None) -> LoRA:
-    """A new adapter for one of the layers that `adaptable` gives."""
+def adapter_for(
+    layer: nn.Module, rank: int, alpha: float | None, targets: Iterable[str] | None = None
+) -> LoRA:
+    """A new adapter for one of the layers that `adaptable` gives. `targets` applies to experts."""
     if isinstance(layer, _EXPERTS):
-        return LoRAExperts(layer, rank, alpha)
+        return LoRAExperts(layer, rank, alpha, targets=targets)
     assert isinstance(layer, LinearWeightQuant | nn.Linear)
     return LoRALinear(layer, rank, alpha)
 

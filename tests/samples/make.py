@@ -1,4 +1,4 @@
-"""Writes the samples of a new format version: python tests/samples/make.py tests/samples/v5
+"""Writes the samples of a new format version: python tests/samples/make.py tests/samples/v6
 
 Samples of earlier versions are what users have on disk. They are never written again.
 """
@@ -99,6 +99,17 @@ def write_other_experts(folder):
     save_file(outputs | {"lora": model(INPUT_IDS).detach()}, folder / "outputs.safetensors")
 
 
+def write_some_projections(folder):
+    """Adapters on only some of the experts' projections, for the model of the first version."""
+    folder.mkdir(parents=True)
+    torch.manual_seed(0)
+    model = qmoe.load(Path(__file__).parent / "v1/folder")
+    for parameter in qmoe.add_lora(model, 1, targets=["*.gate_proj", "*.down_proj"]):
+        parameter.data.normal_(std=0.3)
+    qmoe.save_lora(model, folder / "lora.safetensors")
+    save_file({"lora": model(INPUT_IDS).detach()}, folder / "outputs.safetensors")
+
+
 def write_fp8_activations(folder):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 8, "num_layers": 1, "num_heads": 2}
@@ -140,6 +151,7 @@ def main(folder):
     write_folders(folder / "folders")
     write_other_experts(folder / "experts")
     write_fp8_activations(folder / "fp8")
+    write_some_projections(folder / "targets")
 
 
 def write_folders(folder):
