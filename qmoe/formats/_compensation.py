@@ -20,7 +20,8 @@ _INT4_PEAK_CODES = [-6.6 - 0.25 * i for i in range(13)]
 def compensate(result: QuantWeight, weight: Tensor, hessian: Tensor) -> None:
     """Round `weight`, fp32 ``[B, N, K]``, into `result`, which holds its data-free rounding.
 
-    fp8 and hif8 keep their scales, which hardly matter to them, and nvfp4 its row scales.
+    fp8 and hif8 keep their scales, which hardly matter to them, and nvfp4 its row scales. A group
+    of zeros stays zero: it passes on the errors that it is given.
 
     Args:
         hessian: ``[B, K, K]``, positive definite.
@@ -83,12 +84,19 @@ def _round_columns(
     def catch_up(first: int, end: int, since: int) -> None:
         columns[:, first:end] -= spread[:, first:end, since:first] @ columns[:, since:first]
 
+    empty = ~columns.unflatten(1, (-1, size)).any(2)[..., None]  # [B, groups, N, 1]
+    any_empty = bool(empty.any())
+
+    def pruned(values: Tensor, start: int) -> Tensor:
+        return values.masked_fill(empty[:, start // size], 0) if any_empty else values
+
     codes = []
     for start in range(0, columns.shape[1], size):
         stop, group = start + size, order[:, start] // size
         catch_up(start, stop, 0)
         if scheme.coding.reaches:
-            grid = _search_grid(columns[:, start:stop].mT, scheme, importance[:, start:stop])
+            groups = pruned(columns[:, start:stop].mT, start)
+            grid = _search_grid(groups, scheme, importance[:, start:stop])
             for stored, found in (result.scale, grid.scale), (result.offset, grid.offset):
                 if stored is not None and found is not None:
                     for b, g in enumerate(group.tolist()):
@@ -102,7 +110,7 @@ def _round_columns(
             for j in range(first, end):
                 catch_up(j, j + 1, first)
                 column = columns[:, j, :, None]
-                q = grid.encode(column)
+                q = grid.encode(pruned(column, start))
                 column -= grid.decode(q)
                 # As bytes, since torch can do little with fp8.
                 codes.append(q[..., 0].view(torch.uint8) if q.element_size() == 1 else q[..., 0])

@@ -91,6 +91,8 @@ def fit_grid(groups: Tensor, scheme: Scheme, reach: float = 1.0) -> Grid:
     if scheme.offsets:
         half = 2 ** (scheme.bits - 1)
         offset = (low / scale + half).round().clamp(1 - half, half)
+        # Kernels sum codes and offsets apart, so in a group of zeros they would not quite cancel.
+        offset = offset.masked_fill(peak == 0, 0)
     return Grid(scheme, scale, scale, offset)
 
 

@@ -5,7 +5,7 @@ import torch
 
 from qmoe.formats._compensation import compensate
 from qmoe.formats._weight import channel_scales, per_channel
-from qmoe.functional import quantize_weight
+from qmoe.functional import linear, quantize_weight
 from qmoe.quantization._calibration.inputs import Inputs
 
 INTEGERS = ["w4a8", "w8a8", "w4a16-g48-asym", "w8a16-asym", "w4a16-channel", "w8a16-g16-fp16"]
@@ -98,3 +98,20 @@ def test_a_hessian_can_be_factored_whatever_the_inputs(size):
     x[:, :3], x[:, 3:30] = 1e4 * torch.randn(200, 1), 1e-3  # twins, constants and dead channels
     (inputs := Inputs(40, x.device)).add(x * size)
     assert torch.linalg.cholesky(inputs.hessian(None).double()).isfinite().all()
+
+
+@pytest.mark.parametrize("preset", ["w4a16", "w4a8", "w8a16", "w8a8"])
+@pytest.mark.parametrize("options", ["g32-asym", "channel-asym", "g32"])
+def test_rows_and_groups_of_zeros_give_exactly_zero(preset, options, backend):
+    weight, hessian = problem(96)
+    weight[:, 3], weight[:, 5, 32:64] = 0, 0
+    x = torch.randn(40, 96) * 1000
+    x[0, :32], x[0, 64:] = 0, 0
+    rounded = quantize_weight(weight, f"{preset}-{options}")
+    for calibrated in (False, True):
+        if calibrated:
+            compensate(rounded, weight, hessian)
+        for tokens in (1, 40):
+            y = linear(x[:tokens], rounded.select(0))
+            assert not y[:, 3].any()
+            assert "channel" in options or y[0, 5] == 0

@@ -39,6 +39,15 @@ def test_linear(card, kind, m, dtype):
     assert_near(actual, expected)
 
 
+@pytest.mark.parametrize("m", [1, MANY])
+@pytest.mark.parametrize("scheme", ["w4a16-g128-asym", "w4a8-asym", "w8a16-asym"])
+def test_a_row_of_zeros_gives_exactly_zero(card, scheme, m):
+    weight, x = torch.randn(64, 256), (torch.randn(m, 256) * 1000).bfloat16()
+    weight[3] = 0
+    weight = functional.quantize_weight(weight, scheme)
+    assert not card.and_definition(functional.linear, x, weight, out_dtype=FP32)[0][:, 3].any()
+
+
 @pytest.mark.parametrize("m", [1, 130])
 @pytest.mark.parametrize(
     "kind", [*PRESETS, "w8a8-token", "fp8", "hif8", "mxfp4", "nvfp4", BF16], ids=str
