@@ -22,6 +22,7 @@ from qmoe.kernels import (
     MisalignedError,
     PreparedCall,
     PreparedLaunches,
+    backend_choice,
     get_backend,
 )
 
@@ -172,9 +173,10 @@ class Op(Generic[A, R]):
         if len(self._shortcuts) >= _MOST_SIGNATURES:
             self._shortcuts.clear()
         prepared = None if aliased else observer.prepare(addresses, _each(results))
-        self._shortcuts[signature] = prepared or (
-            None if self.schema.needs_conversion(flat) else _device_of(flat)
-        )
+        if signature[0] == backend_choice():  # or else another thread has just set the backend
+            self._shortcuts[signature] = prepared or (
+                None if self.schema.needs_conversion(flat) else _device_of(flat)
+            )
         return results
 
     def _run(self, arguments: A, device: torch.device) -> R:

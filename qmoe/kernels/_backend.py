@@ -7,6 +7,7 @@ import importlib
 import os
 import warnings
 from collections.abc import Iterator
+from contextvars import ContextVar
 
 import torch
 
@@ -19,7 +20,9 @@ BACKENDS = (*library.INSTRUCTION_SETS, "torch")
 _CPU = torch.device("cpu")
 _OLDEST_TRITON = 3, 6
 
-_forced: str | None = None
+_forced: str | None = None  # by `set_backend`
+# By `use_backend`, whose None is a choice too. It is unset outside a block.
+_in_block: ContextVar[str | None] = ContextVar("qmoe_backend")
 
 
 class SlowPathWarning(UserWarning):
@@ -38,37 +41,44 @@ def get_backend(device: torch.device | str = _CPU) -> str:
     """What tensors on `device` run on: an instruction set, "triton", or "torch" for PyTorch."""
     device = device if isinstance(device, torch.device) else torch.device(device)
     if on_gpu(device):
-        plain = (_forced or os.environ.get("QMOE_BACKEND")) == "torch"
+        plain = (_in_block.get(_forced) or os.environ.get("QMOE_BACKEND")) == "torch"
         return "torch" if plain else _default_on_gpu(device)
-    return (_forced or _default()) if device.type == "cpu" else "torch"
+    return (_in_block.get(_forced) or _default()) if device.type == "cpu" else "torch"
 
 
 def backend_choice() -> tuple[str | None, bool]:
     """A value that changes whenever the CPU's backend does, and is cheaper than `get_backend`."""
-    return _forced, "cpu" in devices.GPU_TYPES
+    return _in_block.get(_forced), "cpu" in devices.GPU_TYPES
 
 
 def current_library() -> ctypes.CDLL:
-    name = _forced or _default()
+    name = _in_block.get(_forced) or _default()
     # Another thread may have forced "torch" since the op chose its kernel.
     return library.load(_instruction_sets()[0] if name == "torch" else name)
 
 
 def set_backend(name: str | None) -> None:
-    """Force the CPU's backend, or "torch" on every device. None goes back to the default."""
+    """Force the CPU's backend, or "torch" on every device. None goes back to the default.
+
+    It holds for the whole process, except inside other threads' `use_backend` blocks.
+    """
     global _forced
     _forced = None if name is None else _usable(name, "backend")
+    if _in_block.get("") != "":
+        _in_block.set(_forced)
 
 
 @contextlib.contextmanager
 def use_backend(name: str | None) -> Iterator[None]:
-    """`set_backend` for the length of a ``with`` block."""
-    before = _forced
-    set_backend(name)
+    """Choose a backend, as `set_backend` does, for a ``with`` block in this thread or task only."""
+    token = _in_block.set(None if name is None else _usable(name, "backend"))
     try:
-        yield
+        # A GPU's backward pass would run on autograd's own threads, which are outside the block.
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
     finally:
-        set_backend(before)
+        with contextlib.suppress(ValueError):  # a generator may be closed by another thread
+            _in_block.reset(token)
 
 
 def _usable(name: str, source: str) -> str:

@@ -3,6 +3,8 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -52,6 +54,43 @@ def test_forcing_a_backend(monkeypatch):
     foreign = "avx2" if _library.BASELINE == "neon" else "neon"
     with pytest.raises(RuntimeError, match=f"{foreign} is unavailable because its kernels need"):
         qmoe.set_backend(foreign)
+
+
+@needs_kernels
+def test_a_block_does_not_disturb_other_threads(monkeypatch):
+    default, norm, callers = qmoe.get_backend(), qmoe.layers.RMSNorm(4).requires_grad_(False), []
+    monkeypatch.setattr(_library, "run", lambda *_: callers.append(threading.get_ident()))
+    theirs = qmoe.use_backend("torch")
+    with ThreadPoolExecutor(1) as other:
+        with qmoe.use_backend("torch"):
+            for _ in range(2):  # the second call finds what the first has prepared
+                other.submit(norm, torch.ones(4)).result()
+                norm(torch.ones(4))
+            assert callers == [other.submit(threading.get_ident).result()] * 2
+            other.submit(theirs.__enter__).result()
+        assert (qmoe.get_backend(), other.submit(qmoe.get_backend).result()) == (default, "torch")
+        other.submit(theirs.__exit__, None, None, None).result()
+        assert qmoe.get_backend() == other.submit(qmoe.get_backend).result() == default
+
+
+@needs_kernels
+def test_set_backend_holds_for_all_threads_outside_their_blocks(monkeypatch):
+    default = qmoe.get_backend()
+    monkeypatch.setattr(_backend, "_forced", None)  # which undoes what follows
+    with ThreadPoolExecutor(1) as other:
+        with qmoe.use_backend(None):
+            other.submit(qmoe.set_backend, "torch").result()
+            assert qmoe.get_backend() == default
+        assert qmoe.get_backend() == "torch"
+        with qmoe.use_backend("torch"):
+            qmoe.set_backend(None)
+            assert qmoe.get_backend() == other.submit(qmoe.get_backend).result() == default
+
+
+def test_a_backward_pass_stays_in_the_thread_of_its_block():
+    with qmoe.use_backend("torch"):
+        assert not torch.autograd.is_multithreading_enabled()
+    assert torch.autograd.is_multithreading_enabled()
 
 
 SKYLAKE = "avx2 avx512_f avx512_bw avx512_dq"
