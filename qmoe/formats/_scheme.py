@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -139,7 +138,8 @@ def _parse(name: str) -> Scheme:
     weights, activations = _PRESETS[preset]
     options: dict[str, Any] = {}
     for word in words:
-        if re.fullmatch(r"g[1-9]\d*", word):
+        # No regular expression, which torch 2.10's compiler cannot trace.
+        if word[:1] == "g" and word[1:].isdecimal() and word[1] in "123456789":
             option, value = "group_size", int(word[1:])
         elif word in _OPTIONS:
             option, value = _OPTIONS[word]

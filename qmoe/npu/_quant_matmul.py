@@ -239,7 +239,8 @@ def npu_weight_quant_batchmatmul(
     matrix = ascend.as_quant_weight(
         _outputs_first(weight, k), antiquant_scale, antiquant_offset, scheme, k, transposed=True
     )
-    bias = ascend.per_output("bias", bias, matrix.shape[-2])
+    # Not `matrix.shape`, here or below: torch 2.10 cannot trace a property of a tuple made here.
+    bias = ascend.per_output("bias", bias, out_features(matrix.codes, k))
     dtype = None if quant_scale is None else torch.float32
     if weight.ndim == 2:
         y = functional.linear(x, matrix, bias, out_dtype=dtype, round_weight=True)
@@ -253,13 +254,13 @@ def _batched(
 ) -> Tensor:
     """A batch of products is a grouped one whose groups are all of a size."""
     try:
-        batch = torch.broadcast_shapes(x.shape[:-2], weight.shape[:-2])
+        batch = torch.broadcast_shapes(x.shape[:-2], weight.codes.shape[:-2])
     except RuntimeError:
         raise ValueError(
             f"weight: expected batch dimensions that broadcast with x's {list(x.shape[:-2])}, "
-            f"got {list(weight.shape[:-2])}"
+            f"got {list(weight.codes.shape[:-2])}"
         ) from None
-    count, m, n = math.prod(batch), x.shape[-2], weight.shape[-2]
+    count, m, n = math.prod(batch), x.shape[-2], out_features(weight.codes, weight.in_features)
 
     def stacked(t: Tensor) -> Tensor:
         return t.expand(*batch, *t.shape[-2:]).reshape(count, *t.shape[-2:])

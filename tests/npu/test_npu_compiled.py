@@ -26,6 +26,7 @@ def calls():
         "batchmatmul": lambda g: npu.npu_weight_quant_batchmatmul(
             x, words, scale[:2], antiquant_group_size=8
         ),
+        "batches": lambda g: npu.npu_weight_quant_batchmatmul(x, codes, scale[0]),
         "swiglu": lambda g: npu.npu_swiglu_quant(
             x, smooth_scales=scale[:, :8], group_index=g, quant_mode=1, dst_type=torch.quint4x2
         ),
