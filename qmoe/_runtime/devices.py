@@ -25,17 +25,28 @@ def capturing() -> bool:
 
 
 def usable_device(device: torch.device | str | int | None) -> torch.device:
-    """The CPU for None. torch's own errors for a missing card do not say what is missing."""
+    """The CPU for None, and an int numbers a GPU. torch's own errors do not say what is missing."""
+    name = "cpu" if device is None else f"cuda:{device}" if type(device) is int else device
     try:
-        found = torch.device("cpu" if device is None else device)
-    except RuntimeError as error:
-        raise ValueError(
-            f"device: expected one like cpu, cuda or cuda:1, got {device!r}"
-        ) from error
-    if found.type == "cuda" and (found.index or 0) >= (count := torch.cuda.device_count()):
-        built = torch.backends.cuda.is_built()
-        why = f"torch sees {count} GPU(s)" if built else f"torch {torch.__version__} has no CUDA"
-        raise RuntimeError(f"device: {found} is unavailable because {why}")
+        found = torch.device(name)
+    except (RuntimeError, TypeError):
+        found = None
+    # torch keeps an index in a byte, so it would take cuda:256 for cuda:0.
+    if found is None or (isinstance(name, str) and str(found) != name):
+        raise ValueError(f"device: expected one like cpu, cuda or cuda:1, got {device!r}")
+    if found.type == "cuda":
+        if not 0 <= (found.index or 0) < (count := torch.cuda.device_count()):
+            built = torch.backends.cuda.is_built()
+            why = (
+                f"torch sees {count} GPU(s)" if built else f"torch {torch.__version__} has no CUDA"
+            )
+            raise RuntimeError(f"device: {found} is unavailable because {why}")
+    elif found.type not in ("cpu", "meta"):
+        try:
+            torch.empty(1, device=found)
+        except Exception as error:  # each kind of device has its own, some of a hundred lines
+            why = f"torch {torch.__version__} cannot allocate there"
+            raise RuntimeError(f"device: {found} is unavailable because {why}") from error
     return found
 
 

@@ -20,6 +20,10 @@ _MAPPED_BY_MALLOC = 1 << 25  # from here on glibc leaves no holes
 _CACHE_LINE = 64
 
 
+class OutOfMemoryError(MemoryError, RuntimeError):
+    """The host's memory has run out. Python calls that a MemoryError, and torch a RuntimeError."""
+
+
 def allocate(
     shape: Sequence[int], dtype: torch.dtype, device: Device, *, huge_pages: bool = False
 ) -> Tensor:
@@ -35,7 +39,10 @@ def allocate(
     if nbytes < _LARGE or not hasattr(mmap, "MAP_PRIVATE"):
         return probe.new_empty(shape)
 
-    pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    try:
+        pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise _out_of_memory(shape, dtype) from error
     with contextlib.suppress(AttributeError, OSError):  # only Linux takes this advice
         pages.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     return torch.frombuffer(pages, dtype=dtype).resize_(shape)
@@ -44,15 +51,27 @@ def allocate(
 def new_result(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
     """``like.new_empty``, for what an op returns: from plain malloc, which reuses its holes."""
     dtype = dtype or like.dtype
-    if type(like) is Tensor and like.is_cpu:
-        count = math.prod(shape)
-        if _LARGE <= (nbytes := count * dtype.itemsize) < _MAPPED_BY_MALLOC:
-            _keep_holes()
-            block = bytearray(nbytes + _CACHE_LINE)
-            skip = -torch.frombuffer(block, dtype=torch.uint8).data_ptr() % _CACHE_LINE
-            # resize_ rather than view, since autograd restricts what may be done to a view.
-            return torch.frombuffer(block, dtype=dtype, count=count, offset=skip).resize_(shape)
-    return like.new_empty(shape, dtype=dtype)
+    if type(like) is not Tensor or not like.is_cpu:
+        return like.new_empty(shape, dtype=dtype)
+    count = math.prod(shape)
+    if (nbytes := count * dtype.itemsize) < _LARGE:
+        return like.new_empty(shape, dtype=dtype)
+    try:
+        if nbytes >= _MAPPED_BY_MALLOC:
+            return like.new_empty(shape, dtype=dtype)
+        _keep_holes()
+        block = bytearray(nbytes + _CACHE_LINE)
+    except (MemoryError, RuntimeError) as error:  # Python's, and torch's
+        raise _out_of_memory(shape, dtype) from error
+    skip = -torch.frombuffer(block, dtype=torch.uint8).data_ptr() % _CACHE_LINE
+    # resize_ rather than view, since autograd restricts what may be done to a view.
+    return torch.frombuffer(block, dtype=dtype, count=count, offset=skip).resize_(shape)
+
+
+def _out_of_memory(shape: Sequence[int], dtype: torch.dtype) -> OutOfMemoryError:
+    size = math.prod(shape) * dtype.itemsize
+    amount = f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+    return OutOfMemoryError(f"out of memory: cannot allocate {amount} for {list(shape)} of {dtype}")
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Loading a checkpoint into the decoder."""
 
 import contextlib
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 from qmoe._runtime.aliases import Json, PathLike, Progress
-from qmoe._runtime.checks import FLOATS, check_dtype
+from qmoe._runtime.checks import FLOATS, check_callback, check_dtype
 from qmoe._runtime.devices import usable_device
 from qmoe._runtime.memory import Device
 from qmoe.checkpoint._checkpoint import Checkpoint, find_model, read_config
@@ -75,6 +76,9 @@ def load(
         with _on_all_ranks(parallel) as facts:
             device, calibrating = usable_device(device), calibration is not None
             plan = _planner(scheme, overrides, calibrating)
+            if not isinstance(name_or_folder, str | os.PathLike):
+                raise TypeError(f"name_or_folder: expected a str or a path, got {name_or_folder!r}")
+            check_callback("progress", progress)
             if dtype is not None:
                 check_dtype("dtype", dtype, FLOATS)
             if calibrating and parallel:

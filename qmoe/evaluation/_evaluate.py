@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from qmoe._runtime.aliases import PathLike, Progress
-from qmoe._runtime.checks import check_positive
+from qmoe._runtime.checks import check_callback, check_has_values, check_positive
 from qmoe._runtime.modules import evaluating, uncompiled
 from qmoe.checkpoint import find_model, open_decoder
 from qmoe.evaluation._layers import LayerComparison
 from qmoe.evaluation._results import Evaluation
 from qmoe.evaluation._scores import Scores, bits_per_weight
-from qmoe.models import Decoder
+from qmoe.models import Decoder, check_tokens
 from qmoe.text import Text, Windows, check_same_tokens
 
 _TOKENS_AT_ONCE = 16384  # whose hidden states are kept. A reference is read once for each batch.
@@ -49,6 +49,8 @@ def evaluate(
     check_options(window, max_windows)
     if not isinstance(model, nn.Module):
         raise TypeError(f"model: expected a module, as from qmoe.load, got {type(model).__name__}")
+    check_has_values("model", model)
+    check_callback("progress", progress)
     if reference is model:
         raise ValueError("reference: is the model itself; note that quantize works in place")
     model = uncompiled(model)
@@ -56,6 +58,8 @@ def evaluate(
         reference = find_model(reference)
     elif not isinstance(reference, nn.Module | None):
         raise TypeError(f"reference: expected a module or a folder, got {type(reference).__name__}")
+    elif reference is not None:
+        check_has_values("reference", reference)
     scored, scores, comparison = slice(window // 2, window - 1), Scores(), None
     if per_layer:
         if not (isinstance(model, Decoder) and isinstance(reference, Decoder | os.PathLike)):
@@ -79,6 +83,7 @@ def evaluate(
         count, own_share = max(1, _TOKENS_AT_ONCE // window), 1 if reference is None else 0.3
         for first in range(0, len(windows), count):
             batch = [windows.read(i) for i in range(first, min(first + count, len(windows)))]
+            check_tokens("text", model, batch)
             expected = _reference_logits(
                 reference, model, batch, scored, comparison, lambda s: advance(s * (1 - own_share))
             )

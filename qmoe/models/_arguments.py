@@ -1,13 +1,16 @@
-"""The prompts and integers that `generate` is given, as lists, tensors or NumPy arrays."""
+"""The prompts and numbers that `generate` is given, as lists, tensors or NumPy arrays."""
 
-from collections.abc import Iterable, Sequence
-from numbers import Integral
+import reprlib
+from collections.abc import Collection, Iterable, Sequence
+from numbers import Integral, Real
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from qmoe._runtime.checks import INDICES, check_dtype
+from qmoe._runtime.checks import INDICES, can_read, check_dtype
+from qmoe._runtime.modules import uncompiled
+from qmoe.models._decoder import Decoder
 
 Prompts = Tensor | Sequence[Tensor] | Sequence[Sequence[int]] | Sequence[int]
 
@@ -24,6 +27,14 @@ def as_int(name: str, value: Any, least: int | None = None) -> int:
     if least is not None and number < least:
         raise ValueError(f"{name}: expected an int of {least} or more, got {number}")
     return int(number)
+
+
+def as_float(name: str, value: Any) -> float:
+    """A plain float, from any real number or an array of one."""
+    number = _unwrapped(value.reshape(()) if getattr(value, "shape", None) == (1,) else value)
+    if not isinstance(number, Real):
+        raise TypeError(f"{name}: expected a number, got {value!r}")
+    return float(number)
 
 
 def token_list(tokens: int | Iterable[int]) -> list[int]:
@@ -53,7 +64,7 @@ def as_prompts(input_ids: Prompts) -> list[Tensor]:
         raise TypeError(f"input_ids: expected token ids, got {type(input_ids).__name__}")
     if not is_array and any(isinstance(prompt, str) for prompt in input_ids):
         raise TypeError("input_ids: expected token ids, got text; tokenize it first")
-    prompts = [torch.as_tensor(prompt) for prompt in input_ids]
+    prompts = [_as_tensor(prompt) for prompt in input_ids]
     for dtype in {prompt.dtype for prompt in prompts if prompt.numel()}:
         check_dtype("input_ids", dtype, INDICES)
     if prompts and all(prompt.ndim == 0 for prompt in prompts):
@@ -64,3 +75,33 @@ def as_prompts(input_ids: Prompts) -> list[Tensor]:
             f"got prompts of shapes {[list(prompt.shape) for prompt in prompts]}"
         )
     return [prompt.long() for prompt in prompts]
+
+
+def _as_tensor(prompt: Any) -> Tensor:
+    try:
+        return torch.as_tensor(prompt)
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise TypeError(f"input_ids: expected token ids, got {reprlib.repr(prompt)}") from error
+
+
+def check_tokens(name: str, model: nn.Module, tokens: Iterable[int | Tensor]) -> None:
+    """Refuse ids that a `Decoder` has no embedding for. Other models do not say which they have."""
+    decoder = uncompiled(model)
+    embedding = decoder.embed_tokens if isinstance(decoder, Decoder) else None
+    if (size := getattr(embedding, "num_embeddings", None)) is None:
+        return
+    for some in tokens:
+        if isinstance(some, Tensor) and some.is_meta:
+            raise ValueError(f"{name}: is on the meta device, which holds no values")
+        if isinstance(some, Tensor) and not can_read(some):
+            continue
+        for token in map(int, some.aminmax() if isinstance(some, Tensor) else [some]):
+            if not 0 <= token < size:
+                raise ValueError(f"{name}: expected ids from 0 to {size - 1}, got {token}")
+
+
+def check_stop_tokens(model: nn.Module, stops: set[int]) -> None:
+    """The model's own pass, since a config may name some that its vocabulary lacks."""
+    own = _unwrapped(getattr(model, "stop_tokens", ()))
+    own = own if isinstance(own, Collection) and not isinstance(own, str) else [own]
+    check_tokens("stop_tokens", model, (token for token in stops if token not in own))

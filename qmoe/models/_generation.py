@@ -9,9 +9,18 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from qmoe._runtime.aliases import Progress
+from qmoe._runtime.checks import check_callback, check_has_values
 from qmoe._runtime.transfers import Download, upload
 from qmoe.cache import KVCache, PagedKVCache
-from qmoe.models._arguments import Prompts, as_int, as_prompts, token_limits, token_list
+from qmoe.models._arguments import (
+    Prompts,
+    as_int,
+    as_prompts,
+    check_stop_tokens,
+    check_tokens,
+    token_limits,
+    token_list,
+)
 from qmoe.models._processors import LogitsProcessor, ProcessorChain, check_scores, processor_list
 from qmoe.models._runner import Runner
 from qmoe.models._sampling import Sampler, check_logits
@@ -122,6 +131,10 @@ def generate(
     processors = processor_list(logits_processor, repetition_penalty)
     chain = ProcessorChain(processors, prompts) if processors else None
     runner = Runner(model, cache, len(prompts))
+    check_has_values("model", model)
+    check_tokens("input_ids", model, prompts)
+    check_stop_tokens(model, stops)
+    check_callback("progress", progress)
     alternatives = top_logprobs if logprobs or top_logprobs else None
     run = _Run(runner, prompts, limits, stops, sample, chain, alternatives)
     # A generator of its own, so that the checks above run at the call and not at the first step.

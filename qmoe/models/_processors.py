@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qmoe._runtime.devices import on_gpu
 from qmoe._runtime.transfers import upload
+from qmoe.models._arguments import as_float
 from qmoe.models._sampling import check_logits
 
 LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
@@ -23,7 +24,7 @@ class RepetitionPenalty:
     """
 
     def __init__(self, penalty: float, context: Sequence[int] = ()) -> None:
-        if isinstance(penalty, bool) or not 0 < penalty < math.inf:
+        if isinstance(penalty, bool) or not 0 < as_float("repetition_penalty", penalty) < math.inf:
             raise ValueError(f"repetition_penalty: expected a number above 0, got {penalty}")
         self.penalty, self.context = float(penalty), list(context)
         self.seen: Tensor | None = None  # [B, V + 1]; the last column is the padding's

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qmoe._runtime.devices import on_gpu
-from qmoe.models._arguments import as_int
+from qmoe.models._arguments import as_float, as_int
 
 _COLDEST, _HOTTEST = 1e-30, 1e30  # temperatures whose reciprocals fp32 can hold
 _UNIT = 2.0**40  # the likeliest token's odds, as an integer
@@ -35,6 +35,9 @@ class Sampler:
     ) -> None:
         if temperature is None:
             temperature = 0.0 if top_k is None and top_p is None and min_p is None else 1.0
+        temperature = as_float("temperature", temperature)
+        top_p = None if top_p is None else as_float("top_p", top_p)
+        min_p = None if min_p is None else as_float("min_p", min_p)
         if not 0 <= temperature < math.inf:
             raise ValueError(f"temperature: expected 0 (greedy) or more, got {temperature}")
         if top_p is not None and not 0 < top_p <= 1:
@@ -44,6 +47,8 @@ class Sampler:
         self.temperature, self.top_p, self.min_p = temperature, top_p, min_p
         self.top_k = None if top_k is None else as_int("top_k", top_k, 1)
         self.seed = None if seed is None else as_int("seed", seed)
+        if self.seed is not None and not -(2**63) <= self.seed < 2**64:
+            raise ValueError(f"seed: expected an int of at most 64 bits, got {seed}")
         self.generator = None if self.seed is None else torch.Generator().manual_seed(self.seed)
         self._on_gpus: dict[torch.device, torch.Generator] = {}
 
