@@ -11,9 +11,11 @@ from qmoe._runtime.checks import FLOATS
 from qmoe._runtime.modules import uncompiled
 from qmoe.checkpoint._loader import Loader, Slot
 from qmoe.checkpoint._profile import differs, profile
+from qmoe.checkpoint._safetensors import write_tensors
 from qmoe.checkpoint._settings import check_settings, record_settings
 from qmoe.checkpoint._source import check_format_version, parse_json
-from qmoe.checkpoint._staging import file_target, staged_file, write_tensors
+from qmoe.checkpoint._staging import staged_file
+from qmoe.checkpoint._targets import file_target
 from qmoe.checkpoint._tensors import TensorFiles, name_some
 from qmoe.layers import Experts, LoRA, LoRAExperts, expert_projections
 from qmoe.lora import adaptable, adapter_for, adapters_of, install
@@ -24,11 +26,9 @@ _KEY = "qmoe_lora"
 
 def save_lora(module: nn.Module, path: PathLike) -> None:
     """Write the adapters of `module`, and nothing else. The file appears whole or not at all."""
-    target = file_target(path)
+    target = file_target(path, _KEY, "adapters")
     if not (adapters := adapters_of(uncompiled(module))):
         raise ValueError("module: has no adapters; qmoe.add_lora adds them")
-    if target.is_file() and not _holds_adapters(target):
-        raise FileExistsError(f"{path}: exists and holds something other than adapters")
     tensors = _parameters(adapters)
     layers = {
         name: {"rank": layer.rank, "alpha": layer.alpha, "profile": profile(layer.base)}
@@ -115,11 +115,3 @@ def _parameters(adapters: dict[str, LoRA]) -> dict[str, Tensor]:
     if empty := [name for name, parameter in parameters.items() if parameter.is_meta]:
         raise ValueError(f"{name_some(empty)}: on the meta device; load the model's weights first")
     return parameters
-
-
-def _holds_adapters(path: Path) -> bool:
-    try:
-        with TensorFiles([path]) as files:
-            return _KEY in files.metadata
-    except ValueError:
-        return path.stat().st_size == 0

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from qmoe._runtime.aliases import Json, PathLike, Progress
+from qmoe.checkpoint._folder import listing_of, side_files, weight_files
 from qmoe.checkpoint._readers import find_reader
 from qmoe.checkpoint._readers.base import Stored
-from qmoe.checkpoint._source import CONFIG, check_format_version, find_folder, read_json
-from qmoe.checkpoint._tensors import TensorFiles, weight_files
+from qmoe.checkpoint._source import CONFIG, check_format_version, read_json
+from qmoe.checkpoint._tensors import TensorFiles
 from qmoe.formats import Scheme
 from qmoe.models import FAMILIES, family_of
 
@@ -24,26 +25,54 @@ _PREDICTOR = re.compile(r"(model\.layers\.\d+\.)(eh_proj|enorm|hnorm|shared_head
 
 def read_config(folder: Path) -> Json:
     """A folder's config.json, unless a newer qmoe wrote it."""
-    config = read_json(folder / CONFIG)
+    config = read_json(listing_of(folder)[CONFIG])
     if "qmoe" in config:
         check_format_version(config["qmoe"], FORMAT_VERSION, folder)
     return config
 
 
-def find_checkpoint(source: PathLike) -> Path:
+def read_side_files(folder: Path) -> dict[str, bytes]:
+    """Its configs and its whole tokenizer, by their names in it."""
+    return side_files(listing_of(folder))
+
+
+def find_checkpoint(source: PathLike, revision: str | None = None) -> Path:
     """The folder of a checkpoint of any family, downloaded if its format can be read."""
-    return find_folder(source, lambda folder: find_reader(folder, read_config(folder)))
+    return _find(source, revision, lambda folder: find_reader(folder, read_config(folder)))
 
 
-def find_model(source: PathLike) -> Path:
+def find_model(source: PathLike, revision: str | None = None) -> Path:
     """As `find_checkpoint`, for one that the decoder must be able to run."""
 
-    def check_config(folder: Path) -> None:
+    def check(folder: Path) -> None:
         config = read_config(folder)
         family_of(config.get("model_type")).read_config(config)
         find_reader(folder, config)
 
-    return find_folder(source, check_config)
+    return _find(source, revision, check)
+
+
+def _find(source: PathLike, revision: str | None, check: Callable[[Path], object]) -> Path:
+    if revision is not None and not (isinstance(revision, str) and revision):
+        raise ValueError(f"revision: expected a branch, a tag or a commit, got {revision!r}")
+    path = Path(source).expanduser()
+    if path.is_dir():
+        if CONFIG not in listing_of(path):
+            raise FileNotFoundError(f"{source}: not a model folder, since it has no {CONFIG}")
+        if revision:
+            raise ValueError(f"revision: is for a name on huggingface.co, but {source} is a folder")
+        return path
+    if path.exists():
+        raise NotADirectoryError(f"{source}: expected a model's folder, not a file")
+    if not (isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)):
+        raise FileNotFoundError(f"{source}: no such folder, and not a name like 'owner/model'")
+    try:
+        from qmoe.checkpoint._hub import download
+    except ImportError as error:
+        raise ImportError(
+            f"{source}: no such folder, and downloading a model needs qmoe's hf extra"
+        ) from error
+    return download(source, revision, check)
 
 
 class Checkpoint(TensorFiles):
@@ -55,10 +84,16 @@ class Checkpoint(TensorFiles):
     """
 
     def __init__(self, folder: Path, paths: Sequence[Path] = (), progress: Progress | None = None):
-        self.config = read_config(folder) if (folder / CONFIG).is_file() else {}
+        files = listing_of(folder)
+        self.config = read_config(folder) if CONFIG in files else {}
         self.family = FAMILIES.get(str(self.config.get("model_type")))
         self.method, self.reader = find_reader(folder, self.config)
-        super().__init__(paths or weight_files(folder), progress)
+        places = {}
+        if not paths:
+            found = weight_files(files, self.config, folder)
+            shards = {name: files.get(name, folder / name) for name in found.shards}
+            paths, places = list(shards.values()), {t: shards[s] for t, s in found.places.items()}
+        super().__init__(paths, progress, places)
 
     def scheme(self, stored: Stored) -> Scheme | None:
         """None for a float matrix."""

@@ -20,12 +20,14 @@ def load_checkpoint(
     names: NameMap | None,
     ignore: str | Iterable[str],
     activations: str | None,
+    revision: str | None,
 ) -> None:
     """`load_weights` for a checkpoint: a folder, a name on the hub, or one file of it."""
     path, rename = Path(source).expanduser(), _renaming(names or {})
-    files = (
-        Checkpoint(path.parent, [path]) if path.is_file() else Checkpoint(find_checkpoint(source))
-    )
+    if path.is_file():
+        files = Checkpoint(path.parent, [path])
+    else:
+        files = Checkpoint(find_checkpoint(source, revision))
 
     def candidates(name: str) -> list[str]:
         name = rename(name)

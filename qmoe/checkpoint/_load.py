@@ -14,9 +14,9 @@ from qmoe._runtime.aliases import Json, PathLike, Progress
 from qmoe._runtime.checks import FLOATS, check_callback, check_dtype
 from qmoe._runtime.devices import usable_device
 from qmoe._runtime.memory import Device
-from qmoe.checkpoint._checkpoint import Checkpoint, find_model, read_config
+from qmoe.checkpoint._checkpoint import Checkpoint, find_model, read_config, read_side_files
 from qmoe.checkpoint._importer import Importer, with_activations
-from qmoe.checkpoint._source import CONFIG, GENERATION_CONFIG, SIDE_FILES, parse_json
+from qmoe.checkpoint._source import CONFIG, GENERATION_CONFIG, parse_json
 from qmoe.distributed import ExpertParallel, describe
 from qmoe.formats import Scheme
 from qmoe.layers import Linear, RMSNorm
@@ -43,6 +43,7 @@ def load(
     name_or_folder: PathLike,
     scheme: str | Scheme | None = None,
     *,
+    revision: str | None = None,
     overrides: Overrides | None = None,
     calibration: Calibration | Text | None = None,
     activations: str | None = None,
@@ -56,6 +57,7 @@ def load(
     Every tensor in the files is used and every parameter is filled, or this raises and names one.
 
     Args:
+        revision: a branch, tag or commit of a model on huggingface.co; its main one by default.
         scheme, overrides, calibration: quantize a float checkpoint on the way in, as `quantize`
             would. Only a tensor is in float at a time, or with calibration a layer.
         activations: "int8" runs a weight-only or static file on the faster kernels, which round
@@ -85,7 +87,8 @@ def load(
                 raise ValueError("calibration: runs in one process; save that model, and load it")
             options = activations, dtype, None if calibrating else progress, calibrating
             share = parallel.share if parallel else range
-            opened = stack.enter_context(open_decoder(name_or_folder, plan, *options, share))
+            folder = find_model(name_or_folder, revision)
+            opened = stack.enter_context(open_decoder(folder, plan, *options, share))
             model = opened.model
             if parallel:
                 facts |= vars(model.config) | opened.describe_experts()
@@ -146,7 +149,7 @@ def open_decoder(
     json = read_config(folder)
     family, dtype = family_of(json.get("model_type")), dtype or _saved_dtype(json)
     config = family.read_config(json)
-    side_files = {n: (folder / n).read_bytes() for n in SIDE_FILES if (folder / n).is_file()}
+    side_files = read_side_files(folder)
     stop_tokens = _stop_tokens(side_files)
 
     with Checkpoint(folder, progress=progress) as files:

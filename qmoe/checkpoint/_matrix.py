@@ -145,7 +145,7 @@ class Matrix:
             tensors = {suffix: stack[i] for suffix, stack in stacks.items()}
             with errors_in(self.stored.module):
                 whole = self._reader.decode(self.stored, tensors, self.scheme, *self._shape)
-                _check_values(whole)
+                check_values(whole)
             if self._joined == self._parts:
                 yield Affine(whole, self._reader.folded_bias(tensors))
             else:
@@ -165,13 +165,17 @@ class Matrix:
         return bias if self._bias else None
 
 
-def _check_values(weight: QuantWeight) -> None:
+def check_values(weight: QuantWeight) -> None:
     """What was finite as it was stored, or was stored as integers, may still stand for NaN."""
     overflows = weight.scale.dtype == torch.uint8 and weight.scale.max() > _LARGEST_E8M0
     if overflows or not all(
         is_finite(t) for t in (weight.scale, weight.row_scale) if t is not None
     ):
         raise ValueError("scale: stands for NaN or infinity")
+    if (order := weight.order) is not None:
+        channels = torch.arange(weight.in_features, device=order.device)
+        if (order.sort().values != channels).any():
+            raise ValueError(f"order: expected each of the {weight.in_features} channels once")
     if weight.scheme.weights == "hif8":
         codes = weight.codes
         if ((codes == 0x80) | (codes & 0x7F == 0x6F)).any():

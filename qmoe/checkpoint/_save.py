@@ -1,9 +1,6 @@
 """Saving the decoder as a checkpoint folder."""
 
-import contextlib
 import json
-import os
-import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,11 +8,19 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from qmoe._runtime.aliases import Json, PathLike, Progress
+from qmoe._runtime.checks import prefixed
+from qmoe._runtime.modules import uncompiled
 from qmoe.checkpoint._checkpoint import FORMAT_VERSION
 from qmoe.checkpoint._contents import Contents, contents_of, expert_names
-from qmoe.checkpoint._source import CONFIG, GENERATION_CONFIG, SIDE_FILES, parse_json, read_json
-from qmoe.checkpoint._staging import staged_folder, write_tensors
-from qmoe.checkpoint._tensors import INDEX, SINGLE, TensorFiles, name_some
+from qmoe.checkpoint._folder import INDEX, SINGLE
+from qmoe.checkpoint._load import open_decoder
+from qmoe.checkpoint._matrix import check_values, errors_in
+from qmoe.checkpoint._readers import find_reader
+from qmoe.checkpoint._safetensors import write_tensors
+from qmoe.checkpoint._source import CONFIG, GENERATION_CONFIG, parse_json
+from qmoe.checkpoint._staging import staged_checkpoint
+from qmoe.checkpoint._targets import change_tokenizer, folder_target, own_model
+from qmoe.checkpoint._tensors import is_finite, name_some
 from qmoe.checkpoint._writer import Writer
 from qmoe.distributed import ParallelExperts
 from qmoe.formats import QuantWeight
@@ -25,6 +30,14 @@ from qmoe.models import Decoder, family_of, token_list
 
 # int8 codes change on the way out, so a shard is a copy; small ones keep the peak memory low.
 _SHARD_BYTES = 256 * 10**6
+# What a config may name that is not saved: remote code and weight files, and prediction layers.
+_ABSENT_FILES = ("auto_map", "custom_pipelines", "transformers_weights")
+_ABSENT_LAYERS = (
+    "num_nextn_predict_layers",
+    "num_mtp_layers",
+    "num_mtp_modules",
+    "mtp_num_hidden_layers",
+)
 
 
 def save(model: Decoder, folder: PathLike, *, progress: Progress | None = None) -> None:
@@ -32,17 +45,14 @@ def save(model: Decoder, folder: PathLike, *, progress: Progress | None = None) 
 
     Weights that this layout cannot hold exactly get a format that only qmoe reads, and a warning.
 
-    The folder appears whole or not at all. It may be new, empty, or one that `save` wrote before,
-    in which case files that are not part of the model are kept.
+    The folder must hold no model, or one that `save` wrote. Only qmoe's own files are replaced,
+    and a failure or a kill leaves the old model or the new one whole. A model that `qmoe.load`
+    would refuse, such as one with a NaN, is not saved.
 
     Args:
         progress: called with the weights and tensors written so far, and their total.
     """
-    if not isinstance(model, Decoder):
-        raise TypeError(
-            f"model: expected the Decoder that qmoe.load returns, got {type(model).__name__}; "
-            "save a model of your own with qmoe.save_weights"
-        )
+    model = _as_decoder(model)
     if adapters_of(model):
         raise ValueError(
             "model: has adapters, which a checkpoint cannot hold; save them with qmoe.save_lora, "
@@ -50,58 +60,59 @@ def save(model: Decoder, folder: PathLike, *, progress: Progress | None = None) 
         )
     if any(isinstance(layer, ParallelExperts) for layer in model.modules()):
         raise ValueError("model: holds only this rank's experts; save one loaded without parallel")
-    target = check_target(folder)
+    target = folder_target(folder)
     if empty := [name for name, tensor in model.state_dict().items() if tensor.is_meta]:
         raise ValueError(f"{name_some(empty)}: on the meta device, so there is nothing to save")
     contents = contents_of(model)
     quantized = {name: w for name, w in contents.items() if isinstance(w, QuantWeight)}
     writer = Writer(quantized)
-    files = model._side_files | _configs(model, writer if quantized else None)
+    config, generation = _configs(model, writer if quantized else None)
     if writer.obstacle:
         warnings.warn(
             f"{writer.obstacle}, so {folder} is not written as compressed-tensors, "
             "and only qmoe will read it",
             stacklevel=2,
         )
-    # Another model's template must not outlive it. But tokenizer files that a user added stay.
-    replaced = SIDE_FILES if model._side_files.keys() - {CONFIG, GENERATION_CONFIG} else ()
-    with staged_folder(target, lambda name: _is_weight_file(name) or name in replaced) as staging:
+    with staged_checkpoint(target) as (staging, superseded):
+        own_model(target)  # to be refused before the long part
         _write_shards(staging, contents, writer, progress)
-        for name, data in files.items():
+        # The folder is looked at again, since files may have arrived while those were written.
+        superseded += own_model(target)
+        own = {n: d for n, d in model._side_files.items() if n not in (CONFIG, GENERATION_CONFIG)}
+        tokenizer = change_tokenizer(target, own)
+        superseded += tokenizer.removed
+        config["qmoe"]["files"] = tokenizer.record
+        configs = {CONFIG: _dump(config), GENERATION_CONFIG: _dump(generation)}
+        for name, data in (tokenizer.written | configs).items():
+            (staging / name).parent.mkdir(exist_ok=True)
             (staging / name).write_bytes(data)
+        _check_loads(staging, target, config)
+        if tokenizer.in_the_way:
+            warnings.warn(
+                f"{folder}: keeps your {name_some(tokenizer.in_the_way)}, though this model has "
+                "another tokenizer; to get the model's own, remove that and save again",
+                stacklevel=2,
+            )
 
 
-def check_target(folder: PathLike) -> Path:
-    """Refuse a place where saving would destroy something, or could not finish."""
-    target = Path(folder).expanduser().resolve()
-    if not target.exists():
-        return target
-    if not target.is_dir():
-        raise NotADirectoryError(f"{folder}: is a file, not a folder")
-    if os.path.ismount(target) or Path.cwd().is_relative_to(target):
-        raise OSError(f"{folder}: is in use and cannot be replaced; save to a folder inside it")
-    if not _is_ours(target) and any(target.iterdir()):
-        raise FileExistsError(f"{folder}: is not empty, and qmoe did not write it; choose another")
-    return target
+def _as_decoder(model: nn.Module) -> Decoder:
+    if not isinstance(inner := uncompiled(model), Decoder):
+        raise TypeError(
+            f"model: expected the Decoder that qmoe.load returns, got {type(inner).__name__}; "
+            "save a model of your own with qmoe.save_weights"
+        )
+    return inner
 
 
-def _is_ours(folder: Path) -> bool:
-    if not (folder / CONFIG).is_file() or "qmoe" not in read_json(folder / CONFIG):
-        return False
-    # transformers passes the config's key on to what it saves, but not the weights' metadata.
-    for path in folder.iterdir():
-        if _is_weight_file(path.name) and path.name != INDEX:
-            with contextlib.suppress(ValueError), TensorFiles([path]) as files:  # if damaged
-                if files.metadata.get("writer") != "qmoe":
-                    return False
-    return True
+def _check_loads(staging: Path, target: Path, config: Json) -> None:
+    """All that `load` checks before it reads a weight. Their values were checked on the way out."""
+    with prefixed("model: is not saved, since it would not load: "), open_decoder(staging):
+        method = find_reader(staging, config)[0]
+    if (found := find_reader(target, config)[0]) != method:
+        raise FileExistsError(f"{target}: has the options of a {found} checkpoint; choose another")
 
 
-def _is_weight_file(name: str) -> bool:
-    return name in (SINGLE, INDEX) or bool(re.fullmatch(r"model-\d+-of-\d+\.safetensors", name))
-
-
-def _configs(model: Decoder, writer: Writer | None) -> dict[str, bytes]:
+def _configs(model: Decoder, writer: Writer | None) -> tuple[Json, Json]:
     family = family_of(model.config.model_type)
     config, generation = (
         parse_json(model._side_files.get(name, b"{}"), name) for name in (CONFIG, GENERATION_CONFIG)
@@ -111,8 +122,9 @@ def _configs(model: Decoder, writer: Writer | None) -> dict[str, bytes]:
     version = FORMAT_VERSION if writer and writer.fp8_activations else 1  # the oldest that will do
     config["qmoe"] = {"format_version": version, "activation_dtype": dtype}
 
-    for key in ("quantization_config", "compression_config"):
+    for key in ("quantization_config", "compression_config", *_ABSENT_FILES):
         config.pop(key, None)
+    config |= {key: 0 for key in _ABSENT_LAYERS if key in config}
     if writer:
         linears = (n for n, m in model.named_modules() if isinstance(m, nn.Linear | TopKRouter))
         floats = [family.disk_names(name)[0] for name in linears]
@@ -124,7 +136,7 @@ def _configs(model: Decoder, writer: Writer | None) -> dict[str, bytes]:
 
     stops = token_list(model.stop_tokens)
     generation["eos_token_id"] = stops[0] if len(stops) == 1 else stops
-    return {CONFIG: _dump(config), GENERATION_CONFIG: _dump(generation)}
+    return config, generation
 
 
 def _dump(value: Json) -> bytes:
@@ -144,6 +156,17 @@ def _shards(contents: Contents) -> Iterator[list[str]]:
     yield names
 
 
+def _checked_tensors(name: str, value: Tensor | QuantWeight, writer: Writer) -> dict[str, Tensor]:
+    if isinstance(value, QuantWeight):
+        with errors_in(name):
+            check_values(value)
+    tensors = {name: value.detach()} if isinstance(value, Tensor) else writer.tensors(name)
+    for key, tensor in tensors.items():
+        if not is_finite(tensor):
+            raise ValueError(f"{key}: holds NaN or infinity")
+    return tensors
+
+
 def _write_shards(
     folder: Path, contents: Contents, writer: Writer, progress: Progress | None
 ) -> None:
@@ -154,8 +177,8 @@ def _write_shards(
         file = SINGLE if len(shards) == 1 else f"model-{i:05}-of-{len(shards):05}.safetensors"
         tensors: dict[str, Tensor] = {}
         for name in names:
-            value = contents[name]
-            tensors |= {name: value} if isinstance(value, Tensor) else writer.tensors(name)
+            with prefixed("model: is not saved, since "):
+                tensors |= _checked_tensors(name, contents[name], writer)
         write_tensors(folder / file, tensors, writer="qmoe")
         weight_map |= dict.fromkeys(tensors, file)
         size += sum(tensor.nbytes for tensor in tensors.values())

@@ -1,74 +1,20 @@
-"""Finding a checkpoint: a folder, or a model on huggingface.co."""
+"""A checkpoint's small files: their names, and reading them within a limit."""
 
 import json
-import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from qmoe._runtime.aliases import Json, PathLike
+from qmoe._runtime.aliases import Json
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
-# What travels with the weights from the checkpoint that was loaded to the one that is saved.
-SIDE_FILES = (
-    CONFIG,
-    GENERATION_CONFIG,
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "merges.txt",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "vocab.json",
-)
 # Where some formats keep their options, and the method that each file implies.
 QUANTIZATION_FILES = {
     "quant_model_description*.json": "msmodelslim",
     "hf_quant_config.json": "modelopt",
     "quantize_config.json": "gptq",
 }
-LARGEST_JSON = 10**8  # bytes, as for a safetensors header
-
-
-def find_folder(source: PathLike, check_config: Callable[[Path], object]) -> Path:
-    """The folder that holds `source`, which is downloaded if it is a name and not a path.
-
-    Args:
-        check_config: gets the folder while it has only config.json, and may refuse the download.
-    """
-    path = Path(source).expanduser()
-    if path.is_dir():
-        if not (path / CONFIG).is_file():
-            raise FileNotFoundError(f"{source}: not a model folder, since it has no {CONFIG}")
-        return path
-    if path.exists():
-        raise NotADirectoryError(f"{source}: expected a model's folder, not a file")
-    if not (isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)):
-        raise FileNotFoundError(f"{source}: no such folder, and not a name like 'owner/model'")
-    return _download(source, check_config)
-
-
-def _download(name: str, check_config: Callable[[Path], object]) -> Path:
-    try:
-        from huggingface_hub import hf_hub_download, snapshot_download
-    except ImportError as error:
-        raise ImportError(
-            f"{name}: no such folder, and downloading a model needs qmoe's hf extra"
-        ) from error
-    try:
-        config = hf_hub_download(name, CONFIG)
-    except OSError as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise FileNotFoundError(
-            f"{name}: no such folder, and it could not be fetched from huggingface.co ({reason})"
-        ) from error
-    check_config(Path(config).parent)
-    weights = [f"{stem}*.safetensors*" for stem in ("model", "quant_model_weight", "gptq_model")]
-    wanted = [*SIDE_FILES, *QUANTIZATION_FILES, *weights]
-    return Path(snapshot_download(name, allow_patterns=wanted))
+LARGEST_FILE = 10**8  # bytes, as for a safetensors header
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -78,12 +24,17 @@ def refuse_lfs_pointer(path: Path) -> None:
             raise ValueError(f"{path}: is a Git LFS pointer, not the file; run 'git lfs pull'")
 
 
+def read_bytes(path: Path) -> bytes:
+    """All of a file, whose size is checked first."""
+    if (size := path.stat().st_size) > LARGEST_FILE:
+        raise ValueError(f"{path}: has {size:,} bytes, and the limit is {LARGEST_FILE:,}")
+    return path.read_bytes()
+
+
 def read_json(path: Path) -> Json:
-    """The JSON object in a file, whose size is checked first."""
-    if (size := path.stat().st_size) > LARGEST_JSON:
-        raise ValueError(f"{path}: has {size:,} bytes, and the limit is {LARGEST_JSON:,}")
+    """The JSON object in a file."""
     refuse_lfs_pointer(path)
-    return parse_json(path.read_bytes(), path)
+    return parse_json(read_bytes(path), path)
 
 
 def parse_json(text: str | bytes, origin: object) -> Json:

@@ -1,110 +1,128 @@
-"""Writing beside the target and moving into place, so that a failure loses nothing."""
+"""Writing so that a failure, or a kill at any moment, loses nothing.
+
+A checkpoint is replaced inside its folder, where no other file is touched:
+
+1. The new files are written to a hidden workplace.
+2. The old files move to its `old`, config.json first.
+3. The new files are renamed, all at once, to its `ready`.
+4. They move into the folder, config.json last.
+
+So a folder that has a config.json is whole. One that has none is whole together with `ready`, or
+before that exists with `old`, and moving those files into it is all the repair there is.
+"""
 
 import contextlib
-import json
 import os
 import shutil
-import uuid
+import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from safetensors import SafetensorError
-from safetensors.torch import save_file
-from torch import Tensor
+from qmoe.checkpoint._source import CONFIG
+
+WORKPLACE = ".qmoe-save"
+_LOCK = "lock"
 
 
-def _hidden_sibling(path: Path, purpose: str) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path.with_name(f".{path.name}.{purpose}-{uuid.uuid4().hex[:8]}")
+def files_aside(folder: Path) -> dict[str, Path]:
+    """The checkpoint's files that are in the workplace, since a save is not done with them."""
+    if (folder / CONFIG).exists():
+        return {}
+    ready, old = (folder / WORKPLACE / name for name in ("ready", "old"))
+    aside = _files_in(ready if ready.exists() else old)
+    return {name: path for name, path in aside.items() if not os.path.lexists(folder / name)}
 
 
-def _flush(path: Path) -> None:
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())
+@contextlib.contextmanager
+def staged_checkpoint(folder: Path) -> Iterator[tuple[Path, list[str]]]:
+    """An empty folder to write to, and a list for the names of the files that those supersede.
 
-
-def file_target(path: str | os.PathLike[str]) -> Path:
-    """Where a file that a user named will be written."""
-    target = Path(path).expanduser().resolve()
-    if target.is_dir():
-        raise IsADirectoryError(f"{path}: expected the name of a .safetensors file, not a folder")
-    return target
-
-
-def write_tensors(path: Path, tensors: dict[str, Tensor], **metadata: str) -> None:
-    """Write a safetensors file. Equal tensors and metadata give equal bytes."""
-    path.touch()
-    mode = path.stat().st_mode  # safetensors would leave the file readable by its owner alone
-    ready = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    # safetensors refuses tensors that overlap, as those of a shared layer do.
-    reached = 0
-    for name, tensor in sorted(ready.items(), key=lambda item: item[1].data_ptr()):
-        if tensor.data_ptr() < reached:
-            ready[name] = tensor.clone()
-        reached = max(reached, tensor.data_ptr() + tensor.nbytes)
-    try:
-        save_file(ready, path, {"format": "pt", **metadata})
-    except SafetensorError as error:
-        raise OSError(f"{path}: could not be written ({error})") from error
-    _sort_metadata(path)
-    path.chmod(mode)
-
-
-def _sort_metadata(path: Path) -> None:
-    """safetensors writes it in a random order, so equal models would not give equal files."""
-    with path.open("rb+") as file:
-        size = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(size))
-        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
-        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
-        if len(text) <= size:
-            file.seek(8)
-            file.write(text.ljust(size))
+    One save at a time has `folder`, and finds it repaired.
+    """
+    with _workplace(folder / WORKPLACE, lambda: _move(files_aside(folder), folder)) as new:
+        superseded: list[str] = []
+        yield new, superseded
+        for path in (written := _files_in(new)).values():
+            _flush(path)
+        if taken := [n for n in written.keys() - superseded if os.path.lexists(folder / n)]:
+            raise FileExistsError(
+                f"{folder / min(taken)}: is in the way, and is no part of the model"
+            )
+        _move({name: folder / name for name in superseded}, new.with_name("old"), config_first=True)
+        new.rename(new.with_name("ready"))
 
 
 @contextlib.contextmanager
 def staged_file(path: Path) -> Iterator[Path]:
     """A file that replaces `path` if the block succeeds."""
-    staging = _hidden_sibling(path, "partial")
-    try:
-        yield staging
+    with _workplace(path.with_name(f".{path.name}{WORKPLACE}"), lambda: None) as new:
+        yield (staging := new / path.name)
         _flush(staging)
         staging.replace(path)
-    finally:
-        staging.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
-def staged_folder(folder: Path, superseded: Callable[[str], bool]) -> Iterator[Path]:
-    """A folder that replaces `folder` if the block succeeds.
+def _workplace(hidden: Path, repair: Callable[[], None]) -> Iterator[Path]:
+    """An empty folder in `hidden`. Before and after, `repair` takes out what must not be lost."""
 
-    Entries of the old folder are carried over, unless they were written anew or are `superseded`.
-    """
-    staging, previous = _hidden_sibling(folder, "partial"), _hidden_sibling(folder, "previous")
-    staging.mkdir()
+    def clear() -> None:
+        repair()
+        for path in hidden.iterdir():
+            if path.is_dir():
+                shutil.rmtree(path)
+
+    made = [
+        folder for folder in (hidden, *hidden.parents) if folder == hidden or not folder.exists()
+    ]
     try:
-        yield staging
-        for path in staging.iterdir():
-            _flush(path)
-        if folder.exists():
-            written = {path.name for path in staging.iterdir()}
-
-            def dropped(directory: str, names: list[str]) -> list[str]:
-                top = Path(directory) == folder
-                return [name for name in names if top and (name in written or superseded(name))]
-
-            shutil.copytree(folder, staging, True, dropped, _link_or_copy, dirs_exist_ok=True)
-            folder.rename(previous)
-        staging.rename(folder)
+        with _locked(hidden / _LOCK):
+            try:
+                clear()
+                yield Path(tempfile.mkdtemp(dir=hidden))
+            finally:
+                clear()
     finally:
-        if previous.exists() and not folder.exists():
-            previous.rename(folder)
-        shutil.rmtree(staging, ignore_errors=True)
-    shutil.rmtree(previous, ignore_errors=True)
+        with contextlib.suppress(OSError):  # it stops at the first that holds something
+            for folder in made:
+                folder.rmdir()
 
 
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy2(source, target)
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """Wait for any other save to this place. Where files cannot be locked, none is waited for."""
+    if sys.platform == "win32":
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+        return
+    import fcntl
+
+    while True:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.ExitStack() as stack:
+            try:
+                file = stack.enter_context(path.open("ab"))
+                with contextlib.suppress(OSError):
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                    continue
+            except FileNotFoundError:  # the other save has just cleared up
+                continue
+            stack.callback(path.unlink, missing_ok=True)
+            yield
+            return
+
+
+def _files_in(folder: Path) -> dict[str, Path]:
+    return {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if not p.is_dir()}
+
+
+def _move(files: dict[str, Path], folder: Path, config_first: bool = False) -> None:
+    for name in sorted(files, key=lambda name: (name == CONFIG) != config_first):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        files[name].rename(folder / name)
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,9 @@ from torch import Tensor
 
 from qmoe._runtime.aliases import Progress
 from qmoe._runtime.checks import first_few
-from qmoe.checkpoint._source import read_json, refuse_lfs_pointer
+from qmoe.checkpoint._source import refuse_lfs_pointer
 
-SINGLE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
+_MOST_OPEN = 16  # a process may have 256 descriptors, and a large model has thousands of shards
 _SAMPLE = 256  # bytes
 Shape = Sequence[int] | None
 Dtypes = Sequence[torch.dtype] | None
@@ -41,30 +40,6 @@ _DTYPES = {
 }
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """msModelSlim's files, then transformers' in its order of preference, then a lone other."""
-    slim = "quant_model_weight*.safetensors"
-    for pattern in (f"{slim}.index.json", slim, SINGLE, INDEX, "*.safetensors"):
-        if len(found := list(folder.glob(pattern))) == 1:
-            return _shards(found[0]) if found[0].suffix == ".json" else found
-    if pickles := [p.name for end in ("bin", "pt", "pth", "ckpt") for p in folder.glob(f"*.{end}")]:
-        raise FileNotFoundError(
-            f"{folder}: has its weights in pickles ({name_some(pickles)}), which can run code; "
-            "only safetensors are read, so convert them"
-        )
-    raise FileNotFoundError(f"{folder}: has no {SINGLE} or {INDEX}; only safetensors are read")
-
-
-def _shards(index: Path) -> list[Path]:
-    places = read_json(index).get("weight_map")
-    if not isinstance(places, dict) or not places:
-        raise ValueError(f"{index}: expected a weight_map that names files beside it")
-    for shard in (shards := sorted(set(map(str, places.values())))):
-        if Path(shard).name != shard or shard in ("", ".."):
-            raise ValueError(f"{index}: expected names of files beside it, got {shard!r}")
-    return [index.parent / shard for shard in shards]
-
-
 def name_some(names: Iterable[str]) -> str:
     """The first few names in order, for a message."""
     return first_few(sorted(names))
@@ -84,50 +59,84 @@ def is_finite(tensor: Tensor) -> bool:
     return all(map(math.isfinite, tensor.aminmax()))
 
 
+def _version(path: Path) -> object:
+    found = path.stat()
+    return found.st_ino, found.st_size, found.st_mtime_ns
+
+
 class TensorFiles(ExitStack):
-    """Open safetensors files, for use in a ``with`` block.
+    """Safetensors files, for use in a ``with`` block. Only those read last are held open.
+
+    Args:
+        places: the file that counts for each name, where several have it.
 
     Attributes:
         unused: the names that have not yet been claimed, read or skipped.
     """
 
-    def __init__(self, paths: Sequence[Path], progress: Progress | None = None) -> None:
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        progress: Progress | None = None,
+        places: Mapping[str, Path] | None = None,
+    ) -> None:
         super().__init__()
         self.metadata: dict[str, str] = {}
-        self._files: dict[str, Any] = {}
+        self._open: dict[Path, Any] = {}  # the most recent last
+        self._versions: dict[Path, object] = {}
         self._paths: dict[str, Path] = {}
         self._starts: dict[str, int] = {}  # in their files, once one has been needed
         self._headers: dict[str, tuple[tuple[int, ...], str]] = {}
-        with ExitStack() as opened:
-            for path in paths:
-                self._add(path, opened)
-            self.push(opened.pop_all())
-        self.unused = set(self._files)
+        self.callback(self._open.clear)
+        repeated: set[str] = set()
+        for path in paths:
+            repeated |= self._add(path, places or {})
+        if twice := [name for name in repeated if (places or {}).get(name) != self._paths[name]]:
+            raise ValueError(
+                f"{self._paths[min(twice)]}: repeats {name_some(twice)} from another file, "
+                "and no index says which counts"
+            )
+        self.unused = set(self._paths)
         self._progress, self._done = progress, 0
-        self._unread = {name: self.nbytes(name) for name in self._files} if progress else {}
+        self._unread = {name: self.nbytes(name) for name in self._paths} if progress else {}
         self._total = sum(self._unread.values())
 
-    def _add(self, path: Path, opened: ExitStack) -> None:
+    def _add(self, path: Path, places: Mapping[str, Path]) -> set[str]:
+        """Read a file's header. Returns the names that an earlier file has too."""
         if not path.is_file():
             raise FileNotFoundError(f"{path}: no such file")
         refuse_lfs_pointer(path)
-        try:
-            # Unlike a mapping, pread leaves no source page resident or tied to the file.
-            file = opened.enter_context(safe_open(path, "pt", backend="pread"))
-        except SafetensorError as error:
-            raise ValueError(f"{path}: not a whole safetensors file ({error})") from error
-        names = file.keys()
-        if twice := self._files.keys() & names:
-            raise ValueError(f"{path}: repeats {name_some(twice)} from another file")
+        self._versions[path] = _version(path)
+        file = self._file(path)
+        repeated = self._paths.keys() & (names := file.keys())
         for name in names:
-            header = file.get_slice(name)
-            self._headers[name] = tuple(header.get_shape()), header.get_dtype()
-        self._files |= dict.fromkeys(names, file)
-        self._paths |= dict.fromkeys(names, path)
+            if name not in repeated or places.get(name) == path:
+                header = file.get_slice(name)
+                self._headers[name] = tuple(header.get_shape()), header.get_dtype()
+                self._paths[name] = path
         self.metadata |= file.metadata() or {}
+        return repeated
+
+    def _file(self, path: Path) -> Any:
+        if (file := self._open.pop(path, None)) is None:
+            try:
+                # Unlike a mapping, pread leaves no source page resident or tied to the file.
+                file = safe_open(path, "pt", backend="pread")
+            except SafetensorError as error:
+                raise ValueError(f"{path}: not a whole safetensors file ({error})") from error
+            self._check_unchanged(path)
+        if len(self._open) == _MOST_OPEN:
+            del self._open[next(iter(self._open))]
+        self._open[path] = file
+        return file
+
+    def _check_unchanged(self, path: Path) -> None:
+        """Or a save at the same moment could give a model some weights of another."""
+        if _version(path) != self._versions[path]:
+            raise ValueError(f"{path}: was changed while it was being read")
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._paths
 
     def _header(self, name: str) -> tuple[tuple[int, ...], str]:
         if name not in self._headers:
@@ -158,15 +167,16 @@ class TensorFiles(ExitStack):
     def read(self, name: str, shape: Shape = None, dtypes: Dtypes = None) -> Tensor:
         self.claim(name, shape, dtypes)
         self.skip(name)
-        return self._files[name].get_tensor(name)
+        return self._file(self._paths[name]).get_tensor(name)
 
     def _read_into(self, buffer: memoryview, name: str, offset: int) -> None:
         """safetensors would read the whole tensor for a slice of it. It has checked the header."""
-        with self._paths[name].open("rb", buffering=0) as file:
+        with (path := self._paths[name]).open("rb", buffering=0) as file:
+            self._check_unchanged(path)
             if name not in self._starts:
                 size = int.from_bytes(file.read(8), "little")
                 for key, entry in json.loads(file.read(size)).items():
-                    if key != "__metadata__":
+                    if self._paths.get(key) == path:
                         self._starts[key] = 8 + size + entry["data_offsets"][0]
             file.seek(self._starts[name] + offset)
             while buffer:

@@ -12,9 +12,11 @@ from qmoe._runtime.aliases import Json, PathLike
 from qmoe._runtime.modules import uncompiled
 from qmoe.checkpoint._foreign import NameMap, load_checkpoint
 from qmoe.checkpoint._loader import Loader, Slot, check_buffers, real_device
+from qmoe.checkpoint._safetensors import write_tensors
 from qmoe.checkpoint._settings import check_settings, record_settings
 from qmoe.checkpoint._source import CONFIG, check_format_version, parse_json
-from qmoe.checkpoint._staging import file_target, staged_file, write_tensors
+from qmoe.checkpoint._staging import staged_file
+from qmoe.checkpoint._targets import file_target
 from qmoe.checkpoint._tensors import TensorFiles, name_some
 from qmoe.formats import TENSORS, Scheme
 from qmoe.layers import (
@@ -37,9 +39,10 @@ def save_weights(module: nn.Module, path: PathLike) -> None:
     """Write the state_dict of `module`, with each layer's scheme and which tensors are tied.
 
     Settings that give tensors their meaning, such as the experts' activation, are recorded too.
-    The file appears whole or not at all. Tied tensors are stored once.
+    The file appears whole or not at all, and replaces only one that `save_weights` wrote.
+    Tied tensors are stored once.
     """
-    target, module = file_target(path), uncompiled(module)
+    target, module = file_target(path, "qmoe", "weights from save_weights"), uncompiled(module)
     tensors: dict[str, Tensor] = {}
     ties: dict[str, str] = {}
     first_names: dict[object, str] = {}
@@ -77,6 +80,7 @@ def load_weights(
     *,
     ignore: str | Iterable[str] = (),
     activations: str | None = None,
+    revision: str | None = None,
 ) -> None:
     """Load weights into `module`, which may be float, quantized or on the meta device.
 
@@ -93,11 +97,13 @@ def load_weights(
         names: parts of the module's names -> the checkpoint's, as in ``{"blocks": "layers"}``.
             The key ``""`` gives a prefix. A function of the whole name serves too.
         ignore: shell-style patterns for the checkpoint's tensors that the module has no use for.
-        activations: as for `qmoe.load`.
+        activations, revision: as for `qmoe.load`.
     """
     file, module = Path(path).expanduser(), uncompiled(module)
     options = names is not None or ignore or activations
     if file.is_file() or file.suffix == ".safetensors":
+        if revision is not None:
+            raise ValueError(f"revision: is for a name on huggingface.co, but {path} is a file")
         with TensorFiles([file]) as files:
             ours, described = "qmoe" in files.metadata, file.with_name(CONFIG).is_file()
             same_names = files.unused == module.state_dict().keys()
@@ -107,7 +113,7 @@ def load_weights(
                 )
             if ours or not (options or (described and not same_names)):
                 return _load_state(module, files, file)
-    load_checkpoint(module, path, names, ignore, activations)
+    load_checkpoint(module, path, names, ignore, activations, revision)
 
 
 def _load_state(root: nn.Module, files: TensorFiles, file: Path) -> None:

@@ -10,7 +10,7 @@ from support.fixtures import ATTENTION, EXPERTS, NAMES
 from support.helpers import FIXTURES, assert_same_model, edit_config, edit_tensors
 
 import qmoe
-from qmoe.checkpoint import _source, _tensors
+from qmoe.checkpoint import _folder, _source, _tensors
 
 UP = f"{EXPERTS}.1.up_proj"
 UNNEEDED = ("input_scale", "input_global_scale", "scale_bias", "k_scale", "v_scale", "novices")
@@ -173,10 +173,10 @@ def test_stand_ins_for_the_weights_are_recognised(copy, monkeypatch):
     with pytest.raises(FileNotFoundError, match=r"pickles \(pytorch_model\.bin\)"):
         qmoe.load(folder)
     for shard in ("../x.safetensors", "/x.safetensors", "..", "a/../../x.safetensors"):
-        (folder / _tensors.INDEX).write_text(json.dumps({"weight_map": {"a": shard}}))
+        (folder / _folder.INDEX).write_text(json.dumps({"weight_map": {"a": shard}}))
         with pytest.raises(ValueError, match="files beside it"):
             qmoe.load(folder)
-    monkeypatch.setattr(_source, "LARGEST_JSON", 100)
+    monkeypatch.setattr(_source, "LARGEST_FILE", 100)
     with pytest.raises(ValueError, match=r"config\.json: has .* the limit is 100"):
         qmoe.load(folder)
 

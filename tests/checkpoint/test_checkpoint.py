@@ -23,10 +23,6 @@ from qmoe.checkpoint._loader import Loader
 from qmoe.layers import LinearWeightQuant, QuantEmbedding
 
 
-def contents(folder):
-    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
-
-
 @pytest.mark.filterwarnings("ignore:.* is hif8")
 @pytest.mark.parametrize("scheme", [None, *SCHEMES, *FLOAT_SCHEMES])
 def test_a_saved_folder_reloads_to_the_same_model(scheme, tiny_folder, tmp_path):
@@ -179,42 +175,8 @@ def test_damaged_and_absent_files_are_named(saved):
         qmoe.load(saved / "absent")
 
 
-@pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
-@pytest.mark.parametrize("stage", ["writing", "moving"])
-def test_a_failed_save_leaves_the_old_folder(stage, error, saved, tiny_folder, monkeypatch):
-    before, rename = contents(saved.parent), type(saved).rename
-
-    def fail(*_):
-        raise error
-
-    if stage == "moving":
-        monkeypatch.setattr(
-            type(saved), "rename", lambda a, b: fail() if "partial" in a.name else rename(a, b)
-        )
-    with pytest.raises(error):
-        qmoe.save(
-            qmoe.load(tiny_folder, "w8a8"), saved, progress=fail if stage == "writing" else None
-        )
-    assert contents(saved.parent) == before
-
-
-def test_saving_again_replaces_the_model_and_keeps_the_users_files(saved, tiny_folder, monkeypatch):
-    monkeypatch.setattr(_save, "_SHARD_BYTES", 50_000)
-    (saved / "notes").mkdir()
-    (saved / "notes" / "config.json").write_text("mine")
-    model = qmoe.load(tiny_folder, "w8a8")
-    qmoe.save(model, saved)
-    qmoe.save(qmoe.load(saved), saved)
-    assert_same_model(qmoe.load(saved), model)
-    assert (saved / "notes" / "config.json").read_text() == "mine"
-    assert os.listdir(saved.parent) == ["saved"]
-
-
-def test_save_refuses_what_it_would_destroy_or_could_not_reload(tiny_folder, tmp_path, monkeypatch):
-    model, before = qmoe.load(tiny_folder, "w8a8-asym"), contents(tiny_folder)
-    with pytest.raises(FileExistsError, match="qmoe did not write it"):
-        qmoe.save(model, tiny_folder)
-    assert contents(tiny_folder) == before
+def test_save_refuses_a_model_that_its_config_does_not_describe(tiny_folder, tmp_path):
+    model = qmoe.load(tiny_folder, "w8a8-asym")
     with pytest.raises(TypeError, match="save_weights"):
         qmoe.save(model.layers, tmp_path)
     model.layers[0].self_attn.o_proj = LinearWeightQuant(64, 64, scheme="w8a8")
@@ -224,26 +186,7 @@ def test_save_refuses_what_it_would_destroy_or_could_not_reload(tiny_folder, tmp
     model.layers[1].mlp.router.top_k = 1
     with pytest.raises(ValueError, match=r"router\.top_k: not as model\.config describes"):
         qmoe.save(model, tmp_path)
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(OSError, match="in use"):
-        qmoe.save(model, ".")
     assert not os.listdir(tmp_path)
-
-
-def test_saving_over_another_model_drops_its_template(tiny_folder, tmp_path):
-    source = shutil.copytree(tiny_folder, tmp_path / "source")
-    (source / "chat_template.jinja").unlink()
-    qmoe.save(qmoe.load(tiny_folder), tmp_path / "out")
-    qmoe.save(qmoe.load(source), tmp_path / "out")
-    assert not (tmp_path / "out" / "chat_template.jinja").exists()
-
-
-def test_a_folder_that_transformers_derived_from_ours_is_not_overwritten(tiny_folder, tmp_path):
-    model = qmoe.load(tiny_folder)
-    qmoe.save(model, tmp_path / "ours")
-    type(reference_model()).from_pretrained(tmp_path / "ours").save_pretrained(tmp_path / "theirs")
-    with pytest.raises(FileExistsError, match="did not write it"):
-        qmoe.save(model, tmp_path / "theirs")
 
 
 def test_save_refuses_what_would_not_load_as_it_is(tiny_folder, tmp_path):

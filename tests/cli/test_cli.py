@@ -247,8 +247,8 @@ def test_calibrate_then_eval(run, tiny_folder, tmp_path, monkeypatch):
     ],
 )
 def test_a_failure_is_one_line(arguments, message, run, tiny_folder, tmp_path, monkeypatch):
-    def not_found(*_):
-        raise OSError("404 Client Error\n\nwith more lines")
+    def not_found(*_, **__):
+        raise huggingface_hub.errors.LocalEntryNotFoundError("404 Client Error\n\nwith more lines")
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", not_found)
     folders = {name: tmp_path / name for name in ("empty", "bare", "llama")}

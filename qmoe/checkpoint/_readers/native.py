@@ -36,7 +36,5 @@ class Native(Reader):
     def decode(
         self, stored: Stored, tensors: Tensors, scheme: Scheme, n: int, k: int
     ) -> QuantWeight:
-        if scheme.ordered and sorted(tensors["order"][0].tolist()) != list(range(k)):
-            raise ValueError(f"order: expected each of the {k} channels once")
         fields: dict[str, Any] = {"offset": None, **tensors}
         return QuantWeight(**fields, scheme=scheme, in_features=k)
