@@ -73,5 +73,6 @@ class QuantIndexerAttention(LatentAttention):
 
     def _choose(self, x: Tensor, q_latent: Tensor, context: Context) -> tuple[Tensor, int]:
         keys, scale = context.index_keys
-        top_k = torch.sym_min(self.config.index_topk, torch.sym_max(context.most_keys, 1))
+        # The compiler makes these symbolic itself. torch 2.10's refuses `sym_max` of plain ints.
+        top_k = min(self.config.index_topk, max(context.most_keys, 1))
         return self.indexer(x, q_latent, context.cos_sin, keys, scale, top_k, **context.layout), 1
