@@ -16,6 +16,7 @@ from qmoe.checkpoint._checkpoint import (
 )
 from qmoe.checkpoint._importer import with_activations
 from qmoe.checkpoint._load import open_decoder
+from qmoe.checkpoint._source import GENERATION_CONFIG, parse_json
 from qmoe.checkpoint._summary import Part, summarize
 from qmoe.checkpoint._targets import check_target
 

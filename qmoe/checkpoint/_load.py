@@ -16,7 +16,8 @@ from qmoe._runtime.devices import usable_device
 from qmoe._runtime.memory import Device
 from qmoe.checkpoint._checkpoint import Checkpoint, find_model, read_config, read_side_files
 from qmoe.checkpoint._importer import Importer, with_activations
-from qmoe.checkpoint._source import CONFIG, GENERATION_CONFIG, parse_json
+from qmoe.checkpoint._source import CONFIG
+from qmoe.checkpoint._stop_tokens import read_stop_tokens
 from qmoe.distributed import ExpertParallel, describe
 from qmoe.formats import Scheme
 from qmoe.layers import Linear, RMSNorm
@@ -150,7 +151,7 @@ def open_decoder(
     family, dtype = family_of(json.get("model_type")), dtype or _saved_dtype(json)
     config = family.read_config(json)
     side_files = read_side_files(folder)
-    stop_tokens = _stop_tokens(side_files)
+    stop_tokens = read_stop_tokens(side_files)
 
     with Checkpoint(folder, progress=progress) as files:
         model = _empty_decoder(config, files)
@@ -217,10 +218,3 @@ def _saved_dtype(config: Json) -> torch.dtype:
         if str(dtype) == f"torch.{name}":
             return dtype
     raise ValueError(f"{CONFIG}: activation_dtype is {name!r}, not float32, bfloat16 or float16")
-
-
-def _stop_tokens(side_files: dict[str, bytes]) -> tuple[int, ...]:
-    for name in (GENERATION_CONFIG, CONFIG):
-        if (ids := parse_json(side_files.get(name, b"{}"), name).get("eos_token_id")) is not None:
-            return tuple(ids) if isinstance(ids, list) else (ids,)
-    return ()

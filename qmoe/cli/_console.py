@@ -61,7 +61,8 @@ def _progress_lines(label: str) -> Progress:
 
 def load(args: Namespace, folder: Path | None = None) -> Decoder:
     """The model that the options describe. `folder` is where it lies, if that is known."""
-    folder = folder or find_model(args.model)  # first, since a download draws its own bars
+    # First, since a download draws its own bars.
+    folder = folder or find_model(args.model, args.revision)
     overrides: dict[str, qmoe.Scheme | None] = {}
     for pattern, scheme in args.override or ():
         overrides.pop(pattern, None)  # a repeated pattern counts at its last place
@@ -101,6 +102,8 @@ def _calibration(args: Namespace) -> qmoe.Calibration | None:
         )
     if args.calibration_tokens or args.no_smoothing:
         raise ValueError("--calibration-tokens and --no-smoothing need --calibrate")
+    if args.field is not None:
+        note("warning: --field does nothing without --calibrate")
     return None
 
 

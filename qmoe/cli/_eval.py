@@ -9,7 +9,7 @@ import qmoe
 from qmoe.checkpoint import find_model, open_decoder
 from qmoe.cli._console import load, note, progress_bar
 from qmoe.evaluation import check_options, new_figure, open_text
-from qmoe.text import check_same_tokens
+from qmoe.text import check_same_tokens, is_json_lines
 
 
 def evaluate(args: Namespace) -> None:
@@ -23,13 +23,15 @@ def evaluate(args: Namespace) -> None:
     check_options(args.window, args.max_windows)
     if args.plot:
         new_figure(args.plot)
-    folder, reference = find_model(args.model), find_model(name) if name else None
+    folder = find_model(args.model, args.revision)
+    reference = find_model(args.reference) if args.reference else folder if changed else None
     with open_decoder(folder) as opened:
         if reference and reference != folder:
             with open_decoder(reference) as opened_reference:
                 check_same_tokens(opened.model, opened_reference.model)
-    if args.calibrate and args.text.is_file():  # a pipe can be read only once
-        open_text(opened.model, args.text, args.window, args.max_windows, args.field).close()
+    field, args.field = _fields(args)
+    if args.text.is_file():  # a pipe can be read only once
+        open_text(opened.model, args.text, args.window, args.max_windows, field).close()
 
     model = load(args, folder)
     with progress_bar("Scoring", in_logs=True) as progress:
@@ -39,7 +41,7 @@ def evaluate(args: Namespace) -> None:
             reference,
             window=args.window,
             max_windows=args.max_windows,
-            field=args.field,
+            field=field,
             per_layer=bool(per_layer),
             progress=progress,
         )
@@ -48,6 +50,16 @@ def evaluate(args: Namespace) -> None:
         note(f"warning: the model equals its reference, {name}; give a float one with --reference")
     if args.plot:
         result.plot(args.plot)
+
+
+def _fields(args: Namespace) -> tuple[str | None, str | None]:
+    """`--field` for the text and for the calibration. One of the two may be plain text."""
+    if args.field is None or not args.calibrate:
+        return args.field, None
+    text, other = (
+        path.is_file() and not is_json_lines(path) for path in (args.text, args.calibrate)
+    )
+    return None if text and not other else args.field, None if other else args.field
 
 
 def _as_json(result: qmoe.Evaluation) -> str:

@@ -25,7 +25,7 @@ def quantize(args: Namespace) -> None:
 
 def inspect(args: Namespace) -> None:
     """Show a checkpoint's formats and sizes, without loading it."""
-    report, parts = _describe(args.model, find_checkpoint(args.model))
+    report, parts = _describe(args.model, find_checkpoint(args.model, args.revision))
     print(json.dumps(report) if args.json else _as_table(report))
     suggest_activations(scheme for part in parts for scheme in part.formats)
 

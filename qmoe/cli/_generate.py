@@ -1,31 +1,39 @@
 """`qmoe generate` and `qmoe chat`."""
 
-import codecs
-import contextlib
 import dataclasses
 import json
 import sys
 from argparse import Namespace
 
 from qmoe.cli._console import note
+from qmoe.cli._errors import describe
+from qmoe.cli._input import piped_turns, read_prompt, typed_turns
 from qmoe.cli._responder import Responder
 from qmoe.text import Messages
+
+_COMMANDS = ("/help", "/clear", "/exit", "/quit")
+_HELP = """\
+/clear   starts a new conversation
+/exit    leaves, as do /quit and Ctrl-D
+/help    shows this
+Ctrl-C   stops an answer, and forgets that turn
+Enter sends a line. The lines of a paste go as one turn."""
 
 
 def generate(args: Namespace) -> None:
     """Answer one prompt."""
-    prompt = _read_stdin() if args.prompt == "-" else args.prompt
-    if not prompt.strip():
-        raise ValueError("--prompt: expected some text")
     if args.raw and args.system:
         raise ValueError("--system: needs the chat template, which --raw leaves out")
+    text = read_prompt() if args.prompt == "-" else args.prompt
+    if not text.strip():
+        raise ValueError("--prompt: expected some text")
     responder = Responder(args, needs_template=bool(args.system))
     if args.raw or not responder.tokenizer.can_chat:
-        tokens = responder.tokenizer.encode(prompt)
+        prompt = responder.raw_prompt(text)
     else:
-        messages = [*_system_messages(args), {"role": "user", "content": prompt}]
-        tokens = responder.tokenizer.encode_chat(messages)
-    response = responder.respond(tokens, echo=not args.json)
+        prompt = responder.chat_prompt([*_system_messages(args), _user_message(text)])
+    responder.load()
+    response, _ = responder.respond(prompt, echo=not args.json)
     if args.json:
         print(json.dumps(dataclasses.asdict(response)))
     else:
@@ -35,40 +43,35 @@ def generate(args: Namespace) -> None:
 def chat(args: Namespace) -> None:
     """Talk with a model, which keeps its cache between turns."""
     responder, messages = Responder(args, needs_template=True), _system_messages(args)
+    responder.sample_as_checkpoint_asks()
+    responder.chat_prompt([*messages, _user_message("Hi")])  # a template may refuse --system
+    responder.load()
     if interactive := sys.stdin.isatty():
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  (importing it gives input() line editing)
-        note("Ctrl-C stops an answer, /clear starts again, /exit or Ctrl-D leaves.")
-    while True:
-        try:
-            line = input("\n> " if interactive else "").strip()
-        except EOFError:
+        note(f"{responder.describe_sampling()} /help lists the commands, and Ctrl-D leaves.")
+    for turn in typed_turns(_COMMANDS) if interactive else piped_turns():
+        if turn in ("/exit", "/quit"):
             return
-        except KeyboardInterrupt:
-            if interactive:
-                continue  # drops the line, as a shell does
-            raise
-        if line in ("/exit", "/quit"):
-            return
-        if line == "/clear":
+        if turn == "/help":
+            note(f"{_HELP}\n{responder.describe_sampling()}")
+        elif turn == "/clear":
             messages = _system_messages(args)
-        elif line:
-            asked = [*messages, {"role": "user", "content": line}]
+        elif turn:
+            asked = [*messages, _user_message(turn)]
             try:
-                response = responder.respond(responder.tokenizer.encode_chat(asked))
+                response, reply = responder.respond(responder.chat_prompt(asked))
                 note(response.summary())
-                messages = [*asked, {"role": "assistant", "content": response.text}]
+                messages = [*asked, reply]
             except KeyboardInterrupt:
                 note("\n[stopped; that turn is forgotten]")
-
-
-def _read_stdin() -> str:
-    if not hasattr(sys.stdin, "buffer"):
-        return sys.stdin.read().removeprefix("\ufeff")
-    data = sys.stdin.buffer.read()
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
-    return data.decode("utf-16" if wide else "utf-8-sig", "surrogateescape")
+            except ValueError as error:
+                if not interactive:
+                    raise
+                note(f"[{describe(error)}; that turn is forgotten]")
 
 
 def _system_messages(args: Namespace) -> Messages:
     return [{"role": "system", "content": args.system}] if args.system else []
+
+
+def _user_message(text: str) -> dict[str, str]:
+    return {"role": "user", "content": text}

@@ -1,6 +1,8 @@
-"""Arguments, and turning a failure into one line."""
+"""The arguments, and the exit status."""
 
 import argparse
+import contextlib
+import io
 import os
 import sys
 import warnings
@@ -13,18 +15,36 @@ import torch
 import qmoe
 from qmoe._runtime.devices import usable_device
 from qmoe.cli import _bench, _eval, _files, _generate
+from qmoe.cli._errors import describe
+from qmoe.cli._input import BOM
+from qmoe.cli._sampling import Default
 from qmoe.kernels import BACKENDS
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"qmoe: error: {message} (see '{self.prog} --help')\n")
+        self.exit(2, f"qmoe: error: {' '.join(message.split())} (see '{self.prog} --help')\n")
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
-    return int(text)
+def _integer(kind: str, allowed: range) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        with contextlib.suppress(ValueError):
+            if (number := int(text)) in allowed:
+                return number
+        raise argparse.ArgumentTypeError(f"expected {kind}, got {text!r}")
+
+    return parse
+
+
+_positive = _integer("a positive integer", range(1, 2**63))
+_top_k = _integer("a positive integer, or 0 for all tokens", range(2**63))
+_seed = _integer("an integer of at most 64 bits", range(-(2**63), 2**64))
+# OpenMP aborts the process when it cannot start a thread.
+_threads = _integer("a positive integer up to 4096", range(1, 4097))
+
+
+def _text(text: str) -> str:
+    return text.removeprefix(BOM)  # which "$(cat FILE)" brings along
 
 
 def _scheme(text: str) -> qmoe.Scheme:
@@ -53,9 +73,9 @@ def _stop_string(text: str) -> str:
     return text
 
 
-def _add_generation(sub: argparse.ArgumentParser) -> None:
-    add = sub.add_argument
-    add("--system", metavar="TEXT", help="a system message")
+def _add_generation(sub: argparse.ArgumentParser, as_checkpoint: bool) -> None:
+    add, asked = sub.add_argument, "as the checkpoint asks, or else " if as_checkpoint else ""
+    add("--system", type=_text, metavar="TEXT", help="a system message")
     add("--max-new-tokens", type=_positive, default=512, metavar="N", help="default: 512")
     add(
         "--stop",
@@ -64,8 +84,8 @@ def _add_generation(sub: argparse.ArgumentParser) -> None:
         metavar="TEXT",
         help="end an answer before this text; may be repeated",
     )
-    add("--temperature", type=float, metavar="T", help="default: greedy")
-    add("--top-k", type=_positive, metavar="K", help="sample among K tokens")
+    add("--temperature", type=float, metavar="T", help=f"0 is greedy (default: {asked}greedy)")
+    add("--top-k", type=_top_k, metavar="K", help="sample among K tokens, or 0 for all")
     add("--top-p", type=float, metavar="P", help="sample within probability P")
     add(
         "--min-p", type=float, metavar="P", help="sample among tokens P times as likely as the best"
@@ -73,11 +93,12 @@ def _add_generation(sub: argparse.ArgumentParser) -> None:
     add(
         "--repetition-penalty",
         type=float,
-        default=1.0,
+        default=Default(1),
         metavar="R",
-        help="above 1, tokens that the conversation already holds are less likely (default: 1)",
+        help="above 1, tokens that the conversation already holds are less likely "
+        f"(default: {asked}1)",
     )
-    add("--seed", type=int, metavar="N", help="for repeatable sampling")
+    add("--seed", type=_seed, metavar="N", help="for repeatable sampling")
 
 
 def _add_evaluation(sub: argparse.ArgumentParser) -> None:
@@ -103,7 +124,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="qmoe", description="Run and quantize Mixture-of-Experts models.")
     parser.add_argument("--version", action="version", version=f"qmoe {qmoe.__version__}")
     parser.set_defaults(threads=None, backend=None, activations=None, device="cpu", dtype=None)
-    parser.set_defaults(calibrate=None, calibration_tokens=None, no_smoothing=False)
+    parser.set_defaults(calibrate=None, calibration_tokens=None, no_smoothing=False, field=None)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
@@ -111,6 +132,7 @@ def _parser() -> argparse.ArgumentParser:
             name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
         )
         sub.add_argument("model", metavar="MODEL", help="a folder, or a name on huggingface.co")
+        sub.add_argument("--revision", metavar="REV", help="a branch, tag or commit of that name")
         sub.set_defaults(run=run)
         return sub
 
@@ -121,7 +143,9 @@ def _parser() -> argparse.ArgumentParser:
     evaluate = command("eval", _eval.evaluate)
     bench = command("bench", _bench.bench)
 
-    generate.add_argument("--prompt", required=True, metavar="TEXT", help="or - for standard input")
+    generate.add_argument(
+        "--prompt", required=True, type=_text, metavar="TEXT", help="or - for standard input"
+    )
     generate.add_argument("--raw", action="store_true", help="continue the text: no chat template")
     generate.add_argument(
         "--json", action="store_true", help="print the answer and figures as JSON"
@@ -144,7 +168,7 @@ def _parser() -> argparse.ArgumentParser:
             metavar="PATTERN=SCHEME",
             help="another scheme, or float, for some modules, as in '*.self_attn=w8a16'",
         )
-        sub.add_argument("--threads", type=_positive, metavar="N", help="default: torch's")
+        sub.add_argument("--threads", type=_threads, metavar="N", help="default: torch's")
     for sub in (quantize, evaluate):
         _add_calibration(sub)
     for sub in (generate, chat, evaluate, bench):
@@ -163,7 +187,7 @@ def _parser() -> argparse.ArgumentParser:
             "products on a GPU (default: as it was written, but float for others' FP8 files)",
         )
     for sub in (generate, chat):
-        _add_generation(sub)
+        _add_generation(sub, as_checkpoint=sub is chat)
     for flag, count in (("--prompt-tokens", 512), ("--new-tokens", 64), ("--repeats", 3)):
         bench.add_argument(
             flag, type=_positive, default=count, metavar="N", help=f"default: {count}"
@@ -180,8 +204,11 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status. QMOE_DEBUG=1 shows tracebacks."""
-    args = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # By lines, so that a write fails here and not while Python shuts down.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
+        args = _parser().parse_args(argv)
         usable_device(args.device)  # before anything is downloaded
         if args.threads:
             torch.set_num_threads(args.threads)
@@ -193,13 +220,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
-    except BrokenPipeError:
-        # The reader has gone, as `head` does. Without this, Python complains again on its way out.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # the reader has gone, as `head` does
         return 141
     except Exception as error:
         if os.environ.get("QMOE_DEBUG"):
             raise
-        print(f"qmoe: error: {' '.join(str(error).split()) or repr(error)}", file=sys.stderr)
+        with contextlib.suppress(OSError):
+            print(f"qmoe: error: {describe(error)}", file=sys.stderr)
         return 1
+    finally:
+        _drop_unwritable_output()
     return 0
+
+
+def _drop_unwritable_output() -> None:
+    """Or Python tries again on its way out, complains, and changes the exit status."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -4,15 +4,26 @@ import time
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 import qmoe
+from qmoe._runtime.aliases import Json
 from qmoe._runtime.devices import on_gpu
-from qmoe.checkpoint import find_model, read_config
+from qmoe.checkpoint import GENERATION_CONFIG, find_model, parse_json, read_config, read_side_files
 from qmoe.cli._console import load, progress_bar
+from qmoe.cli._sampling import sampling_from_config, sampling_from_flags
+from qmoe.cli._transcript import Transcript
 from qmoe.models import RepetitionPenalty, Sampler, family_of
-from qmoe.text import StopStrings, Tokenizer
+from qmoe.text import ANSWER, Marks, Messages, StopStrings, Tokenizer, find_marks, split_reply
+
+
+class Prompt(NamedTuple):
+    """The tokens to continue, and how the reply to them will mark its reasoning."""
+
+    tokens: list[int]
+    marks: Marks | None = None
 
 
 @dataclass
@@ -20,6 +31,7 @@ class Response:
     """An answer and its figures, as ``--json`` prints them.
 
     Attributes:
+        reasoning: what the model marked as such, which is not in `text`.
         tokens: all that were generated, with those of the stop token or string.
         finish_reason: "stop", or "length" if ``--max-new-tokens`` cut it off.
         stop: the ``--stop`` string that ended it, if one did.
@@ -28,6 +40,7 @@ class Response:
     """
 
     text: str
+    reasoning: str | None
     tokens: list[int]
     finish_reason: str
     stop: str | None
@@ -42,33 +55,68 @@ class Response:
         facts += [f"{self.cached_tokens} more were cached"] if self.cached_tokens else []
         rate = "" if self.decode is None else f" at {self.decode:.1f} tokens/s"
         facts += [f"wrote {len(self.tokens)}{rate}"]
-        facts += ["cut off by --max-new-tokens"] if self.finish_reason == "length" else []
+        if self.finish_reason == "length":
+            when = " before the answer began" if self.reasoning and not self.text else ""
+            facts += [f"cut off by --max-new-tokens{when}"]
         return f"[{'; '.join(facts)}; {self.backend} backend]"
 
 
 class Responder:
-    """Keeps a cache between prompts, and reads only the part of each that is new."""
+    """Keeps a cache between prompts, and reads only the part of each that is new.
+
+    It makes prompts before `load` is called, so that whatever is wrong is refused before that.
+    """
 
     def __init__(self, args: Namespace, needs_template: bool) -> None:
-        names = "temperature", "top_k", "top_p", "min_p"
-        self.sampling = {name: getattr(args, name) for name in names}
-        # Bad options are refused before the long part.
-        Sampler(**self.sampling)
-        self.penalty = RepetitionPenalty(args.repetition_penalty).penalty
-        folder = find_model(args.model)
-        family_of(model_type := read_config(folder).get("model_type"))
-        self.tokenizer = Tokenizer(folder, model_type)
+        self.args, self.sampling = args, sampling_from_flags(args)
+        self.folder = find_model(args.model, args.revision)
+        config = read_config(self.folder)
+        family = family_of(config.get("model_type"))
+        files = read_side_files(self.folder)
+        self.tokenizer = Tokenizer.from_files(files, family.model_type, args.model)
         if needs_template and not self.tokenizer.can_chat:
             raise ValueError(f"{args.model}: has no chat template; use 'qmoe generate --raw'")
-        self.model = load(args, folder)
+        self.vocab_size = family.read_config(config).vocab_size
+        self.generation_config = parse_json(files.get(GENERATION_CONFIG, b"{}"), GENERATION_CONFIG)
 
+    def sample_as_checkpoint_asks(self) -> None:
+        self.sampling |= sampling_from_config(self.generation_config, self.sampling)
+
+    def describe_sampling(self) -> str:
+        settings = [f"{name} {value:g}" for name, value in self.sampling.items() if value]
+        greedy = Sampler(**self._filters()).temperature == 0
+        return f"{'Greedy' if greedy else 'Sampling'}{': ' * bool(settings)}{', '.join(settings)}."
+
+    def _filters(self) -> Json:
+        return {name: v for name, v in self.sampling.items() if name != "repetition_penalty"}
+
+    def raw_prompt(self, text: str) -> Prompt:
+        return Prompt(self._known(self.tokenizer.encode(text)))
+
+    def chat_prompt(self, messages: Messages) -> Prompt:
+        tokens = self._known(self.tokenizer.encode_chat(messages))
+        return Prompt(tokens, find_marks(self.tokenizer, messages))
+
+    def _known(self, tokens: list[int]) -> list[int]:
+        if not tokens:
+            raise ValueError(f"{self.args.model}: its tokenizer makes no tokens of the prompt")
+        if (token := max(tokens)) >= self.vocab_size:
+            raise ValueError(
+                f"{self.args.model}: its tokenizer gives the token id {token}, but the model's "
+                f"vocab_size is {self.vocab_size}"
+            )
+        return tokens
+
+    def load(self) -> None:
+        args = self.args
+        self.model = load(args, self.folder)
         self.stop_strings = StopStrings(args.stop or ())
-        # Special tokens are never decoded, so those named by --stop are watched for by id.
-        special = self.tokenizer.special_tokens
-        self.named_stops = {special[s]: s for s in self.stop_strings.strings if s in special}
-        self.stop_tokens = self.tokenizer.stop_tokens.union(
-            self.model.stop_tokens, self.named_stops
-        )
+        # Special tokens and marks never reach the text, so --stop watches for them by id.
+        added = self.tokenizer.added_tokens
+        self.named_stops = {added[s]: s for s in self.stop_strings.strings if s in added}
+        # The model knows the tokenizer's own too, unless only a SentencePiece file has its id.
+        stops = {*self.model.stop_tokens, *self.tokenizer.stop_tokens, *self.named_stops}
+        self.stop_tokens = {token for token in stops if 0 <= token < self.vocab_size}
         self.backend = qmoe.get_backend(args.device)
         self.max_new_tokens = args.max_new_tokens
         # On a GPU, each time that the cache grows costs a new CUDA graph.
@@ -77,8 +125,9 @@ class Responder:
         if args.seed is not None:
             torch.manual_seed(args.seed)  # once, or every turn would repeat the same draws
 
-    def respond(self, prompt: list[int], echo: bool = True) -> Response:
-        """With `echo`, the text is printed as it comes."""
+    def respond(self, asked: Prompt, echo: bool = True) -> tuple[Response, dict[str, str]]:
+        """The reply's figures, and the reply as a message. `echo` prints it as it comes."""
+        prompt, marks = asked
         # A template or a stop string may have rewritten earlier turns, so only the tokens that
         # still agree are kept.
         usable = min(self.cache.lengths[0], len(prompt) - 1)
@@ -86,19 +135,17 @@ class Responder:
         self.cache.truncate(cached)
         self.history = list(prompt)
 
-        times, pieces = [time.perf_counter()], []
-        stream = self.tokenizer.stream(self._generate(prompt, cached, times))
-        for piece in self.stop_strings.cut(stream):
-            pieces.append(piece)
-            if echo:
-                print(piece, end="", flush=True)
-        if echo:
-            print(flush=True)
+        times, transcript = [time.perf_counter()], Transcript(echo)
+        pieces = split_reply(self.tokenizer, marks, self._generate(prompt, cached, times))
+        for text in self.stop_strings.cut(transcript.answer_of(pieces)):
+            transcript.add_answer(text)
+        transcript.end()
 
         tokens = self.history[len(prompt) :]
         stop = self.stop_strings.found or self.named_stops.get(tokens[-1])
-        return Response(
-            text="".join(pieces),
+        response = Response(
+            text=transcript.fields[ANSWER],
+            reasoning=transcript.reasoning,
             tokens=tokens,
             finish_reason="stop" if stop or tokens[-1] in self.stop_tokens else "length",
             stop=stop,
@@ -108,11 +155,13 @@ class Responder:
             decode=(len(tokens) - 1) / (times[-1] - times[1]) if len(tokens) > 1 else None,
             backend=self.backend,
         )
+        return response, {"role": "assistant", **transcript.fields}
 
     def _generate(self, prompt: list[int], cached: int, times: list[float]) -> Iterator[int]:
         """The tokens to decode. All are added to `history`, and their times to `times`."""
         # The cached tokens count too, or the answer would depend on how many there are.
-        penalty = RepetitionPenalty(self.penalty, prompt[:cached]) if self.penalty != 1 else None
+        strength = self.sampling.get("repetition_penalty", 1)
+        penalty = RepetitionPenalty(strength, prompt[:cached]) if strength != 1 else None
         with progress_bar("Reading the prompt") as progress:
             for step in qmoe.generate(
                 self.model,
@@ -122,7 +171,7 @@ class Responder:
                 stop_tokens=self.stop_tokens,
                 cache=self.cache,
                 progress=progress,
-                **self.sampling,
+                **self._filters(),
             ):
                 times.append(time.perf_counter())
                 self.history.append(token := int(step))

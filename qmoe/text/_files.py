@@ -1,6 +1,7 @@
 """Reading a file of plain text or JSON Lines, a piece at a time."""
 
 import codecs
+import contextlib
 import io
 import itertools
 import json
@@ -8,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from qmoe.text._tokenizer import Messages
+from qmoe.text._tokenizer import Messages, Passage
 
 DOCUMENT_SEPARATOR = "\n\n"
 
@@ -16,16 +17,41 @@ _FIELDS = ("text", "content", "messages")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _PIECE = 1 << 20  # characters
 
-RenderChat = Callable[[Messages], str]
+RenderChat = Callable[[Messages], Passage]
 
 
-def read_text(path: Path, field: str | None, render_chat: RenderChat) -> Iterator[str]:
+def read_text(path: Path, field: str | None, render_chat: RenderChat) -> Iterator[Passage]:
     """Pieces that join up to the text, with Unix line ends. A pipe serves too."""
+    with _open(path) as file:
+        first_lines = _first_lines(path, file)
+        if not _has_records(path, first_lines[-1]):
+            if field is not None:
+                raise ValueError(
+                    f"field: {field!r} names a key of JSON Lines, but {path} would be read as "
+                    "plain text, since its first line is not a whole JSON object"
+                )
+            yield from itertools.chain(first_lines, iter(lambda: file.read(_PIECE), ""))
+            return
+        if not first_lines[-1].endswith("\n"):
+            first_lines[-1] += file.readline()
+        yield from join_documents(
+            _documents(path, itertools.chain(first_lines, file), field, render_chat)
+        )
+
+
+def is_json_lines(path: Path) -> bool:
+    """Whether `read_text` takes a file for records. Asking would use up a pipe."""
+    with _open(path) as file:
+        return _has_records(path, _first_lines(path, file)[-1])
+
+
+@contextlib.contextmanager
+def _open(path: Path) -> Iterator[io.TextIOWrapper]:
     with path.open("rb") as raw:
         wide = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         with io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig") as file:
             try:
-                yield from _pieces(path, file, field, render_chat)
+                yield file
             except UnicodeDecodeError as error:
                 raise _not_text(path, error.reason) from None
 
@@ -34,27 +60,24 @@ def _not_text(path: Path, reason: str) -> ValueError:
     return ValueError(f"{path}: is not text in UTF-8, or in UTF-16 with a BOM ({reason})")
 
 
-def _pieces(
-    path: Path, file: io.TextIOWrapper, field: str | None, render_chat: RenderChat
-) -> Iterator[str]:
+def _first_lines(path: Path, file: io.TextIOWrapper) -> list[str]:
+    """Up to the first that is not blank."""
     first_lines = [file.readline(_PIECE)]
     while first_lines[-1].isspace():
         first_lines.append(file.readline(_PIECE))
     if "\0" in first_lines[-1]:
         raise _not_text(path, "it holds NUL characters")
-    if path.suffix.lower() not in _JSON_SUFFIXES and not _is_record(first_lines[-1]):
-        yield from itertools.chain(first_lines, iter(lambda: file.read(_PIECE), ""))
-        return
-    if not first_lines[-1].endswith("\n"):
-        first_lines[-1] += file.readline()
-    yield from join_documents(
-        _documents(path, itertools.chain(first_lines, file), field, render_chat)
-    )
+    return first_lines
 
 
-def join_documents(documents: Iterable[str]) -> Iterator[str]:
-    for i, document in enumerate(filter(str.strip, documents)):
-        yield DOCUMENT_SEPARATOR + document if i else document
+def _has_records(path: Path, first_line: str) -> bool:
+    return path.suffix.lower() in _JSON_SUFFIXES or _is_record(first_line)
+
+
+def join_documents(documents: Iterable[Passage]) -> Iterator[Passage]:
+    filled = (d for d in documents if not isinstance(d, str) or d.strip())
+    for i, document in enumerate(filled):
+        yield from (DOCUMENT_SEPARATOR, document) if i else (document,)
 
 
 def _is_record(line: str) -> bool:
@@ -68,13 +91,14 @@ def _is_record(line: str) -> bool:
 
 def _documents(
     path: Path, lines: Iterable[str], field: str | None, render_chat: RenderChat
-) -> Iterator[str]:
+) -> Iterator[Passage]:
     for number, line in enumerate(lines, 1):
         if not (line := line.lstrip("\ufeff").strip()):  # joined files have a BOM each
             continue
         try:
             text = _record_text(json.loads(line), field, render_chat)
-            text.encode()  # JSON can spell half of a surrogate pair, which is no character
+            if isinstance(text, str):
+                text.encode()  # JSON can spell half of a surrogate pair, which is no character
         except json.JSONDecodeError as error:
             raise ValueError(
                 f"{path}, line {number}: is not JSON ({error.msg}); JSON Lines has one whole "
@@ -85,7 +109,7 @@ def _documents(
         yield text
 
 
-def _record_text(record: Any, field: str | None, render_chat: RenderChat) -> str:
+def _record_text(record: Any, field: str | None, render_chat: RenderChat) -> Passage:
     if isinstance(record, str):
         return record
     if not isinstance(record, dict):

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import codecs
+import functools
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-Messages = list[dict[str, str]]
+from qmoe._runtime.aliases import Json
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+Messages = list[dict[str, str]]
+Passage = str | list[int]  # text, or the tokens of a text that would be misread
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json")
 _CHUNK = 1 << 16  # characters that are tokenized at once
 _OVERLAP = 1 << 10  # how far a token may depend on the characters around it
+_CHARACTER_TOKENS = 4  # the most that one character spans
 
 
 def _check_text(text: str) -> None:
@@ -48,12 +54,14 @@ class Tokenizer:
             ) from error
 
     @staticmethod
-    def from_files(files: Mapping[str, bytes], model_type: str) -> Tokenizer:
+    def from_files(files: Mapping[str, bytes], model_type: Any, origin: str = "model") -> Tokenizer:
         """A tokenizer from the contents of its files, as a loaded model keeps them."""
         with tempfile.TemporaryDirectory() as folder:
             for name, data in files.items():
-                Path(folder, name).write_bytes(data)
-            return Tokenizer(Path(folder), model_type, "model")
+                (path := Path(folder, name)).parent.mkdir(exist_ok=True)
+                # transformers refuses a BOM in JSON, and would put a template's into the prompt.
+                path.write_bytes(data.removeprefix(codecs.BOM_UTF8))
+            return Tokenizer(Path(folder), model_type, origin)
 
     @property
     def prefix_tokens(self) -> list[int]:
@@ -73,42 +81,91 @@ class Tokenizer:
     def stop_tokens(self) -> set[int]:
         return {self._inner.eos_token_id} - {None}
 
-    @property
+    @functools.cached_property
+    def added_tokens(self) -> dict[str, int]:
+        """The ids of those that are never split or merged, by their text."""
+        return {token.content: i for i, token in self._inner.added_tokens_decoder.items()}
+
+    @functools.cached_property
     def special_tokens(self) -> dict[str, int]:
         """The ids of those that decoding leaves out, by their text."""
         added = self._inner.added_tokens_decoder
         return {token.content: i for i, token in added.items() if token.special}
 
+    @property
+    def response_template(self) -> Json:
+        """The checkpoint's own description of its replies. Most have none."""
+        return self._inner.response_template or {}
+
+    def knows(self, mark: str) -> bool:
+        """Whether this text is a token of its own, or appears in the chat template."""
+        return mark in self.added_tokens or mark in self._inner.get_chat_template()
+
+    def response_parser(self, template: Json, prefix: str) -> Any:
+        """It takes ids, so a mark that the model spells out in ordinary tokens stays text."""
+        return self._inner.get_response_parser(template, prefix=prefix, token_ids=True)
+
     def encode(self, text: str) -> list[int]:
         _check_text(text)
         return self._inner.encode(text)
 
-    def encode_pieces(self, pieces: Iterable[str]) -> Iterator[list[int]]:
+    def encode_pieces(self, pieces: Iterable[Passage]) -> Iterator[list[int]]:
         """The tokens of the joined pieces, without `prefix_tokens`, in bounded memory."""
-        text, first = "", 0
+        text, first, enough = "", 0, _CHUNK  # the text before `first` is only context
         for piece in pieces:
+            if not isinstance(piece, str):
+                yield [token for token, _ in self._tokens_from(text, first)] + piece
+                text, first = "", 0
+                continue
             for start in range(0, len(piece), _CHUNK):
                 text += piece[start : start + _CHUNK]
-                if len(text) >= _CHUNK:
-                    yield self._tokens_between(text, first, len(text) - _OVERLAP)
-                    text, first = text[-2 * _OVERLAP :], _OVERLAP
-        yield self._tokens_between(text, first, len(text) + 1)
+                if len(text) < enough:
+                    continue
+                tokens, cut = self._tokens_from(text, first), len(text) - _OVERLAP
+                # The next chunk starts where a token does, or a long run of one character would be
+                # divided otherwise there. If it still disagrees, this chunk grows instead.
+                context = max((at for _, at in tokens if at <= cut - _OVERLAP), default=0)
+                rest = [(token, at - context) for token, at in tokens if at >= cut]
+                if rest and rest == self._tokens_from(text[context:], cut - context):
+                    yield [token for token, at in tokens if at < cut]
+                    text, first, enough = text[context:], cut - context, _CHUNK
+                else:
+                    enough = 2 * len(text)
+        yield [token for token, _ in self._tokens_from(text, first)]
 
-    def _tokens_between(self, text: str, first: int, end: int) -> list[int]:
+    def _tokens_from(self, text: str, first: int) -> list[tuple[int, int]]:
+        """The tokens that start at character `first` or later, each with where it starts."""
         options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
         found = self._inner(text, **options)
         pairs = zip(found["input_ids"], found["offset_mapping"], strict=True)
-        return [token for token, (start, _) in pairs if first <= start < end]
+        return [(token, start) for token, (start, _) in pairs if start >= first]
 
     def encode_chat(self, messages: Messages) -> list[int]:
+        """The prompt for a reply. Only the template's own marks become special tokens."""
         for message in messages:
             _check_text(message["content"])
-        return self._apply_template(messages, add_generation_prompt=True, return_dict=False)
+        return self._encode_chat(messages, add_generation_prompt=True)
 
-    def render_chat(self, messages: Messages) -> str:
+    def _encode_chat(self, messages: Messages, **options: bool) -> list[int]:
+        options |= {"sanitize_control_tokens": True, "return_dict": False}
+        return self._apply_template(messages, **options)
+
+    def reply_opening(self, messages: Messages) -> str:
+        """What the template writes after the last message's text, which may open the reasoning."""
+        stand_in = "\N{OBJECT REPLACEMENT CHARACTER}"
+        messages = [*messages[:-1], messages[-1] | {"content": stand_in}]
+        text = self._apply_template(messages, add_generation_prompt=True, tokenize=False)
+        return text.rpartition(stand_in)[2]
+
+    def render_chat(self, messages: Messages) -> Passage:
+        """A finished conversation: as text, unless a message spells one of the added tokens."""
         if not self.can_chat:
             raise ValueError(f"{self._origin}: has no chat template")
-        return self._apply_template(messages, tokenize=False)
+        text, said = self._apply_template(messages, tokenize=False), str(messages)
+        text.encode()  # raises for half of a surrogate pair, which JSON can spell
+        if any(token in said for token in self.added_tokens if not token.isspace()):
+            return self._encode_chat(messages)
+        return text
 
     def _apply_template(self, messages: Messages, **options: bool) -> Any:
         from jinja2 import TemplateError
@@ -129,7 +186,19 @@ class Tokenizer:
                 yield text[len(before) :]
                 window = window[shown:]
                 shown = len(window)
+            elif len(window) - shown > 2 * _CHARACTER_TOKENS and (end := self._settled(window)):
+                # A run of bytes that are no characters, or of the replacement character itself.
+                yield self._decode(window[:end])[len(before) :]
+                window, shown = window[shown:], end - shown
         yield self._decode(window)[len(self._decode(window[:shown])) :]
+
+    def _settled(self, tokens: list[int]) -> int:
+        """How many of the tokens no later one can change, or 0 if that cannot be told."""
+        text = self._decode(tokens)
+        for end in range(len(tokens) - 2 * _CHARACTER_TOKENS, len(tokens) - _CHARACTER_TOKENS):
+            if (rest := self._decode(tokens[end:])) and self._decode(tokens[:end]) + rest == text:
+                return end
+        return 0
 
     def _decode(self, tokens: list[int]) -> str:
         return self._inner.decode(

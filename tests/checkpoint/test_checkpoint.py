@@ -226,7 +226,7 @@ def test_shared_layers_words_and_a_single_stop_token_are_saved(tiny_folder, tmp_
     qmoe.save(model, tmp_path)
     reloaded = qmoe.load(tmp_path)
     assert torch.equal(reloaded(ids), model(ids))
-    assert reloaded.stop_tokens == (5,)
+    assert reloaded.stop_tokens == (5, 0)  # and the tokenizer's
 
 
 @pytest.mark.parametrize("scheme", [None, "w4a8"])

@@ -19,19 +19,6 @@ from qmoe.cli import main
 from qmoe.text._tokenizer import Tokenizer
 
 
-@pytest.fixture
-def run(capsys, monkeypatch):
-    def run(*arguments, stdin=""):
-        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
-        try:
-            status = main(list(map(str, arguments)))
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return run
-
-
 def continuation(folder, text, count, **options):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     ids = torch.tensor([tokenizer.encode(text)])
@@ -144,6 +131,7 @@ def test_generate_as_json(run, tiny_folder):
     assert min(found.pop("prefill"), found.pop("decode")) > 0
     assert found == {
         "text": text,
+        "reasoning": None,
         "finish_reason": "length",
         "stop": None,
         "prompt_tokens": 2,
@@ -228,6 +216,9 @@ def test_calibrate_then_eval(run, tiny_folder, tmp_path, monkeypatch):
         ("generate {tiny} --prompt Hi --top-p 2", "top_p: expected"),
         ("generate {tiny} --prompt Hi --min-p 2", "min_p: expected"),
         ("chat {bare} --repetition-penalty 0", "repetition_penalty: expected"),
+        ("chat {tiny} --seed 99999999999999999999", "--seed: expected an integer of at most 64"),
+        ("bench {tiny} --threads 99999999999", "--threads: expected a positive integer up to"),
+        ("eval {tiny} --text {tiny}/chat_template.jinja --field a", "would be read as plain text"),
         ("chat {tiny} --stop=", "--stop: expected some text"),
         ("generate {tiny} --prompt -", "--prompt: expected some text"),
         ("generate {tiny}", "required: --prompt"),
@@ -309,7 +300,8 @@ def test_damaged_text_is_named(name, prompt, message, run, tiny_folder, tmp_path
 def test_ctrl_c_at_the_prompt_keeps_the_conversation(tiny_folder, monkeypatch, capsys):
     typed = mock.Mock(side_effect=["One", KeyboardInterrupt, "Two", EOFError])
     monkeypatch.setattr("builtins.input", typed)
-    monkeypatch.setattr(sys, "stdin", mock.Mock(isatty=lambda: True))
+    monkeypatch.setattr(sys, "stdin", io.StringIO())
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
     assert main(["chat", str(tiny_folder), "--max-new-tokens", "3"]) == 0
     assert "more were cached" in capsys.readouterr().err
 
@@ -367,3 +359,22 @@ def test_a_card_does_not_change_the_reference(run, tiny_folder):
     cpu, card = (figures("--scheme", "w8a16", "--layers", "--device", d) for d in ("cpu", "cuda"))
     assert card["reference_perplexity"] == cpu["reference_perplexity"]
     assert card["mean_kl"] != cpu["mean_kl"]
+
+
+@pytest.mark.parametrize(
+    ("command", "others"),
+    [
+        ("generate --prompt Hi --max-new-tokens 1", []),
+        ("chat", []),
+        ("inspect", []),
+        ("quantize {out}", []),
+        ("bench --prompt-tokens 2 --new-tokens 1 --repeats 1", []),
+        ("eval --text {text} --window 8 --max-windows 1 --scheme w8a8", []),
+        ("eval --text {text} --window 8 --max-windows 1 --reference a/b", [("a/b", None)]),
+    ],
+)
+def test_a_revision_is_the_models_alone(command, others, run, tiny_folder, tmp_path):
+    name, *options = (word.format(text=__file__, out=tmp_path) for word in command.split())
+    with mock.patch("qmoe.checkpoint._hub.download", return_value=tiny_folder) as download:
+        assert run(name, "owner/model", *options, "--revision", "v2")[0] == 0
+    assert [call.args[:2] for call in download.call_args_list] == [("owner/model", "v2"), *others]

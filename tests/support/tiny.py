@@ -44,14 +44,19 @@ def reference_model(**changes):
 
 def write_checkpoint(folder):
     reference_model().save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def byte_tokenizer(template=TEMPLATE):
+    """A token for each byte, after "<end>"."""
     symbols = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     inner = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, []))
     inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     inner.decoder = decoders.ByteLevel()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<end>")
-    tokenizer.chat_template = TEMPLATE
-    tokenizer.save_pretrained(folder)
-    return folder
+    return PreTrainedTokenizerFast(
+        tokenizer_object=inner, eos_token="<end>", chat_template=template
+    )
 
 
 def token_ids(*shape):

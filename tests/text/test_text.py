@@ -60,7 +60,7 @@ def test_a_first_record_may_be_longer_than_a_piece(read, tmp_path, monkeypatch):
     monkeypatch.setattr(_files, "_PIECE", 8)
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, DOCUMENTS)))
     (tmp_path / "a.txt").write_text(JOINED, "utf-8")
-    assert read(tmp_path / "a.jsonl") == read(tmp_path / "a.txt", "for JSON only") == JOINED
+    assert read(tmp_path / "a.jsonl") == read(tmp_path / "a.txt") == JOINED
 
 
 def test_text_that_is_not_in_a_file(read, tiny_folder):
@@ -113,6 +113,7 @@ def test_pieces_give_the_tokens_of_the_whole(splitter, model, tmp_path, monkeypa
 def test_memory_does_not_grow_with_the_text(model, tmp_path, monkeypatch):
     monkeypatch.setattr(_files, "_PIECE", 4096)
     monkeypatch.setattr(_tokenizer, "_CHUNK", 4096)
+    monkeypatch.setattr(_tokenizer, "_OVERLAP", 64)
     peaks = []
     for count in (2_000, 2_000, 40_000):  # the first run imports
         (tmp_path / "a.txt").write_text("one line " * count)
@@ -122,3 +123,41 @@ def test_memory_does_not_grow_with_the_text(model, tmp_path, monkeypatch):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.2 * peaks[1]
+
+
+@pytest.mark.parametrize("splitter", [None, pre_tokenizers.Metaspace(split=False)])
+def test_a_long_run_of_one_character_is_divided_as_a_whole(splitter, tmp_path, monkeypatch):
+    runs = ["=" * 2**i for i in range(5)]
+    vocab = {piece: i for i, piece in enumerate(["x", "▁", "▁=", *runs])}
+    inner = Tokenizer(models.BPE(vocab, [("▁", "="), *((run, run) for run in runs[:-1])]))
+    inner.pre_tokenizer = splitter
+    PreTrainedTokenizerFast(tokenizer_object=inner).save_pretrained(tmp_path)
+    monkeypatch.setattr(_tokenizer, "_CHUNK", 500)
+    monkeypatch.setattr(_tokenizer, "_OVERLAP", 50)
+    text = "x" + "=" * 2003 + "x=" * 1800
+    chunks = list(_tokenizer.Tokenizer(tmp_path, "granitemoe").encode_pieces([text]))
+    assert [token for chunk in chunks for token in chunk] == inner.encode(text).ids
+    assert len(chunks) > 2
+
+
+def test_streaming_does_not_hold_back_what_is_no_character(tiny_folder):
+    tokenizer = _tokenizer.Tokenizer(tiny_folder, "granitemoe")
+    emoji, theirs = tokenizer.encode("🙂"), AutoTokenizer.from_pretrained(tiny_folder)
+    tokens = tokenizer.encode("a" + "\ufffd" * 50) + emoji[:3] * 50 + emoji + emoji[1:] * 50
+    pieces = list(tokenizer.stream(tokens))
+    assert "".join(pieces) == theirs.decode(tokens)
+    assert max(map(len, pieces)) < 10
+
+
+def test_a_message_in_a_file_stays_text(model, read, tmp_path):
+    records = [{"messages": [{"role": "user", "content": text}]} for text in ("a", "<end>", "b")]
+    (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    assert read(path) == "[user]a<end>\n\n[user]<end><end>\n\n[user]b<end>"
+    with Windows("text", path, model, 100) as windows:
+        assert (windows.read(0) == 0).sum() == 3
+
+
+def test_a_field_is_refused_for_plain_text(read, tmp_path):
+    (path := tmp_path / "a.txt").write_text(json.dumps([{"body": "a"}], indent=1))
+    with pytest.raises(ValueError, match=r"field: 'body' .* would be read as plain text"):
+        read(path, "body")
