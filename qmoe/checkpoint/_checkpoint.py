@@ -17,8 +17,19 @@ from qmoe.models import FAMILIES, family_of
 
 FORMAT_VERSION = 2  # 1 has no FP8 activations, and its readers would leave them in float
 
-# A table that is computed, what a quantized KV cache would need, and llm-compressor's placeholder.
-_UNNEEDED = re.compile(r"(rotary_emb\.inv_freq|\.[qkv]_scale|\.kv_cache_(scale|offset)|\.novices)$")
+_UNNEEDED = re.compile(
+    r"""(
+    rotary_emb\.inv_freq                            # a table that is computed
+    # What quantized attention and a quantized KV cache would need:
+    | \.([qkv]|kv|prob)_(scale|zero_point|global_scale)
+    | \.([qkv]_proj\.|prob_)output_(scale|zero_point)
+    | attn\.(q|[kv]_cache)\.scale
+    | \.[kv]_proj\.[kv]_bias                        # ModelOpt centres the cache, and undoes that
+    | \.(kv_cache_|fa_[qkv]\.)(scale|offset)        # msModelSlim's
+    | norm\.module\.(weight|bias)                   # its second copy of a norm
+    )$""",
+    re.VERBOSE,
+)
 # Only a layer that predicts a further token has these. Generation does not use it.
 _PREDICTOR = re.compile(r"(model\.layers\.\d+\.)(eh_proj|enorm|hnorm|shared_head)\.")
 
@@ -107,5 +118,18 @@ class Checkpoint(TensorFiles):
     def skip_unneeded(self) -> None:
         """Of the tensors that the model has not claimed."""
         layers = tuple({found[1] for name in self.unused if (found := _PREDICTOR.match(name))})
-        for name in [n for n in self.unused if _UNNEEDED.search(n) or n.startswith(layers)]:
-            self.skip(name)
+        for name in list(self.unused):
+            if self.is_unneeded(name) or name.startswith(layers) or self._is_zero_norm_bias(name):
+                self.skip(name)
+
+    def is_unneeded(self, name: str) -> bool:
+        """Whether its header shows that no model would use it."""
+        placeholder = name.endswith(".novices") and not self.nbytes(name)  # llm-compressor's
+        return placeholder or bool(_UNNEEDED.search(name))
+
+    def _is_zero_norm_bias(self, name: str) -> bool:
+        if not name.endswith("norm.bias"):
+            return False
+        if self.read_finite(name).any():
+            self.unused.add(name)
+        return name not in self.unused

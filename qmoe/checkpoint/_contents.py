@@ -47,6 +47,11 @@ def contents_of(model: Decoder) -> Contents:
             f"{name_some(changed)}: not as model.config describes, so the "
             "folder would load as another model; save a changed model with qmoe.save_weights"
         )
+    if model.config.added_biases and all(isinstance(w, Tensor) for w in weights.values()):
+        raise ValueError(
+            "model.config: a float checkpoint cannot hold its added_biases, which other libraries "
+            "would leave out; save it with qmoe.save_weights"
+        )
 
     contents: Contents = {}
     for name, value in weights.items():

@@ -12,10 +12,10 @@ from qmoe._runtime.checks import FLOATS, check_choice
 from qmoe._runtime.memory import Device
 from qmoe.checkpoint._checkpoint import Checkpoint
 from qmoe.checkpoint._loader import Loader, Slot, check_buffers, real_device
-from qmoe.checkpoint._matrix import Matrix, errors_in
+from qmoe.checkpoint._matrix import Matrix, equal_weights, errors_in
 from qmoe.checkpoint._readers.base import Stored
 from qmoe.checkpoint._stacks import ExpertStack, Names, locate, stacked
-from qmoe.formats import BLOCK, QuantWeight, Scheme, map_tensors, maps_input, tensors_of
+from qmoe.formats import BLOCK, QuantWeight, Scheme, map_tensors, maps_input
 from qmoe.functional import Weight
 from qmoe.layers import (
     Experts,
@@ -182,7 +182,7 @@ class Importer(Loader):
             found = {name: next(source.read()) for name, source in sources.items()}
             weight = found[first_name].weight
             for name, (other, _) in found.items():
-                if other is not weight and not _equal(other, weight):
+                if other is not weight and not equal_weights(other, weight):
                     raise ValueError(
                         f"{sources[name].stored.module}.weight: differs from {module}.weight, "
                         "but the model ties them"
@@ -285,10 +285,3 @@ class Importer(Loader):
         if not weight.scheme.static:
             weight = weight._replace(input_scale=None, input_offset=None)
         return as_parameters(map_tensors(weight, lambda tensor: tensor.to(device)))
-
-
-def _equal(a: Weight, b: Weight) -> bool:
-    if isinstance(a, Tensor) or isinstance(b, Tensor):
-        return isinstance(a, Tensor) and isinstance(b, Tensor) and a.equal(b.to(a.dtype))
-    pairs = zip(tensors_of(a).values(), tensors_of(b).values(), strict=False)
-    return a.scheme == b.scheme and all(x.equal(y) for x, y in pairs)

@@ -14,9 +14,11 @@ from qmoe._runtime.aliases import Json, PathLike, Progress
 from qmoe._runtime.checks import FLOATS, check_callback, check_dtype
 from qmoe._runtime.devices import usable_device
 from qmoe._runtime.memory import Device
+from qmoe.checkpoint._amendments import amended_config
 from qmoe.checkpoint._checkpoint import Checkpoint, find_model, read_config, read_side_files
 from qmoe.checkpoint._importer import Importer, with_activations
 from qmoe.checkpoint._source import CONFIG
+from qmoe.checkpoint._stacks import locate
 from qmoe.checkpoint._stop_tokens import read_stop_tokens
 from qmoe.distributed import ExpertParallel, describe
 from qmoe.formats import Scheme
@@ -155,10 +157,13 @@ def open_decoder(
 
     with Checkpoint(folder, progress=progress) as files:
         model = _empty_decoder(config, files)
+        if (config := amended_config(model, files, family.disk_names)) != model.config:
+            model = _empty_decoder(config, files)
         model._side_files, model.stop_tokens = side_files, stop_tokens
         schemes, reasons = plan(model)
         wanted = {name: None for name, why in reasons.items() if why == REQUESTED} | schemes
-        if config.tie_embeddings:  # a head that is stored all the same must equal the embedding
+        if config.tie_embeddings and not locate(files, family.disk_names("embed_tokens")):
+            # Of two tied tensors, the file has kept the head.
             model.lm_head = Linear(config.hidden_size, config.vocab_size, False, "meta")
             model.lm_head.weight = model.embed_tokens.get_parameter("weight")
             wanted |= {"lm_head": wanted["embed_tokens"]} if "embed_tokens" in wanted else {}

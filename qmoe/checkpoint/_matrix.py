@@ -12,7 +12,7 @@ from qmoe._runtime.checks import FLOATS, prefixed
 from qmoe.checkpoint._checkpoint import Checkpoint
 from qmoe.checkpoint._readers.base import Spec, Stored
 from qmoe.checkpoint._tensors import is_finite
-from qmoe.formats import QuantWeight, map_tensors
+from qmoe.formats import QuantWeight, map_tensors, tensors_of
 from qmoe.functional import Weight, gate_first
 
 _LARGEST_E8M0 = 252  # times a larger one, fp4's 6 is beyond fp32
@@ -163,6 +163,14 @@ class Matrix:
         if not self._bias and bias is not None and bias.any():
             raise ValueError(f"{self.stored.name('bias')}: in the checkpoint but not in the model")
         return bias if self._bias else None
+
+
+def equal_weights(a: Weight, b: Weight) -> bool:
+    """Whether two floats have the same values, or two quantized weights the same tensors."""
+    if isinstance(a, Tensor) or isinstance(b, Tensor):
+        return isinstance(a, Tensor) and isinstance(b, Tensor) and a.equal(b.to(a.dtype))
+    pairs = zip(tensors_of(a).values(), tensors_of(b).values(), strict=False)
+    return a.scheme == b.scheme and all(x.equal(y) for x, y in pairs)
 
 
 def check_values(weight: QuantWeight) -> None:

@@ -65,7 +65,7 @@ def save(model: Decoder, folder: PathLike, *, progress: Progress | None = None) 
         raise ValueError(f"{name_some(empty)}: on the meta device, so there is nothing to save")
     contents = contents_of(model)
     quantized = {name: w for name, w in contents.items() if isinstance(w, QuantWeight)}
-    writer = Writer(quantized)
+    writer = Writer(quantized, model.config.added_biases)
     config, generation = _configs(model, writer if quantized else None)
     if writer.obstacle:
         warnings.warn(

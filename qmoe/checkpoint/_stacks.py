@@ -1,6 +1,7 @@
 """Gathering a layer's experts, however they are stored, into two stacks."""
 
 import functools
+import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -13,6 +14,7 @@ from qmoe._runtime.memory import allocate
 from qmoe.checkpoint._checkpoint import Checkpoint
 from qmoe.checkpoint._matrix import Affine, Matrix, errors_in
 from qmoe.checkpoint._readers.base import Stored
+from qmoe.checkpoint._widening import common_scheme, widened
 from qmoe.formats import QuantWeight, Scheme, restacked, tensors_of
 from qmoe.functional import Weight
 from qmoe.layers import Experts
@@ -41,7 +43,7 @@ class ExpertStack:
         share: the experts to read. The headers of all are checked.
 
     Attributes:
-        scheme: None if they are stored in float.
+        scheme: one that holds them all exactly; None if they are stored in float.
     """
 
     def __init__(
@@ -67,13 +69,23 @@ class ExpertStack:
 
         self._all, first = sources, sources[0]
         self.module, self.scheme = first.stored.module, first.scheme
-        self.storage = storage = _storage(first)
-        for source in sources[1:]:
-            if _storage(source) != storage:
+        for source in {_storage(source): source for source in sources[::-1]}.values():
+            if _storage(source) == _storage(first):
+                continue
+            self.scheme = (
+                self.scheme and source.scheme and common_scheme(self.scheme, source.scheme)
+            )
+            if not self.scheme:
                 raise ValueError(
                     f"{source.stored.module}: is {_storage(source)}, but {self.module} is "
-                    f"{storage}; a layer's experts must be stored alike"
+                    f"{_storage(first)}, and no one scheme holds a layer's experts of both kinds"
                 )
+        self.storage = _name_without_extras(self.scheme) if self.scheme else _storage(first)
+        if self.scheme and any(s.scheme and s.scheme.bits < self.scheme.bits for s in sources):
+            warnings.warn(
+                "some 4-bit experts are held in 8 bits, since others in their layer need that",
+                stacklevel=1,
+            )
 
     def checksum(self) -> int:
         """Of a sample of all experts."""
@@ -103,6 +115,8 @@ class ExpertStack:
         for source in self._sources:
             for weight, bias in source.read():
                 biases += [] if bias is None else [bias]
+                if self.scheme and isinstance(weight, QuantWeight):
+                    weight = widened(weight, self.scheme)
                 yield weight
 
     def _quantized(self, pieces: Iterator[Tensor], scheme: Any) -> Iterator[QuantWeight]:
@@ -124,7 +138,7 @@ def _find_per_expert(
 
 
 def _storage(source: Matrix) -> str:
-    """What must agree within a stack. Offsets and an order can be made up where they lack."""
+    """What a stack has only one of. Offsets and an order can be made up where they lack."""
     if source.scheme is None:
         return str(source.stored.dtype("weight")).removeprefix("torch.")
     return _name_without_extras(source.scheme)

@@ -50,7 +50,7 @@ def summarize(files: Checkpoint) -> dict[str, Part]:
             part.formats.add(scheme)
             part.weights += files.reader.count(stored, scheme)
             names = [name for name in names if name == stored.name("bias")]
-        for name in filter(files.nbytes, names):
+        for name in (name for name in names if files.nbytes(name) and not files.is_unneeded(name)):
             part.formats.add(str(files.dtype(name)).removeprefix("torch."))
             part.weights += math.prod(files.shape(name))
     return dict(sorted(parts.items(), key=lambda item: -item[1].nbytes))

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -33,15 +33,21 @@ _FORMATS = {
 class Writer:
     """Turns a model's quantized weights into tensors and a ``quantization_config``.
 
+    Args:
+        added_biases: the modules that have a bias which other libraries would leave out.
+
     Attributes:
         obstacle: why compressed-tensors cannot hold these weights; None if it can.
         fp8_activations: whether any of them has those.
     """
 
-    def __init__(self, weights: Mapping[str, QuantWeight]) -> None:
+    def __init__(
+        self, weights: Mapping[str, QuantWeight], added_biases: Sequence[str] = ()
+    ) -> None:
         self._weights = {name: _checked(name, weight) for name, weight in weights.items()}
         obstacles = (f"{n} {why}" for n, w in self._weights.items() if (why := _obstacle(w)))
-        self.obstacle = next(obstacles, None)
+        biases = (f"{name} has a bias that its family lacks" for name in added_biases)
+        self.obstacle = next(biases, None) or next(obstacles, None)
         self.fp8_activations = any(w.scheme.activations == "fp8" for w in weights.values())
         grouped = [w for w in self._weights.values() if w.scheme.group_size]
         blocked = [w for w in grouped if w.scheme.coding.square_groups]

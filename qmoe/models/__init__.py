@@ -7,7 +7,7 @@ from qmoe.models._generation import GenerationStep, generate
 # isort: split
 # For qmoe's other packages. Only `__all__` is public.
 from qmoe.models._arguments import check_tokens, token_list
-from qmoe.models._decoder import DecoderLayer, part_of
+from qmoe.models._decoder import DecoderLayer, can_add_bias, part_of
 from qmoe.models._families import FAMILIES, family_of
 from qmoe.models._family import Family
 from qmoe.models._processors import RepetitionPenalty

@@ -21,6 +21,8 @@ class DecoderConfig:
         residual_scale: multiplies what each block adds to the residual stream.
         logits_divisor: divides the logits.
         model_type: the family, by its name in transformers. It decides how the model is saved.
+        added_biases: the names of norms and linear layers that have a bias although the family's
+            do not, as msModelSlim's smoothing leaves them.
     """
 
     vocab_size: int
@@ -64,3 +66,4 @@ class DecoderConfig:
     tie_embeddings: bool = False
     model_type: str = "granitemoe"
     rope_scaling: LinearScaling | Llama3Scaling | None = None
+    added_biases: tuple[str, ...] = ()

@@ -1,5 +1,6 @@
 """An MoE transformer decoder, assembled from `qmoe.layers`."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -27,6 +28,11 @@ _LOOKUP_OPTIONS = {
 def part_of(name: str) -> str:
     """The prefix of the layer that has this module or tensor, as in "layers.3.", or else ""."""
     return ".".join([*name.split(".")[:2], ""]) if name.startswith("layers.") else ""
+
+
+def can_add_bias(name: str, layer: nn.Module | None) -> bool:
+    """Whether `added_biases` may name this module. Of `kv_b_proj` only the weight is used."""
+    return isinstance(layer, RMSNorm | Linear) and layer.bias is None and "kv_b_proj" not in name
 
 
 def _only_looks_up(embedding: nn.Module) -> bool:
@@ -134,6 +140,16 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(DecoderLayer(config, i) for i in range(config.num_layers))
         self.norm = RMSNorm(hidden, config.norm_eps)
         self.lm_head = None if config.tie_embeddings else Linear(hidden, vocab, bias=False)
+        for name in config.added_biases:
+            self._add_bias(name)
+
+    def _add_bias(self, name: str) -> None:
+        layer: Any = None
+        with contextlib.suppress(AttributeError):
+            layer = self.get_submodule(name)
+        if not can_add_bias(name, layer):
+            raise ValueError(f"added_biases: {name!r} is no norm or linear layer that can take one")
+        layer.bias = nn.Parameter(layer.weight.new_zeros(len(layer.weight)))
 
     def reset_parameters(self) -> None:
         """Initialize all its parameters anew, as after ``to_empty``."""

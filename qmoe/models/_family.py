@@ -155,6 +155,7 @@ class Family:
             attention_scale=dim**-0.5 if c.attention_scale is None else c.attention_scale,
             windows=tuple(c.windows) if any(c.windows) else (),
             dense_layers=tuple(sorted(c.dense_layers)),
+            added_biases=(),  # the tensors show them
         )
 
 

@@ -25,6 +25,7 @@ def first_set_to(value, view=None):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.filterwarnings("ignore:some 4-bit experts are held in 8 bits")
 def test_every_tensor_of_an_expert_is_needed_and_checked(name, copy):
     folder = copy(name)
     [path] = folder.glob("*model*.safetensors")

@@ -120,6 +120,7 @@ def remove_gates(tensors):
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if "gpt-oss" not in name])
+@pytest.mark.filterwarnings("ignore:some 4-bit experts are held in 8 bits")
 def test_ungated_experts_load_from_every_format(name, copy):
     gated, folder = qmoe.load(FIXTURES / name).layers[0].mlp.experts, copy(name)
     sizes = gated.num_experts, gated.hidden_size, gated.intermediate_size

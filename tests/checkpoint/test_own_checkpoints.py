@@ -28,10 +28,11 @@ RENAMES = {
 class Mine(nn.Module):
     def __init__(self, c, scheme=None):
         super().__init__()
+        smoothed = bool(c.added_biases)  # the first norm, and the projections that read it
         h, sizes = c.hidden_size, (c.num_experts, c.hidden_size, c.intermediate_size)
         options = {
             "rope_theta": c.rope_theta,
-            "bias": c.attention_bias,
+            "bias": "qkv" if smoothed else c.attention_bias,
             "qk_norm": "head",
             "scheme": scheme,
         }
@@ -39,7 +40,7 @@ class Mine(nn.Module):
             layers.QuantGroupedExperts(*sizes, scheme) if scheme else layers.GroupedExperts(*sizes)
         )
         block = {
-            "first_norm": layers.RMSNorm(h),
+            "first_norm": layers.RMSNorm(h, bias=smoothed),
             "attention": layers.RotaryAttention(
                 h, c.num_heads, c.num_kv_heads, c.head_dim, **options
             ),
@@ -62,6 +63,7 @@ class Mine(nn.Module):
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 @pytest.mark.parametrize("name", [name for name in NAMES if "gpt-oss" not in name])
+@pytest.mark.filterwarnings("ignore:some 4-bit experts are held in 8 bits")
 def test_every_format_loads_under_other_names(name, device):
     expected = qmoe.load(FIXTURES / name)
     with torch.device(device):

@@ -21,6 +21,8 @@ from qmoe.cli import main
 from qmoe.formats import unpack_int4
 from qmoe.layers import GroupedExperts, QuantGroupedExperts, QuantModule
 
+pytestmark = pytest.mark.filterwarnings("ignore:some 4-bit experts are held in 8 bits")
+
 
 def probe(k):
     return torch.randn(k, 4, generator=torch.Generator().manual_seed(k))
@@ -53,7 +55,7 @@ def dequantized(model):
 
 
 def test_the_fixtures_are_there():
-    assert len(NAMES) >= 33
+    assert len(NAMES) >= 42
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -83,6 +83,17 @@ def test_a_graph_follows_the_cache_and_the_model(running, monkeypatch):
     assert cache.lengths == [5, 9]
 
 
+def test_a_graph_adds_the_biases_of_norms(running):
+    model, ids = decoder("qwen", "w8a16"), torch.randint(50, (2, 4))
+    for norm in (model.layers[0].input_layernorm, model.layers[0].post_attention_layernorm):
+        norm.bias = torch.nn.Parameter(torch.randn(32), requires_grad=False)
+    with qmoe.use_backend("torch"):
+        expected = model(ids)
+    logits = in_steps(model.to(running.device), running.put(ids), qmoe.KVCache(), 1)
+    assert decoder_status(model)[0] == "replayed"
+    assert relative_error(logits.cpu(), expected) < 1e-4
+
+
 def test_graphs_can_be_switched_off(running, monkeypatch):
     monkeypatch.setenv("QMOE_CUDA_GRAPHS", "0")
     model, ids = decoder("qwen", "w8a16").to(running.device), running.put(torch.randint(50, (1, 3)))

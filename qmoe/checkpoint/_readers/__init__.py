@@ -5,8 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from qmoe._runtime.aliases import Json
+from qmoe.checkpoint._readers.auto_round import read_auto_round
 from qmoe.checkpoint._readers.awq import Awq
-from qmoe.checkpoint._readers.base import Reader, option
+from qmoe.checkpoint._readers.base import Reader, option, refuse_rotations
 from qmoe.checkpoint._readers.compressed import CompressedTensors
 from qmoe.checkpoint._readers.fp8 import Fp8
 from qmoe.checkpoint._readers.gpt_oss import GptOssMxfp4
@@ -16,27 +17,14 @@ from qmoe.checkpoint._readers.modelslim import ModelSlim
 from qmoe.checkpoint._readers.native import Native
 from qmoe.checkpoint._source import CONFIG, QUANTIZATION_FILES, read_json
 
-
-def _auto_round(options: Json) -> Reader:
-    """It borrows a layout. Of its names for GPTQ's, only the first means v1's zero points."""
-    names = ["auto_round:auto_gptq", "auto_round:gptqmodel", "auto_round", "auto_round:auto_awq"]
-    packing = option(options, "packing_format", names)
-    option(options, "act_bits", [16], 16)
-    if packing == names[3]:
-        return Awq(options)
-    return Gptq(
-        options
-        | {"format": None, "checkpoint_format": "gptq" if packing == names[0] else "gptq_v2"}
-    )
-
-
 _READERS: dict[str, Callable[[Json], Reader]] = {
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
+    "mxfp8": Fp8,
     "mxfp4": GptOssMxfp4,
     "gptq": Gptq,
     "awq": Awq,
-    "auto-round": _auto_round,
+    "auto-round": read_auto_round,
     "modelopt": ModelOpt,
     "msmodelslim": ModelSlim,
     "qmoe": Native,
@@ -53,9 +41,11 @@ def find_reader(folder: Path, config: Json) -> tuple[str | None, Reader | None]:
     try:
         # msModelSlim's description outranks a config that it inherited from an fp8 model.
         if method != "msmodelslim" and (inline := _inline_options(config)):
-            completes = method == "gptq" == inline.get("quant_method")
+            inline = inline | {"quant_method": _method_of(inline) or method}
+            completes = method == inline["quant_method"]
             origin, options = CONFIG, (options | inline if completes else inline)
-        elif method is None:
+        refuse_rotations({"spinquant_config": config.get("spinquant_config")} | options)
+        if method is None and not options:
             return None, None
         method = option(options, "quant_method", _READERS, method)
         if method == "compressed-tensors" and config.get("qmoe", {}).get("format_version", 1) > 1:
@@ -66,6 +56,12 @@ def find_reader(folder: Path, config: Json) -> tuple[str | None, Reader | None]:
         raise ValueError(f"{origin}: {error}") from error
     except (AttributeError, LookupError, TypeError, re.error) as error:
         raise ValueError(f"{origin}: its quantization options are malformed ({error!r})") from error
+
+
+def _method_of(options: Json) -> str | None:
+    """ModelOpt's earlier releases name no method, and vLLM has several names for it."""
+    method = options.get("quant_method") or ("modelopt" if "quant_algo" in options else None)
+    return "modelopt" if str(method).startswith("modelopt") else method
 
 
 def _inline_options(config: Json) -> Json | None:

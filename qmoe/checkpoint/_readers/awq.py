@@ -20,6 +20,8 @@ class Awq(GroupedIntegers):
         super().__init__({"sym": False} | options)
         for key in ("version", "format", "checkpoint_format"):
             option(options, key, ["gemm", "GEMM"], "gemm")
+        if options.get("backend") == "llm-awq":  # to transformers, that outranks the version
+            raise ValueError("quantization with backend = 'llm-awq' is not supported")
 
     def specs(self, stored: Stored, scheme: Scheme, n: int, k: int) -> dict[str, Spec]:
         codes = Spec((k, base.words_for(n, scheme)), [torch.int32])

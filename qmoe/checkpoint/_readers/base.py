@@ -12,9 +12,12 @@ from qmoe._runtime.aliases import Json
 from qmoe._runtime.checks import FLOATS
 from qmoe._runtime.sizes import ceil_div
 from qmoe.checkpoint._tensors import TensorFiles
-from qmoe.formats import QuantWeight, Scheme, tensor_specs, words_to_bytes
+from qmoe.formats import QuantWeight, Scheme, decode_e8m0, tensor_specs, words_to_bytes
 
 Tensors = dict[str, Tensor]  # by suffix
+EXPONENTS = (torch.float8_e8m0fnu, torch.uint8)  # scales that are powers of two
+# GPTQModel's key and auto-round's. The input must be rotated at run time, and no tensor shows it.
+_ROTATIONS = ("rotation", "rotation_config", "hadamard_config", "spinquant_config")
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,10 @@ class Stored:
         self.files.claim(self.name(suffix), dtypes=FLOATS)
         return self.dtype(suffix)
 
+    def fp8_scale_dtype(self, suffix: str) -> torch.dtype:
+        """As `scale_dtype`, for scales that go through `without_exponents`."""
+        return torch.bfloat16 if self.dtype(suffix) in EXPONENTS else self.scale_dtype(suffix)
+
     @property
     def has_codes(self) -> bool:
         """Whether `weight` is there, and is not what a float layer would hold."""
@@ -70,6 +77,7 @@ class Reader(ABC):
 
     unneeded: tuple[str, ...] = ()  # suffixes that serve only arithmetic which qmoe does in float
     codes_parts_apart = False  # whether fused gate and up were coded as two matrices
+    adds_biases = False  # whether norms and projections may have biases that the config denies
 
     @abstractmethod
     def __init__(self, options: Json) -> None:
@@ -111,6 +119,14 @@ def option(options: Json, key: str, supported: Iterable[object], default: object
     return value
 
 
+def refuse_rotations(options: Json) -> None:
+    """Refuse weights that expect a rotated input."""
+    for key in filter(options.get, _ROTATIONS):
+        raise ValueError(
+            f"quantization with {key} is not supported, since qmoe does not rotate a layer's input"
+        )
+
+
 def group_size(options: Json) -> int:
     """As `Scheme` has it: 0 for a single group, which configs spell -1."""
     size = options["group_size"]
@@ -142,6 +158,11 @@ def codes_from_words(words: Tensor, scheme: Scheme, count: int) -> Tensor:
 def values_from_words(words: Tensor, scheme: Scheme, count: int) -> Tensor:
     """As `codes_from_words`, with an int8 for each value."""
     return scheme.coding.unpack(codes_from_words(words, scheme, count), count)
+
+
+def without_exponents(scale: Tensor) -> Tensor:
+    """E8M0 scales as bf16, which holds every one. Others are returned as they are."""
+    return decode_e8m0(scale.view(torch.uint8)).bfloat16() if scale.dtype in EXPONENTS else scale
 
 
 def spread_rows(scale: Tensor, n: int, rows: int = 0) -> Tensor:

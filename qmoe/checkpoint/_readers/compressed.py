@@ -8,15 +8,18 @@ from typing import NamedTuple
 import torch
 
 from qmoe._runtime.aliases import Json
-from qmoe._runtime.checks import FLOATS, INDICES
+from qmoe._runtime.checks import FLOATS, INDICES, prefixed
 from qmoe._runtime.sizes import ceil_div
 from qmoe.checkpoint._readers import base
 from qmoe.checkpoint._readers.base import SCALAR, Reader, Spec, Stored, Tensors, option
 from qmoe.formats import BLOCK, FP8_BLOCK, QuantWeight, Scheme, layout
 
 _FORMATS = [
-    f"{word}-quantized" for word in ("pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack")
+    f"{word}-quantized"
+    for word in ("pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack", "mxfp8")
 ]
+_FUSED_TRANSFORMS = ("weight_input", "weight_output")
+_ATTENTION = re.compile(r"(attention|attn|[qkv]_proj)\W*$", re.IGNORECASE)
 _FP8_INPUTS = {"num_bits": 8, "strategy": "group", "group_size": FP8_BLOCK, "dynamic": True}
 
 
@@ -32,16 +35,22 @@ class CompressedTensors(Reader):
         fp8_activations: round those as the config says, rather than leave them in float.
     """
 
-    unneeded = ("input_scale", "input_zero_point", "input_global_scale")
+    unneeded = ("input_scale", "input_zero_point", "input_global_scale", "output_scale")
     codes_parts_apart = True
 
     def __init__(self, options: Json, fp8_activations: bool = False) -> None:
-        option(options, "transform_config", [None, {}])
+        _check_transforms(options.get("transform_config") or {})
+        with prefixed("moe_sparsity_config: "):  # pruned experts show in the shapes
+            option(options.get("moe_sparsity_config") or {}, "method", ["prune"], "prune")
         option(options.get("sparsity_config") or {}, "format", ["dense"], "dense")
         self._names: dict[str, _Group] = {}
         self._patterns: list[tuple[re.Pattern[str], _Group]] = []
         self._groups = []
-        for described in options["config_groups"].values():
+        for described in (options.get("config_groups") or {}).values():
+            _check_ignorable(described, "output_activations")
+            if not described.get("weights"):  # it is there for attention or the KV cache
+                _check_ignorable(described, "input_activations")
+                continue
             option(described, "format", _FORMATS, options.get("format"))
             self._groups.append(group := _read_group(described, fp8_activations))
             for target in described["targets"]:
@@ -73,11 +82,13 @@ class CompressedTensors(Reader):
         if scheme.coding.fixed_scales:
             return scheme
         ordered = scheme.ordered or (stored.has("weight_g_idx") and scheme.coding.integer)
-        return replace(scheme, scale_dtype=stored.scale_dtype("weight_scale"), ordered=ordered)
+        dtype_of = stored.scale_dtype if scheme.coding.integer else stored.fp8_scale_dtype
+        return replace(scheme, scale_dtype=dtype_of("weight_scale"), ordered=ordered)
 
     def specs(self, stored: Stored, scheme: Scheme, n: int, k: int) -> dict[str, Spec]:
         rows, (dtype, width, groups) = self._group(stored).rows, layout(scheme, k)
-        scale = Spec((ceil_div(n, rows), groups), [scheme.scale_dtype]) if rows else SCALAR
+        dtypes = [scheme.scale_dtype, *(base.EXPONENTS if scheme.coding.square_groups else ())]
+        scale = Spec((ceil_div(n, rows), groups), dtypes) if rows else SCALAR
         specs = {"weight_scale": scale}
         # llm-compressor leaves a fused stack of 8-bit codes in the dtype of the model.
         widened = FLOATS if stored.fused else ()
@@ -123,6 +134,8 @@ class CompressedTensors(Reader):
         elif coding.integer:
             codes = coding.pack(codes)
 
+        if not coding.fixed_scales:
+            scale = base.without_exponents(scale)
         if scale.ndim == 1:
             scale = base.spread_rows(scale, n)
         elif len(scale) != n:
@@ -157,9 +170,26 @@ class CompressedTensors(Reader):
         )
 
 
+def _check_transforms(config: Json) -> None:
+    """Rotations that were multiplied into the weights leave nothing to do."""
+    if config.keys() - {"config_groups"}:
+        raise ValueError(f"transform_config: expected config_groups, got {sorted(config)}")
+    with prefixed("transform_config: "):
+        for group in config.get("config_groups", {}).values():
+            option(group, "requires_grad", [False], False)
+            for use in group["apply"]:
+                option(use, "location", _FUSED_TRANSFORMS)
+
+
+def _check_ignorable(group: Json, key: str) -> None:
+    """Activations stay in float if they are floats already, or belong to attention."""
+    if group.get(key) and not all(map(_ATTENTION.search, group["targets"])):
+        with prefixed(f"{key} of {group['targets']}: "):
+            option(group[key], "type", ["float"], "int")
+
+
 def _read_group(group: Json, fp8_activations: bool) -> _Group:
     weights, inputs = group["weights"], group.get("input_activations") or {}
-    option(group, "output_activations", [None])
     bits = option(weights, "num_bits", [4, 8], 8)
     if option(weights, "type", ["int", "float"], "int") == "float":
         option(inputs, "type", ["float"], "int" if inputs else "float")
@@ -175,7 +205,8 @@ def _read_group(group: Json, fp8_activations: bool) -> _Group:
         scheme = replace(scheme, ordered=ordered, **_read_activations(inputs))
 
     strategies = ["tensor", "channel", "group", *(["block"] if scheme.coding.square_groups else [])]
-    strategy = option(weights, "strategy", strategies)
+    implied = {None: "tensor", -1: "channel"}.get(weights.get("group_size"), "group")
+    strategy = option(weights, "strategy", strategies, implied)
     if strategy == "block":
         rows, columns = base.block_size(weights["block_structure"])
         return _Group(replace(scheme, group_size=columns), rows)

@@ -1,4 +1,6 @@
-"""FP8 as DeepSeek and Qwen publish it: E4M3 with a scale for each block, or for each tensor."""
+"""E4M3 with a scale for each tensor, channel or block, as DeepSeek and Qwen publish it."""
+
+import math
 
 import torch
 
@@ -7,53 +9,70 @@ from qmoe._runtime.checks import FLOATS
 from qmoe._runtime.sizes import ceil_div
 from qmoe.checkpoint._readers import base
 from qmoe.checkpoint._readers.base import SCALAR, Reader, Spec, Stored, Tensors, option
-from qmoe.formats import QuantWeight, Scheme, decode_e8m0
+from qmoe.formats import QuantWeight, Scheme
 
-_EXPONENTS = (torch.float8_e8m0fnu, torch.uint8)
+MX_BLOCK = (1, 32)
 
 
-def _scale_suffix(stored: Stored) -> str:
-    """Despite the first one's name, both multiply."""
+def scale_suffix(stored: Stored) -> str:
+    """Despite the second one's name, both multiply, unless the config says otherwise."""
     return "weight_scale" if stored.has("weight_scale") else "weight_scale_inv"
 
 
 class Fp8(Reader):
-    """The reader of checkpoints whose `quant_method` is "fp8"."""
+    """The reader of checkpoints whose `quant_method` is "fp8" or "mxfp8", and of others' FP8."""
 
-    unneeded = ("input_scale", "activation_scale")
+    unneeded: tuple[str, ...] = ("input_scale", "activation_scale")
 
     def __init__(self, options: Json) -> None:
         option(options, "fmt", ["e4m3"], "e4m3")
-        option(options, "expert_dtype", ["fp8"], "fp8")
+        for key in ("expert_dtype", "store_dtype"):
+            option(options, key, ["fp8"], "fp8")
+        option(options, "moe_quant_algo", [None])
+        # GPTQModel's scales have the name of DeepSeek's, but are their reciprocals.
+        self._divides = bool(option(options, "weight_scale_semantics", [None, "inverse"]))
         sizes = options.get("weight_block_size")
-        self._rows, self._columns = (0, 0) if sizes is None else base.block_size(sizes)
+        self._declared = None if sizes is None else base.block_size(sizes)
+
+    def block(self, stored: Stored) -> tuple[int, int] | None:
+        """The rows and columns that share a scale; None for a whole tensor or channel."""
+        exponents = stored.dtype(scale_suffix(stored)) in base.EXPONENTS
+        return self._declared or (MX_BLOCK if exponents else None)
 
     def scheme(self, stored: Stored) -> Scheme | None:
-        suffix = _scale_suffix(stored)
+        suffix = scale_suffix(stored)
         if not (stored.has(suffix) or stored.has_codes):
             return None
-        exponents = stored.dtype(suffix) in _EXPONENTS  # of which bf16 holds every one
-        dtype = torch.bfloat16 if exponents else stored.scale_dtype(suffix)
-        return Scheme(weights="fp8", group_size=self._columns, scale_dtype=dtype)
+        dtype = torch.float32 if self._divides else stored.fp8_scale_dtype(suffix)
+        return Scheme(
+            weights="fp8", group_size=(self.block(stored) or (0, 0))[1], scale_dtype=dtype
+        )
 
     def specs(self, stored: Stored, scheme: Scheme, n: int, k: int) -> dict[str, Spec]:
-        scale = SCALAR
-        if self._rows:
-            if stored.fused and stored.module.endswith("gate_up_proj") and n // 2 % self._rows:
+        suffix, scale = scale_suffix(stored), SCALAR
+        shape = stored.shape(suffix)[stored.fused :]
+        if block := self.block(stored):
+            if stored.fused and stored.module.endswith("gate_up_proj") and n // 2 % block[0]:
                 raise ValueError(
-                    f"{stored.module}: blocks of {self._rows} rows do not divide "
+                    f"{stored.module}: blocks of {block[0]} rows do not divide "
                     f"the gate's {n // 2}, so the file does not tell where those of up begin"
                 )
-            blocks = ceil_div(n, self._rows), ceil_div(k, self._columns)
-            scale = Spec(blocks, (*FLOATS, *_EXPONENTS))
-        return {"weight": Spec((n, k), [torch.float8_e4m3fn]), _scale_suffix(stored): scale}
+            down, across = ceil_div(n, block[0]), ceil_div(k, block[1])
+            # ModelOpt keeps the dimensions that it reduced.
+            blocks = (down, 1, across, 1) if len(shape) == 4 else (down, across)
+            scale = Spec(blocks, (*FLOATS, *base.EXPONENTS))
+        elif math.prod(shape) == n > 1:
+            scale = Spec((n,) if len(shape) == 1 else (n, 1))
+        return {"weight": Spec((n, k), [torch.float8_e4m3fn]), suffix: scale}
 
     def decode(
         self, stored: Stored, tensors: Tensors, scheme: Scheme, n: int, k: int
     ) -> QuantWeight:
-        scale = tensors[_scale_suffix(stored)]
-        if scale.dtype in _EXPONENTS:
-            scale = decode_e8m0(scale.view(torch.uint8)).bfloat16()
-        return QuantWeight(
-            tensors["weight"], base.spread_rows(scale, n, self._rows), None, scheme, k
-        )
+        scale = base.without_exponents(tensors[scale_suffix(stored)])
+        if self._divides:
+            scale = 1 / scale.float()
+        if block := self.block(stored):
+            scale = base.spread_rows(scale.flatten(1), n, block[0])
+        else:
+            scale = base.spread_rows(scale, n)
+        return QuantWeight(tensors["weight"], scale, None, scheme, k)

@@ -17,6 +17,7 @@ class Gptq(GroupedIntegers):
 
     def __init__(self, options: Json) -> None:
         super().__init__(options)
+        option(options, "method", ["gptq"], "gptq")
         option(options, "pack_dtype", ["int32"], "int32")
         option(options, "is_marlin_format", [False], False)
         keys = [key for key in ("format", "checkpoint_format") if options.get(key)]

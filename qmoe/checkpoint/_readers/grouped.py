@@ -10,6 +10,10 @@ from qmoe.checkpoint._readers import base
 from qmoe.checkpoint._readers.base import Reader, Spec, Stored, option
 from qmoe.formats import Scheme, layout
 
+_SYNONYMS = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size"}
+# auto-round searches for every key as a regex, but may list thousands that are whole names.
+_WHOLE_NAME = re.compile(r"model\.[\w.]+(_proj|\.w\d|gate)")
+
 
 class GroupedIntegers(Reader):
     """The base of the GPTQ and AWQ readers. `widths` are the bits that a format may have."""
@@ -17,6 +21,8 @@ class GroupedIntegers(Reader):
     widths: tuple[int, ...]
 
     def __init__(self, options: Json) -> None:
+        options = {new: options[old] for old, new in _SYNONYMS.items() if old in options} | options
+        option(options, "adapter", [None, {}])  # GPTQModel's low-rank correction, in other files
         self._usual = self._read_scheme(options)
         self._names: dict[str, Scheme] = {}
         self._patterns: list[tuple[re.Pattern[str], Scheme]] = []
@@ -28,7 +34,7 @@ class GroupedIntegers(Reader):
         for key, changes in (options.get("extra_config") or {}).items():  # auto-round's
             if changes.get("bits", 0) < 16:
                 scheme = self._names[key] = self._read_scheme(options | changes)
-                if not key.startswith("model.") or not re.fullmatch(r"[\w.]+", key):
+                if not _WHOLE_NAME.fullmatch(key):
                     self._patterns.append((re.compile(f".*?(?:{key})"), scheme))
 
     def _read_scheme(self, options: Json) -> Scheme:

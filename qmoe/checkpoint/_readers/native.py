@@ -12,6 +12,8 @@ from qmoe.formats import QuantWeight, Scheme, tensor_specs
 class Native(Reader):
     """The reader of folders that `qmoe.save` wrote in its own format."""
 
+    adds_biases = True
+
     def __init__(self, options: Json) -> None:
         self._patterns = [
             (re.compile(target.removeprefix("re:")), Scheme.parse(name))
