@@ -156,6 +156,8 @@ def open_decoder(
     stop_tokens = read_stop_tokens(side_files)
 
     with Checkpoint(folder, progress=progress) as files:
+        if read_config(folder) != json:  # these weights are from a later save
+            raise ValueError(f"{folder}: was changed while it was being read")
         model = _empty_decoder(config, files)
         if (config := amended_config(model, files, family.disk_names)) != model.config:
             model = _empty_decoder(config, files)

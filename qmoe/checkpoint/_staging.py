@@ -45,10 +45,10 @@ def staged_checkpoint(folder: Path) -> Iterator[tuple[Path, list[str]]]:
         yield new, superseded
         for path in (written := _files_in(new)).values():
             _flush(path)
-        if taken := [n for n in written.keys() - superseded if os.path.lexists(folder / n)]:
-            raise FileExistsError(
-                f"{folder / min(taken)}: is in the way, and is no part of the model"
-            )
+        taken = [folder / n for n in written.keys() - superseded if os.path.lexists(folder / n)]
+        subfolders = {(folder / name).parent for name in (*written, *superseded)} - {folder}
+        if taken := taken + list(filter(_is_foreign, subfolders)):
+            raise FileExistsError(f"{min(taken)}: is in the way, and is no part of the model")
         _move({name: folder / name for name in superseded}, new.with_name("old"), config_first=True)
         new.rename(new.with_name("ready"))
 
@@ -72,6 +72,8 @@ def _workplace(hidden: Path, repair: Callable[[], None]) -> Iterator[Path]:
             if path.is_dir():
                 shutil.rmtree(path)
 
+    if hidden.is_symlink():  # what it points to would be cleared
+        raise FileExistsError(f"{hidden}: is a link, where a save needs a folder of its own")
     made = [
         folder for folder in (hidden, *hidden.parents) if folder == hidden or not folder.exists()
     ]
@@ -111,6 +113,11 @@ def _locked(path: Path) -> Iterator[None]:
             stack.callback(path.unlink, missing_ok=True)
             yield
             return
+
+
+def _is_foreign(subfolder: Path) -> bool:
+    """Behind a link may be another model's files, and nothing can be renamed into a volume."""
+    return subfolder.is_symlink() or subfolder.is_file() or os.path.ismount(subfolder)
 
 
 def _files_in(folder: Path) -> dict[str, Path]:

@@ -1,4 +1,4 @@
-"""What a save may replace: only what qmoe wrote, and nothing that a user has changed since."""
+"""What a save may replace: only what qmoe wrote, and no tokenizer file that a user has edited."""
 
 import hashlib
 import os
@@ -17,7 +17,7 @@ from qmoe.checkpoint._folder import (
     tokenizer_names,
     weight_files,
 )
-from qmoe.checkpoint._source import CONFIG, GENERATION_CONFIG, LARGEST_FILE, read_json
+from qmoe.checkpoint._source import CONFIG, GENERATION_CONFIG, read_bytes, read_json
 from qmoe.checkpoint._tensors import TensorFiles, name_some
 
 _CLOCK_TICK = 2  # seconds, on the coarsest file system
@@ -110,10 +110,11 @@ def change_tokenizer(folder: Path, new: Mapping[str, bytes]) -> TokenizerChange:
     files = listing_of(folder)
     saved = read_json(files[CONFIG])["qmoe"] if CONFIG in files else {"files": {}}
     record, wanted = saved.get("files", {}), {name: _digest(data) for name, data in new.items()}
+    names = {*tokenizer_names(files), *(files.keys() & {*record, *new})}
+    # A user's file that is over the limit is refused here, since `load` would refuse the folder.
+    present = {name: _digest(read_bytes(files[name])) for name in names}
     if not new:
         return TokenizerChange({}, [], record, [])
-    names = {*tokenizer_names(files), *(files.keys() & {*record, *new})}
-    present = {name: _digest_of(files[name]) for name in names}
     if "files" not in saved:  # earlier releases kept no record, but wrote all of them at once
         then = files[CONFIG].stat().st_mtime + _CLOCK_TICK
         record = {n: present[n] for n in names & new.keys() if files[n].stat().st_mtime <= then}
@@ -131,8 +132,3 @@ def change_tokenizer(folder: Path, new: Mapping[str, bytes]) -> TokenizerChange:
 
 def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
-
-
-def _digest_of(path: Path) -> str:
-    """One over the limit is not read, and cannot be qmoe's."""
-    return _digest(path.read_bytes()) if path.stat().st_size <= LARGEST_FILE else ""

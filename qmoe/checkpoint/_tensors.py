@@ -91,6 +91,8 @@ class TensorFiles(ExitStack):
         repeated: set[str] = set()
         for path in paths:
             repeated |= self._add(path, places or {})
+        for path in paths:  # one that is still open would not be looked at again
+            self._check_unchanged(path)
         if twice := [name for name in repeated if (places or {}).get(name) != self._paths[name]]:
             raise ValueError(
                 f"{self._paths[min(twice)]}: repeats {name_some(twice)} from another file, "
@@ -132,7 +134,7 @@ class TensorFiles(ExitStack):
 
     def _check_unchanged(self, path: Path) -> None:
         """Or a save at the same moment could give a model some weights of another."""
-        if _version(path) != self._versions[path]:
+        if not path.exists() or _version(path) != self._versions[path]:
             raise ValueError(f"{path}: was changed while it was being read")
 
     def __contains__(self, name: str) -> bool:

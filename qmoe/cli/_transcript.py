@@ -1,6 +1,5 @@
 """A reply as it is written: the answer on standard output, and the reasoning on standard error."""
 
-import os
 import sys
 from collections.abc import Iterable, Iterator
 
@@ -15,8 +14,6 @@ class Transcript:
         self.echo = echo
         self.fields = {ANSWER: ""}
         self.is_reasoning = False
-        plain = os.name == "nt" or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
-        self._style = "\x1b[2m{}\x1b[0m" if sys.stderr.isatty() and not plain else "{}"
 
     @property
     def reasoning(self) -> str | None:
@@ -32,7 +29,7 @@ class Transcript:
             self.fields[field] = self.fields.get(field, "") + text
             if self.echo:
                 shown = text if self.is_reasoning else f"[reasoning]\n{text.lstrip()}"
-                print(self._style.format(shown), end="", file=sys.stderr, flush=True)
+                print(shown, end="", file=sys.stderr, flush=True)
             self.is_reasoning = True
 
     def add_answer(self, text: str) -> None:
@@ -47,5 +44,5 @@ class Transcript:
 
     def _end_reasoning(self) -> None:
         if self.is_reasoning and self.echo:
-            note(self._style.format("\n[answer]"))
+            note("\n[answer]")
         self.is_reasoning = False

@@ -18,7 +18,7 @@ from support.helpers import FIXTURES, assert_same_model, edit_config
 from support.tiny import reference_model
 
 import qmoe
-from qmoe.checkpoint import _save, _source, _tensors
+from qmoe.checkpoint import _load, _save, _source, _tensors
 from qmoe.models import Decoder, DecoderConfig
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, locks and limits")
@@ -263,6 +263,36 @@ def test_a_file_of_another_model_is_in_the_way_even_if_it_arrives_late(name, mod
     assert os.listdir(tmp_path) == [name]
 
 
+@posix
+@pytest.mark.parametrize("name", [".qmoe-save", "additional_chat_templates"])
+def test_nothing_is_removed_through_a_link(name, models, tmp_path):
+    qmoe.save(models[1], other := tmp_path / "other")
+    folder = shutil.copytree(other, tmp_path / "model", ignore=shutil.ignore_patterns(name))
+    (folder / name).symlink_to(other if name == ".qmoe-save" else other / name)
+    before = contents(other)
+    with pytest.raises(FileExistsError, match=f"{name}: is"):
+        qmoe.save(models[0], folder)
+    assert contents(other) == before
+    assert which(models, folder) is models[1]
+
+
+def test_a_file_where_a_subfolder_goes_leaves_the_old_model(models, tmp_path):
+    qmoe.save(models[0], tmp_path)
+    (tmp_path / "additional_chat_templates").write_text("mine")
+    before = contents(tmp_path)
+    with pytest.raises(FileExistsError, match="additional_chat_templates: is in the way"):
+        qmoe.save(models[1], tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_users_file_that_load_would_refuse_stops_a_save(tmp_path):
+    with (tmp_path / "vocab.txt").open("wb") as file:
+        file.truncate(_source.LARGEST_FILE + 1)
+    with pytest.raises(ValueError, match=r"vocab\.txt: has 100,000,001 bytes, and the limit is"):
+        qmoe.save(decoder(), tmp_path)
+    assert os.listdir(tmp_path) == ["vocab.txt"]
+
+
 def test_others_models_are_refused(tiny_folder, tmp_path):
     model, before = qmoe.load(tiny_folder), contents(tiny_folder)
     qmoe.save(model, tmp_path / "ours")
@@ -369,6 +399,26 @@ def test_a_save_during_a_load_does_not_mix_two_models(models, tmp_path, monkeypa
     once = [models[1]]
     with pytest.raises(ValueError, match="was changed while it was being read"):
         qmoe.load(tmp_path, progress=lambda *_: once and qmoe.save(once.pop(), tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("owner", "step"), [(_load, "read_side_files"), (_tensors.TensorFiles, "_add")]
+)
+def test_nor_does_a_save_while_a_load_opens_its_files(owner, step, models, tmp_path, monkeypatch):
+    qmoe.save(models[0], tmp_path)
+    if step == "_add":  # so that the configs are equal, and only the weights tell
+        models[1]._side_files = models[0]._side_files
+    once, call = [models[1]], getattr(owner, step)
+
+    def then_save(*args):
+        found = call(*args)
+        if once:
+            qmoe.save(once.pop(), tmp_path)
+        return found
+
+    monkeypatch.setattr(owner, step, then_save)
+    with pytest.raises(ValueError, match="was changed while it was being read"):
+        qmoe.load(tmp_path)
 
 
 def test_the_whole_tokenizer_travels_and_the_config_names_nothing_absent(tmp_path):
