@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from qmoe._runtime.aliases import Json
 from qmoe.checkpoint._source import CONFIG, GENERATION_CONFIG, parse_json
 
-# What transformers' classes take when the files name no token.
+# What transformers takes when the files name no token: by class, or failing that by model type.
 _DEFAULT_EOS = {
     "GPT2Tokenizer": "<|endoftext|>",
     "GPTNeoXTokenizer": "<|endoftext|>",
     "LlamaTokenizer": "</s>",
     "Qwen2Tokenizer": "<|endoftext|>",
+    **dict.fromkeys(("olmoe", "qwen2_moe", "qwen3_moe"), "<|endoftext|>"),
 }
 
 
@@ -49,7 +50,8 @@ def _tokenizer_ids(files: Mapping[str, bytes]) -> list[int]:
     config = _json(files, "tokenizer_config.json")
     if "added_tokens_decoder" not in config:  # only then does transformers read the older file
         config |= _json(files, "special_tokens_map.json")
-    default = _DEFAULT_EOS.get(str(config.get("tokenizer_class")).removesuffix("Fast"))
+    kind = config.get("tokenizer_class") or _json(files, CONFIG).get("model_type")
+    default = _DEFAULT_EOS.get(str(kind).removesuffix("Fast"))
     eos = config.get("eos_token", default)
     if not (text := eos["content"] if isinstance(eos, dict) else eos):
         return []

@@ -116,7 +116,9 @@ def change_tokenizer(folder: Path, new: Mapping[str, bytes]) -> TokenizerChange:
     if not new:
         return TokenizerChange({}, [], record, [])
     if "files" not in saved:  # earlier releases kept no record, but wrote all of them at once
-        then = files[CONFIG].stat().st_mtime + _CLOCK_TICK
+        # The weights tell when, even if the config has been edited since.
+        dated = CONFIG, *matching(files, SINGLE, INDEX)
+        then = min(files[name].stat().st_mtime for name in dated) + _CLOCK_TICK
         record = {n: present[n] for n in names & new.keys() if files[n].stat().st_mtime <= then}
 
     theirs = {name for name in present if present[name] != record.get(name)}

@@ -230,10 +230,11 @@ def test_tokenizer_files_that_a_user_added_or_edited_stay(models, tmp_path):
 
 def test_a_folder_without_a_record_keeps_what_may_be_the_users(models, tmp_path):
     folder = shutil.copytree(Path(__file__).parents[1] / "samples/v1/folder", tmp_path / "model")
-    for name in ("config.json", "tokenizer.json", "vocab.json"):
+    for name in (*os.listdir(folder), "tokenizer.json", "vocab.json"):
         (folder / name).touch()
-    (edited := folder / "chat_template.jinja").write_text("edited")
-    os.utime(edited, (time.time() + 60,) * 2)
+    (folder / "chat_template.jinja").write_text("edited")
+    for edited in ("chat_template.jinja", "config.json"):
+        os.utime(folder / edited, (time.time() + 60,) * 2)
     with pytest.warns(UserWarning, match="keeps your chat_template.jinja, vocab.json"):
         qmoe.save(models[0], folder)
     expected = {"tokenizer.json": b"a", "vocab.json": b"", "chat_template.jinja": b"edited"}

@@ -7,6 +7,8 @@ from transformers import AutoTokenizer
 
 import qmoe
 from qmoe.checkpoint._stop_tokens import read_stop_tokens
+from qmoe.models import FAMILIES
+from qmoe.text import Tokenizer
 
 
 @pytest.mark.parametrize(
@@ -34,6 +36,17 @@ def test_the_tokenizers_eos_is_the_one_that_transformers_finds(config, older, tm
     files = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
     found = read_stop_tokens(files | {"config.json": b'{"eos_token_id": [7, 3]}'})
     assert found == (7, 3, AutoTokenizer.from_pretrained(tmp_path).eos_token_id)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_tokenizer_without_a_config_stops_where_the_command_does(family, tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["</s>", "<|endoftext|>"], special_tokens=True)
+    tokenizer.save_pretrained(tmp_path)
+    files = {"tokenizer.json": (tmp_path / "tokenizer.json").read_bytes()}
+    files["config.json"] = json.dumps({"model_type": family}).encode()
+    expected = Tokenizer.from_files(files, FAMILIES[family].model_type).stop_tokens
+    assert set(read_stop_tokens(files)) == expected
 
 
 @pytest.mark.parametrize("eos", ["</s>", "12", [None], 2.5, True, [[1]]])
