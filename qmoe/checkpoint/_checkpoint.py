@@ -30,6 +30,7 @@ _UNNEEDED = re.compile(
     )$""",
     re.VERBOSE,
 )
+_INNER_NORM = re.compile(r"(.*norm)\.module\.(weight|bias)")
 # Only a layer that predicts a further token has these. Generation does not use it.
 _PREDICTOR = re.compile(r"(model\.layers\.\d+\.)(eh_proj|enorm|hnorm|shared_head)\.")
 
@@ -119,6 +120,8 @@ class Checkpoint(TensorFiles):
         """Of the tensors that the model has not claimed."""
         layers = tuple({found[1] for name in self.unused if (found := _PREDICTOR.match(name))})
         for name in list(self.unused):
+            if (inner := _INNER_NORM.fullmatch(name)) and not name.startswith(layers):
+                self._check_is_copy(name, ".".join(inner.groups()))
             if self.is_unneeded(name) or name.startswith(layers) or self._is_zero_norm_bias(name):
                 self.skip(name)
 
@@ -126,6 +129,21 @@ class Checkpoint(TensorFiles):
         """Whether its header shows that no model would use it."""
         placeholder = name.endswith(".novices") and not self.nbytes(name)  # llm-compressor's
         return placeholder or bool(_UNNEEDED.search(name))
+
+    def _check_is_copy(self, inner: str, outer: str) -> None:
+        """msModelSlim's earlier releases smooth only the inner norm, and keep the original outside.
+
+        Which of the two a projection needs then depends on whether it was left in float.
+        """
+        unclaimed = self.unused & {outer}
+        expected = self.read_finite(outer) if outer in self else None
+        self.unused |= unclaimed
+        found = self.read_finite(inner).float()
+        if found.any() if expected is None else not found.equal(expected.float()):
+            raise ValueError(
+                f"{inner}: is smoothed, and {outer} is not; "
+                "quantize the model again with a newer msModelSlim"
+            )
 
     def _is_zero_norm_bias(self, name: str) -> bool:
         if not name.endswith("norm.bias"):

@@ -98,13 +98,25 @@ def test_a_bias_on_any_norm_or_projection_is_added(family, tmp_path):
         if plain or name.endswith("norm"):
             bias = biases[f"{name}.bias"] = torch.randn(len(layer.weight)) / 4
             layer.register_forward_hook(lambda layer, x, y, bias=bias: y + bias)
-    copies = {"model.norm.module.weight": torch.ones(64), "model.norm.module.bias": torch.ones(64)}
+    norm = {"weight": theirs.model.norm.weight, "bias": biases["model.norm.bias"]}
+    copies = {f"model.norm.module.{part}": tensor.clone() for part, tensor in norm.items()}
     edit_tensors(tmp_path, biases | copies)
     (tmp_path / "quant_model_description.json").write_text("{}")
     model, ids = qmoe.load(tmp_path), torch.randint(32, (2, 9))
     assert relative_error(model(ids), theirs(ids).logits) < 1e-5
     with pytest.raises(ValueError, match="a float checkpoint cannot hold its added_biases"):
         qmoe.save(model, tmp_path / "saved")
+
+
+@pytest.mark.parametrize("part", ["weight", "bias"])
+def test_a_smoothed_norm_beside_the_original_is_refused(part, copy):
+    folder, plain = copy("msmodelslim-w8a8"), qmoe.load(FIXTURES / "msmodelslim-w8a8")
+    same = {"weight": plain.layers[0].input_layernorm.weight.data, "bias": torch.zeros(64)}
+    edit_tensors(folder, {f"{NORM}.module.{name}": tensor for name, tensor in same.items()})
+    assert_same_model(qmoe.load(folder), plain)
+    edit_tensors(folder, {f"{NORM}.module.{part}": same[part] + 0.5})
+    with pytest.raises(ValueError, match=f"{NORM}.module.{part}: is smoothed, and"):
+        qmoe.load(folder)
 
 
 @needs_kernels
