@@ -74,12 +74,24 @@ class Matrix:
             for suffix in self._reader.unneeded:
                 if suffix not in self._specs and stored.has(suffix):
                     files.skip(stored.name(suffix))
+        if self._transposed and self.scheme and self.scheme.group_size:
+            self._check_groups_run_along_inputs(self.scheme.group_size)
         for suffix, spec in self._specs.items():
             self._claim(stored.name(suffix), spec)
         # Some producers write a bias of zeros where the model has none.
         if stored.has("bias") or (bias and "quant_bias" not in self._specs):
             rows = parts * shape[0]
             files.claim(stored.name("bias"), (experts, rows) if stored.fused else (rows,), FLOATS)
+
+    def _check_groups_run_along_inputs(self, size: int) -> None:
+        """For some schemes ModelOpt groups the last dimension even of an ``[E, K, N]`` stack."""
+        if size > 1 and self.stored.has("weight_scale"):
+            shape, k = self.stored.shape("weight_scale"), self._shape[1]
+            if len(shape) == 3 and shape[1] == k:
+                raise ValueError(
+                    f"{self.stored.module}: has groups that run along its outputs, and qmoe's run "
+                    "along the inputs; use a checkpoint in NVFP4, or in FP8 without groups"
+                )
 
     def _claim(self, name: str, spec: Spec) -> None:
         shape = (self._joined * spec.shape[0], *spec.shape[1:])

@@ -257,3 +257,26 @@ def test_a_rotation_is_refused_wherever_it_is_written(copy):
     edit_config(folder := copy("awq"), lambda c: c.update(spinquant_config={"r4": True}))
     with pytest.raises(ValueError, match="spinquant_config is not supported"):
         qmoe.load(folder)
+
+
+def test_fp8_may_be_spelled_as_torch_does(copy):
+    set_options(folder := copy("fp8-block"), {"fmt": "float8_e4m3fn"})
+    assert_same_model(qmoe.load(folder), qmoe.load(FIXTURES / "fp8-block"))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "codes", "scales"),
+    [
+        ("MXFP8", torch.float8_e4m3fn, torch.uint8),
+        ("W4A8_MXFP4_FP8", torch.uint8, torch.uint8),
+        ("W4A8_NVFP4_FP8", torch.uint8, torch.float8_e4m3fn),
+    ],
+)
+def test_groups_along_a_stacks_outputs_are_named(algorithm, codes, scales, copy):
+    folder, stack = copy("modelopt-gpt-oss-fp8"), f"{EXPERTS}.gate_up_proj"
+    set_options(folder, {"quant_algo": algorithm, "group_size": 32})
+    weight = torch.zeros(3, 64, 96 if codes == torch.uint8 else 192, dtype=codes)
+    scale = torch.ones(3, 64, 192 // 32, dtype=scales)
+    edit_tensors(folder, {stack: weight, f"{stack}_weight_scale": scale})
+    with pytest.raises(ValueError, match=f"{stack}: has groups that run along its outputs"):
+        qmoe.load(folder)

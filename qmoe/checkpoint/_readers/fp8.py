@@ -25,7 +25,7 @@ class Fp8(Reader):
     unneeded: tuple[str, ...] = ("input_scale", "activation_scale")
 
     def __init__(self, options: Json) -> None:
-        option(options, "fmt", ["e4m3"], "e4m3")
+        option(options, "fmt", ["e4m3", "float8_e4m3fn"], "e4m3")
         for key in ("expert_dtype", "store_dtype"):
             option(options, key, ["fp8"], "fp8")
         option(options, "moe_quant_algo", [None])
