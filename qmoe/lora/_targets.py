@@ -1,5 +1,6 @@
 """Which layers, and which projections of stacked experts, the patterns in `targets` name."""
 
+import re
 import warnings
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -19,6 +20,7 @@ _SPELLINGS = {
     "w2": {"down_proj"},
     "gate_up_proj": {"gate_proj", "up_proj"},
 }
+_SHARE = re.compile(r"\.from_\d+_to_\d+$")  # what expert parallelism adds to the experts' name
 
 
 def match_targets(
@@ -55,7 +57,7 @@ def match_targets(
 
 def _projections(pattern: str, name: str, experts: Experts) -> set[str]:
     known = set(expert_projections(experts))
-    if fnmatchcase(name, pattern):
+    if _is_named(pattern, name):
         return known
     found: set[str] = set()
     for spelling, held in _SPELLINGS.items():
@@ -64,9 +66,14 @@ def _projections(pattern: str, name: str, experts: Experts) -> set[str]:
     return found
 
 
+def _is_named(pattern: str, name: str, suffix: str = "") -> bool:
+    """A rank's share also answers to the name of all the layer's experts."""
+    return any(fnmatchcase(its + suffix, pattern) for its in (name, _SHARE.sub("", name)))
+
+
 def _matches(pattern: str, name: str, spelling: str, count: int) -> bool:
     """As a stack, ``experts.w1``, or as a checkpoint has them, ``experts.0.w1`` and so on."""
-    if fnmatchcase(f"{name}.{spelling}", pattern):
+    if _is_named(pattern, name, f".{spelling}"):
         return True
     if f"{name.rpartition('.')[2]}." not in pattern:  # "*.1.*" means a layer, not an expert
         return False

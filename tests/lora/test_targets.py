@@ -1,5 +1,7 @@
 """Which layers and which of the experts' projections `targets` reaches."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from functional.test_functional import dense_experts, expert_inputs
@@ -8,6 +10,7 @@ from support.tiny import token_ids
 from torch import nn
 
 import qmoe
+from qmoe.distributed import ParallelExperts
 from qmoe.layers import GroupedExperts, LoRAExperts, LoRALinear, SwiGLUMLP
 from qmoe.models import Decoder, DecoderConfig
 
@@ -95,3 +98,15 @@ def test_ungated_experts_have_no_gate_to_adapt():
     with pytest.raises(ValueError, match="targets: expected 'up_proj' or 'down_proj'"):
         LoRAExperts(model[0], targets=GATE)
     assert len(qmoe.add_lora(model, targets="*.up_proj")) == 2
+
+
+@pytest.mark.parametrize(
+    ("targets", "expected"),
+    [("*.experts", ALL), ("*.experts.w2", (DOWN,)), ("*.experts.*.gate_proj", (GATE,))],
+)
+def test_patterns_reach_a_ranks_share_of_the_experts(targets, expected):
+    rank = SimpleNamespace(rank=1, world_size=2, _register=lambda layer: 0)
+    rank.share = lambda count, r: range(2 * r, 2 * r + 2)
+    experts = ParallelExperts(GroupedExperts(2, 32, 8), 4, 32, rank)
+    qmoe.add_lora(nn.ModuleDict({"mlp": nn.ModuleDict({"experts": experts})}), 2, targets=targets)
+    assert experts.local.targets == expected
