@@ -25,7 +25,7 @@ def assert_named(name, call, **arguments):
         *((name, ["0.5", [1, 2]]) for name in ("temperature", "top_p", "min_p")),
         ("repetition_penalty", ["1.1"]),
         ("seed", [2**64]),
-        ("stop_tokens", [VOCAB, [3, -1], "</s>"]),
+        ("stop_tokens", ["</s>", [2.5]]),
         ("input_ids", [[VOCAB], [[1], [-1]], [2**70], [[1, None]]]),
         ("progress", [True]),
     ],
@@ -35,6 +35,13 @@ def test_generate_names_a_bad_argument_at_the_call(name, values, model):
         assert_named(name, qmoe.generate, **{"model": model, "input_ids": [1], name: value})
 
 
+@pytest.mark.parametrize("stops", [VOCAB, [-1]])
+def test_a_stop_token_that_cannot_come_is_named(stops, model):
+    with pytest.warns(UserWarning, match="stop_tokens: expected ids from 0 to"):
+        assert len(list(qmoe.generate(model, [1], 2, stop_tokens=stops))) == 2
+
+
+@pytest.mark.filterwarnings("error")
 def test_a_stop_token_of_the_models_own_may_be_outside_its_vocabulary(model, monkeypatch):
     monkeypatch.setattr(model, "stop_tokens", (VOCAB,))
     assert len(list(qmoe.generate(model, [1], 1, stop_tokens=model.stop_tokens))) == 1

@@ -4,6 +4,7 @@ import importlib
 import itertools
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 from samples import surface
 from samples.make import INPUT_IDS, LoneLayers, OtherExperts, OwnModel, SparseModel
 from samples.pickles import MORE
+from support.helpers import edit_config
 
 import qmoe
 
@@ -197,3 +199,28 @@ def test_pickled_state_and_rings_open_whole():
     new = torch.zeros(2, 1, 1, 1)
     assert layer.state("last", new[:, 0, 0]).tolist() == [[299], [599]]
     assert layer.append(new, new, window=2)[0].flatten().tolist() == [299, 0, 599, 0]
+
+
+def test_a_folder_opens_with_the_keys_that_its_release_ignored(tmp_path):
+    folder = shutil.copytree(SAMPLES / "v1/folder", tmp_path / "old")
+    unread = {"sliding_window": 2, "attention_chunk_size": 2, "transformers_weights": "gone"}
+    edit_config(folder, lambda config: config.update(unread))
+    with pytest.warns(UserWarning, match="The qmoe that saved it ignored that"):
+        qmoe.save(model := qmoe.load(folder), tmp_path / "new")
+    expected = load_file(SAMPLES / "v1/outputs.safetensors")["folder"]
+    outputs = [model(INPUT_IDS), qmoe.load(tmp_path / "new")(INPUT_IDS)]
+    torch.testing.assert_close(outputs, [expected] * 2)
+
+    edit_config(tmp_path / "new", lambda config: config.update(attention_chunk_size=2))
+    with pytest.raises(ValueError, match="attention_chunk_size is 2"):
+        qmoe.load(tmp_path / "new")
+
+
+@pytest.mark.parametrize("register", ["register_parameter", "register_buffer"])
+def test_a_norms_subclass_may_have_a_bias_of_its_own(register):
+    class Shifted(qmoe.layers.RMSNorm):
+        def forward(self, x):
+            return super().forward(x) + self.bias
+
+    getattr(norm := Shifted(4), register)("bias", torch.nn.Parameter(torch.ones(4)))
+    assert norm(torch.zeros(4)).tolist() == [1] * 4

@@ -17,7 +17,7 @@ from qmoe.checkpoint._source import check_format_version, parse_json
 from qmoe.checkpoint._staging import staged_file
 from qmoe.checkpoint._targets import file_target
 from qmoe.checkpoint._tensors import TensorFiles, name_some
-from qmoe.layers import Experts, LoRA, LoRAExperts, expert_projections
+from qmoe.layers import Experts, LoRA, LoRAExperts, expert_projections, replace_modules
 from qmoe.lora import adaptable, adapter_for, adapters_of, install
 
 FORMAT_VERSION = 4  # 1 has no profiles, 2 no settings, and 3 no targets
@@ -63,7 +63,10 @@ def load_lora(module: nn.Module, path: PathLike) -> None:
             raise ValueError(
                 f"{name_some(unknown)}: in the file, but not layers that the model can adapt"
             )
-        if stale := present.keys() - layers.keys():
+        # Before version 4, a target such as "*.gate_proj" did not reach the routed experts.
+        older, extra = record["format_version"] < 4, present.keys() - layers.keys()
+        idle = {name: present[name].base for name in extra if older and _is_idle(present[name])}
+        if stale := extra - idle.keys():
             raise ValueError(
                 f"{name_some(stale)}: adapted in the model but not in the file; "
                 "call qmoe.remove_lora first"
@@ -96,7 +99,20 @@ def load_lora(module: nn.Module, path: PathLike) -> None:
         loader.run()
     for name, adapter in adapters.items():
         adapter.alpha = float(layers[name]["alpha"])
+    if idle:
+        warnings.warn(
+            f"{file}: has no adapters for {name_some(idle)}, whose untrained ones are removed",
+            stacklevel=2,
+        )
+        replace_modules(module, idle)
     install(module, adapters)
+
+
+def _is_idle(adapter: LoRA) -> bool:
+    """Whether it is one of experts, and adds nothing yet."""
+    factors = adapter.named_parameters(recurse=False)
+    seconds = (factor for name, factor in factors if name.endswith("_B"))
+    return isinstance(adapter, LoRAExperts) and not any(factor.any() for factor in seconds)
 
 
 def _some_targets(adapter: LoRA) -> list[str] | None:

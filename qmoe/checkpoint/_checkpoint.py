@@ -8,6 +8,7 @@ from pathlib import Path
 
 from qmoe._runtime.aliases import Json, PathLike, Progress
 from qmoe.checkpoint._folder import listing_of, side_files, weight_files
+from qmoe.checkpoint._migration import migrated
 from qmoe.checkpoint._readers import find_reader
 from qmoe.checkpoint._readers.base import Stored
 from qmoe.checkpoint._source import CONFIG, check_format_version, read_json
@@ -40,7 +41,7 @@ def read_config(folder: Path) -> Json:
     config = read_json(listing_of(folder)[CONFIG])
     if "qmoe" in config:
         check_format_version(config["qmoe"], FORMAT_VERSION, folder)
-    return config
+    return migrated(config)
 
 
 def read_side_files(folder: Path) -> dict[str, bytes]:

@@ -15,6 +15,7 @@ from qmoe.checkpoint._contents import Contents, contents_of, expert_names
 from qmoe.checkpoint._folder import INDEX, SINGLE
 from qmoe.checkpoint._load import open_decoder
 from qmoe.checkpoint._matrix import check_values, errors_in
+from qmoe.checkpoint._migration import migrated
 from qmoe.checkpoint._readers import find_reader
 from qmoe.checkpoint._safetensors import write_tensors
 from qmoe.checkpoint._source import CONFIG, GENERATION_CONFIG, parse_json
@@ -117,7 +118,7 @@ def _configs(model: Decoder, writer: Writer | None) -> tuple[Json, Json]:
     config, generation = (
         parse_json(model._side_files.get(name, b"{}"), name) for name in (CONFIG, GENERATION_CONFIG)
     )
-    config = family.write_config(model.config, config)
+    config = family.write_config(model.config, migrated(config))
     dtype = str(model.dtype).removeprefix("torch.")
     version = FORMAT_VERSION if writer and writer.fp8_activations else 1  # the oldest that will do
     config["qmoe"] = {"format_version": version, "activation_dtype": dtype}

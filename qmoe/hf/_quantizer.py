@@ -6,7 +6,6 @@ has the shape but takes no memory.
 """
 
 import contextlib
-import json
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 
+from qmoe.checkpoint import read_config
 from qmoe.formats import QuantWeight
 from qmoe.hf._config import ALREADY_QUANTIZED, METHOD, QmoeConfig
 from qmoe.quantization import (
@@ -115,8 +115,7 @@ class QmoeQuantizer(HfQuantizer):  # type: ignore[misc]
 
 def _check_is_float(folder: Path) -> None:
     """transformers ignores a method that it does not know, and would pass codes on as weights."""
-    config = folder / "config.json"
-    if config.is_file() and json.loads(config.read_bytes()).get("quantization_config"):
+    if (folder / "config.json").is_file() and read_config(folder).get("quantization_config"):
         raise ValueError(f"{folder}: {ALREADY_QUANTIZED}")
     for name in "hf_quant_config.json", "quant_model_description.json":
         if (folder / name).is_file():

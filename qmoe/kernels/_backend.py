@@ -60,12 +60,15 @@ def current_library() -> ctypes.CDLL:
 def set_backend(name: str | None) -> None:
     """Force the CPU's backend, or "torch" on every device. None goes back to the default.
 
-    It holds for the whole process, except inside other threads' `use_backend` blocks.
+    It holds for the whole process, but not inside `use_backend` blocks. If it is called in one, it
+    holds only for the rest of that block.
     """
     global _forced
-    _forced = None if name is None else _usable(name, "backend")
-    if _in_block.get("") != "":
-        _in_block.set(_forced)
+    chosen = None if name is None else _usable(name, "backend")
+    if _in_block.get("") == "":
+        _forced = chosen
+    else:
+        _in_block.set(chosen)
 
 
 @contextlib.contextmanager

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -22,7 +20,8 @@ class RMSNorm(nn.Module):
     """
 
     weight: nn.Parameter = parameter()
-    bias: nn.Parameter | None = parameter()
+    bias: nn.Parameter  # absent without one, as in torch's, so a subclass may have its own
+    _biased = False
 
     def __init__(
         self,
@@ -37,18 +36,16 @@ class RMSNorm(nn.Module):
         check_positive(hidden_size=hidden_size)
         self.eps = eps
         self.weight = nn.Parameter(torch.ones(hidden_size, device=device, dtype=dtype))
-        self.register_parameter(
-            "bias", nn.Parameter(torch.zeros_like(self.weight)) if bias else None
-        )
+        if bias:
+            self._add_bias()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state["_parameters"].setdefault("bias", None)  # earlier releases' pickles have no entry
-        super().__setstate__(state)
+    def _add_bias(self) -> None:
+        self.bias, self._biased = nn.Parameter(torch.zeros_like(self.weight)), True
 
     def reset_parameters(self) -> None:
         """Set the weight to one, and any bias to zero."""
         nn.init.ones_(self.weight)
-        if self.bias is not None:
+        if self._biased:
             nn.init.zeros_(self.bias)
 
     @classmethod
@@ -60,8 +57,8 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """``[..., H]`` -> ``[..., H]``."""
-        y, bias = functional.rms_norm(x, self.weight, self.eps), self.bias
-        return y if bias is None else functional.add_scaled(y, bias.expand_as(y), 1.0)
+        y = functional.rms_norm(x, self.weight, self.eps)
+        return functional.add_scaled(y, self.bias.expand_as(y), 1.0) if self._biased else y
 
     def extra_repr(self) -> str:
-        return f"{len(self.weight)}, eps={self.eps}" + ", bias=True" * (self.bias is not None)
+        return f"{len(self.weight)}, eps={self.eps}" + ", bias=True" * self._biased

@@ -1,6 +1,7 @@
 """The prompts and numbers that `generate` is given, as lists, tensors or NumPy arrays."""
 
 import reprlib
+import warnings
 from collections.abc import Collection, Iterable, Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -101,7 +102,10 @@ def check_tokens(name: str, model: nn.Module, tokens: Iterable[int | Tensor]) ->
 
 
 def check_stop_tokens(model: nn.Module, stops: set[int]) -> None:
-    """The model's own pass, since a config may name some that its vocabulary lacks."""
-    own = _unwrapped(getattr(model, "stop_tokens", ()))
+    """One that can never come is only warned of, since -1 is a way to ask for no stop at all."""
+    own = _unwrapped(getattr(model, "stop_tokens", ()))  # a config may name some that it lacks
     own = own if isinstance(own, Collection) and not isinstance(own, str) else [own]
-    check_tokens("stop_tokens", model, (token for token in stops if token not in own))
+    try:
+        check_tokens("stop_tokens", model, (token for token in stops if token not in own))
+    except ValueError as error:
+        warnings.warn(f"{error}, which will never end a sequence", stacklevel=3)

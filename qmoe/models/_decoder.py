@@ -32,7 +32,8 @@ def part_of(name: str) -> str:
 
 def can_add_bias(name: str, layer: nn.Module | None) -> bool:
     """Whether `added_biases` may name this module. Of `kv_b_proj` only the weight is used."""
-    return isinstance(layer, RMSNorm | Linear) and layer.bias is None and "kv_b_proj" not in name
+    lacks_one = isinstance(layer, RMSNorm | Linear) and getattr(layer, "bias", None) is None
+    return lacks_one and "kv_b_proj" not in name
 
 
 def _only_looks_up(embedding: nn.Module) -> bool:
@@ -149,7 +150,10 @@ class Decoder(nn.Module):
             layer = self.get_submodule(name)
         if not can_add_bias(name, layer):
             raise ValueError(f"added_biases: {name!r} is no norm or linear layer that can take one")
-        layer.bias = nn.Parameter(layer.weight.new_zeros(len(layer.weight)))
+        if isinstance(layer, RMSNorm):
+            layer._add_bias()
+        else:
+            layer.bias = nn.Parameter(layer.weight.new_zeros(len(layer.weight)))
 
     def reset_parameters(self) -> None:
         """Initialize all its parameters anew, as after ``to_empty``."""

@@ -86,7 +86,8 @@ def test_a_graph_follows_the_cache_and_the_model(running, monkeypatch):
 def test_a_graph_adds_the_biases_of_norms(running):
     model, ids = decoder("qwen", "w8a16"), torch.randint(50, (2, 4))
     for norm in (model.layers[0].input_layernorm, model.layers[0].post_attention_layernorm):
-        norm.bias = torch.nn.Parameter(torch.randn(32), requires_grad=False)
+        norm._add_bias()
+        norm.bias.requires_grad_(False).normal_()
     with qmoe.use_backend("torch"):
         expected = model(ids)
     logits = in_steps(model.to(running.device), running.put(ids), qmoe.KVCache(), 1)

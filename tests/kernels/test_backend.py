@@ -84,7 +84,8 @@ def test_set_backend_holds_for_all_threads_outside_their_blocks(monkeypatch):
         assert qmoe.get_backend() == "torch"
         with qmoe.use_backend("torch"):
             qmoe.set_backend(None)
-            assert qmoe.get_backend() == other.submit(qmoe.get_backend).result() == default
+            assert qmoe.get_backend() == default
+        assert qmoe.get_backend() == other.submit(qmoe.get_backend).result() == "torch"
 
 
 def test_a_backward_pass_stays_in_the_thread_of_its_block():

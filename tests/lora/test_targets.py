@@ -110,3 +110,18 @@ def test_patterns_reach_a_ranks_share_of_the_experts(targets, expected):
     experts = ParallelExperts(GroupedExperts(2, 32, 8), 4, 32, rank)
     qmoe.add_lora(nn.ModuleDict({"mlp": nn.ModuleDict({"experts": experts})}), 2, targets=targets)
     assert experts.local.targets == expected
+
+
+def test_a_script_resumes_from_a_file_whose_targets_did_not_reach_the_experts(tmp_path):
+    trained, path, ids = decoder(), tmp_path / "lora.safetensors", token_ids(1, 4)
+    for parameter in qmoe.add_lora(trained, targets="*.shared_experts.gate_proj"):
+        parameter.data.normal_()
+    qmoe.save_lora(trained, path)
+    qmoe.add_lora(model := decoder(), targets="*.gate_proj")
+    (factor := model.layers[0].mlp.experts.gate_B).data.fill_(1)
+    with pytest.raises(ValueError, match="adapted in the model but not in the file"):
+        qmoe.load_lora(model, path)
+    factor.data.zero_()
+    with pytest.warns(UserWarning, match="whose untrained ones are removed"):
+        qmoe.load_lora(model, path)
+    assert model(ids).equal(trained(ids))
