@@ -162,6 +162,10 @@ class _Graph:
         self._warm = False
         self._graph: Any = None
 
+    @property
+    def captured(self) -> bool:
+        return self._graph is not None
+
     def __call__(self) -> None:
         with torch.cuda.device_of(self._like):
             if not self._warm:
@@ -181,11 +185,13 @@ def _capturing_into(graph: Any) -> Iterator[None]:
     # In inference mode, torch 2.10 leaves state behind that no later capture outside it can use.
     with _ONE_CAPTURE, torch.inference_mode(False):
         collecting = gc.isenabled()
+        stream = torch.cuda.current_stream()
         gc.disable()
         try:
             # torch's own capture stream belongs to whichever card first needed it.
             with torch.cuda.graph(graph, None, torch.cuda.Stream(), "thread_local"):
                 yield
         finally:
+            torch.cuda.set_stream(stream)  # torch stays on the other if the capture was spoiled
             if collecting:
                 gc.enable()

@@ -123,7 +123,8 @@ class Replayer(Unwatched):
         if form is None or (recording := form.take()) is None:
             return None
         try:
-            if step.binding(recording) is None:  # a new graph would hold up the caller's token
+            # A new graph would hold up the caller's token.
+            if not getattr(step.binding(recording), "captured", False):
                 return None
             result = recording.replay(arguments.tensors, step)
         finally:

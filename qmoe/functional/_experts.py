@@ -154,7 +154,8 @@ def _kernel(out: Tensor, a: _Arguments) -> None:
 
 def _probe(a: _Arguments) -> _Arguments:
     """It has as many experts as a token picks, so that its tokens are each one's rows."""
-    count, (hidden, inner) = a.down.shape[0], map(small, a.down.shape[1:])
+    count = a.down.shape[0]
+    hidden, inner = (small(size, a.gate_up, a.down) for size in a.down.shape[1:])
     picks, top_k, width = a.expert_ids.numel(), a.expert_ids.shape[-1], inner * (1 + a.gated)
     tokens = max(rows_like(picks, count), 4) if sorts_picks(picks, top_k, count) else 1
     count = max(top_k, 1)

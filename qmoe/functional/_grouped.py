@@ -215,7 +215,7 @@ def _kernel(out: Tensor, a: _Arguments) -> None:
 
 
 def _probe(a: _Arguments) -> _Arguments:
-    groups, (n, k) = a.weight.shape[0], map(small, a.weight.shape[1:])
+    groups, (n, k) = a.weight.shape[0], (small(size, a.weight) for size in a.weight.shape[1:])
     rows = groups * rows_like(len(a.x), groups)
     return a._replace(
         x=like(a.x, rows, (k + 1) // 2 if a.x.dtype == torch.uint8 else k),

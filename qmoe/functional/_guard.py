@@ -2,8 +2,7 @@
 
 import contextvars
 import functools
-import importlib
-import warnings
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,15 +10,14 @@ import torch
 from torch import Tensor
 
 from qmoe._runtime.devices import capturing
-from qmoe.kernels import SlowPathWarning, general_only
+from qmoe.kernels import GUARDED_TYPES, general_only, warn_of_faults
 
 Kernel = Callable[[Any, Any], None]
-
-GUARDED_TYPES = {"cuda"}
 
 # Rounding costs under 0.01, or 0.02 where FP8 activations lie between two matmuls. One wrong
 # column in 700 costs more than this.
 _MOST_ERROR = 2**-5
+_MOST_DRAWS = 8  # one token can pass that limit by chance, so a doubtful kernel gets more inputs
 
 
 class Guard:
@@ -55,44 +53,40 @@ class Guard:
         return self.trusted[key]
 
     def _check(self, device: torch.device, recipes: Any) -> Kernel | None:
-        dice = torch.Generator().manual_seed(0)
-        small = type(recipes)(*(r.make(device, dice) if hasattr(r, "make") else r for r in recipes))
-        with torch.autocast(device.type, enabled=False):
-            expected = _first(self._definition(small)).float()
+        @functools.cache
+        def case(seed: int) -> tuple[Any, Tensor]:
+            dice = torch.Generator().manual_seed(seed)
+            made = (r.make(device, dice) if hasattr(r, "make") else r for r in recipes)
+            small = type(recipes)(*made)
+            with torch.autocast(device.type, enabled=False):
+                return small, _first(self._definition(small)).float()
+
         faults: list[str] = []
         for name, kernel in self._kernels.items():
-            if (fault := self._fault(kernel, small, expected)) is None:
+            if (fault := self._fault(kernel, case)) is None:
                 if faults:
-                    self._warn(device, faults, f"the slower {name} kernel")
+                    warn_of_faults(device, self._name, faults, f"the slower {name} kernel")
                 return kernel
             faults.append(f"the {name} kernel {fault}")
-        self._warn(device, faults, "plain PyTorch, which is far slower,")
+        warn_of_faults(device, self._name, faults, "plain PyTorch, which is far slower,")
         return None
 
-    def _fault(self, kernel: Kernel, small: Any, expected: Tensor) -> str | None:
-        results = self._outputs(small)
-        actual = _first(results).zero_()  # it could be memory that holds the definition's result
-        try:
-            kernel(results, small)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            return f"did not compile or start ({type(error).__name__}: {error})"
-        difference, size = float((actual.float() - expected).norm()), float(expected.norm())
-        if difference <= _MOST_ERROR * size:
-            return None
+    def _fault(self, kernel: Kernel, case: Callable[[int], tuple[Any, Tensor]]) -> str | None:
+        difference = size = 0.0
+        for small, expected in map(case, range(_MOST_DRAWS)):
+            results = self._outputs(small)
+            actual = _first(results).zero_()  # it could be memory that holds the expected result
+            try:
+                kernel(results, small)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                return f"did not compile or start ({type(error).__name__}: {error})"
+            difference = math.hypot(difference, (actual.float() - expected).norm())
+            size = math.hypot(size, expected.norm())
+            if difference <= _MOST_ERROR * size:
+                return None
         return f"had a relative error of {difference / size if size else difference:.2g}"
-
-    def _warn(self, device: torch.device, faults: list[str], remedy: str) -> None:
-        triton = importlib.import_module("triton")
-        warnings.warn(
-            f"qmoe checked {self._name} on {torch.cuda.get_device_name(device)}, with torch "
-            f"{torch.__version__}, CUDA {torch.version.cuda} and triton {triton.__version__}: "
-            f"{', and '.join(faults)}. It uses {remedy} for such inputs. Another version of "
-            "triton may not have this fault.",
-            SlowPathWarning,
-            stacklevel=1,
-        )
 
 
 def _in_general(kernel: Kernel, results: Any, arguments: Any) -> None:

@@ -90,7 +90,8 @@ def _kernel(out: Tensor, a: _Arguments) -> None:
 
 
 def _probe(a: _Arguments) -> _Arguments:
-    (n, k), rows = map(small, a.weight.shape), rows_like(a.x.numel() // a.x.shape[-1])
+    n, k = (small(size, a.weight) for size in a.weight.shape)
+    rows = rows_like(a.x.numel() // a.x.shape[-1])
     return a._replace(
         x=like(a.x, rows, k), weight=weight_like(a.weight, n, k), bias=like(a.bias, n)
     )

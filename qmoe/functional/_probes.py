@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from qmoe._runtime.sizes import ceil_div
-from qmoe.formats import QuantWeight, Scheme, Weight, codes_of, map_tensors, packing_of
-from qmoe.functional._round import quantize_weight
+from qmoe.formats import QuantWeight, Scheme, Weight, codes_of, map_tensors, packing_of, round_into
 from qmoe.kernels import MOST_GROUPED_ROWS, MOST_ROWS, SPAN
 
 
-def small(size: int) -> int:
-    """A few trips of a kernel's loop, and the same remainder."""
-    return min(size, 2 * SPAN + size % SPAN)
+def small(size: int, *weights: Weight) -> int:
+    """A few trips of a kernel's loop, several of these weights' groups, and the same remainder."""
+    groups = [weight.scheme.group_size for weight in weights if isinstance(weight, QuantWeight)]
+    return min(size, 2 * SPAN * ceil_div(max([SPAN, *groups]), SPAN) + size % SPAN)
 
 
 def rows_like(count: int, groups: int | None = None) -> int:
@@ -72,7 +72,8 @@ class Matrices(NamedTuple):
 
         if self.scheme is None:
             return spread(kinds.to(self.dtype))
-        weight = quantize_weight(kinds, self.scheme)
+        # Not by the CPU's kernel, which a machine with a card need not have built.
+        round_into(weight := QuantWeight.zeros(kinds.shape, self.scheme, kinds.device), kinds)
         codes, offset = weight.codes, None
         if self.packing != "bytes":  # any bits are codes
             codes = codes.view(2, -1).view(torch.int32)
@@ -93,7 +94,7 @@ def ends_like(ends: Tensor | None, rows: int) -> Any:
 
 
 def weight_like(weight: Weight, *shape: int) -> Any:
-    contiguous = codes_of(weight).is_contiguous()
+    contiguous = (codes := codes_of(weight)).is_contiguous() and codes.storage_offset() % 16 == 0
     if not isinstance(weight, QuantWeight):
         return Matrices(shape, weight.dtype, contiguous)
     offset = None if weight.offset is None else weight.offset.dtype

@@ -82,7 +82,7 @@ def _kernel(out: Tensor, a: _Arguments) -> None:
 def _probe(a: _Arguments) -> _Arguments:
     groups, (first, length, k) = (
         a.weight.shape[0],
-        map(small, (a.first, a.length, a.weight.shape[2])),
+        (small(a.first), small(a.length), small(a.weight.shape[2], a.weight)),
     )
     rows = groups * rows_like(len(a.x), groups)
     return a._replace(

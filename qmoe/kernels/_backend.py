@@ -46,9 +46,10 @@ def get_backend(device: torch.device | str = _CPU) -> str:
     return (_in_block.get(_forced) or _default()) if device.type == "cpu" else "torch"
 
 
-def backend_choice() -> tuple[str | None, bool]:
-    """A value that changes whenever the CPU's backend does, and is cheaper than `get_backend`."""
-    return _in_block.get(_forced), "cpu" in devices.GPU_TYPES
+def backend_choice() -> object:
+    """A value that changes whenever a device's backend does, and is cheaper than `get_backend`."""
+    on_cards = torch.cuda.is_initialized() and os.environ.get("QMOE_BACKEND")
+    return _in_block.get(_forced), "cpu" in devices.GPU_TYPES, on_cards
 
 
 def current_library() -> ctypes.CDLL:

@@ -35,12 +35,17 @@ class RepetitionPenalty:
         if self.seen is None:
             self.seen = scores.new_zeros(batch_size, vocab_size + 1, dtype=torch.bool)
             self.seen.index_fill_(
-                1, upload(self.context, scores.device).clamp(max=vocab_size), True
+                1, _columns(upload(self.context, scores.device), vocab_size), True
             )
-        self.seen.scatter_(1, input_ids[:, self.columns :].clamp(max=vocab_size), True)
+        self.seen.scatter_(1, _columns(input_ids[:, self.columns :], vocab_size), True)
         self.columns = input_ids.shape[1]
         lowered = torch.where(scores < 0, scores * self.penalty, scores / self.penalty)
         return torch.where(self.seen[:, :-1], lowered, scores)
+
+
+def _columns(tokens: Tensor, vocab_size: int) -> Tensor:
+    """What is no token counts as padding. On a GPU, an index out of range would end the process."""
+    return tokens.where(tokens >= 0, vocab_size).clamp_(max=vocab_size)
 
 
 def processor_list(
@@ -96,7 +101,8 @@ class ProcessorChain:
         A GPU is not waited for, so there the caller must `check_logits`, and then `check_scores`.
         """
         peaks, device = logits.amax(-1), logits.device
-        if not on_gpu(device):
+        # A bad token in a prompt shows as NaN, and must not reach a processor that indexes by it.
+        if not on_gpu(device) or (self.foreign and self.history is None):
             check_logits(peaks, device)  # now, or a processor would be blamed for them or hide them
         try:
             scores = self._scores(rows, logits)

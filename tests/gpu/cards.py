@@ -96,9 +96,13 @@ class Interpreter(Real):
 
 
 class Compiler(Interpreter):
-    """Each launch is compiled just as it would be on a card, and `compiled` gets the result."""
+    """Each launch is compiled just as it would be on a card, and `compiled` gets the result.
 
-    runs = False
+    Attributes:
+        real_sizes: then no kernel may spill. At a test's odd sizes, that holds for the fast ones.
+    """
+
+    runs, real_sizes = False, False
 
     def __init__(self, architecture):
         self.architecture, self.generation, self.compiled = architecture, architecture // 10, []
@@ -120,7 +124,8 @@ class Compiler(Interpreter):
             assert len({t.device for t in tensors}) == 1
             self.compiled.append(result := run(kernel, *args, warmup=True, **options))
             assert result.metadata.shared <= SHARED_MEMORY.get(self.generation, SHARED_MEMORY[8])
-            assert not (faults := machine_code.faults(result)), f"{kernel.__name__}: {faults}"
+            lean = self.real_sizes or ".fast." in kernel.fn.__module__
+            assert not (faults := machine_code.faults(result, lean)), f"{kernel.__name__}: {faults}"
 
         with (
             self.pretending(),

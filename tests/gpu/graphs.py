@@ -126,6 +126,7 @@ def simulated(memory=80 << 30):
     properties = SimpleNamespace(total_memory=memory)
     with (
         mock.patch.multiple(torch.cuda, CUDAGraph=Graph, graph=capture, Stream=object, Event=Event),
+        mock.patch.multiple(torch.cuda, current_stream=object, set_stream=lambda _: None),
         mock.patch.object(torch.cuda, "get_device_properties", return_value=properties),
         mock.patch.object(transfers, "_start_copy", start_copy),
     ):

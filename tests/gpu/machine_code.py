@@ -55,12 +55,12 @@ def reads_too_early(code):
     return names[:1] != ["ACQBULK"]
 
 
-def faults(kernel):
+def faults(kernel, lean=True):
     early = kernel.metadata.launch_pdl and reads_too_early(disassembled(kernel))
     signs = {
         "a conversion reads the stack pointer": converts_the_stack_pointer(disassembled(kernel)),
         "a product is shallower than its layout": has_a_shallow_product(kernel.asm["ttgir"]),
-        "it spills registers": spills(kernel),
+        "it spills registers": lean and spills(kernel),
         "it does not wait for its inputs": early,
     }
     return [sign for sign, seen in signs.items() if seen]

@@ -41,6 +41,7 @@ LEAN_LOOPS = [
 def compiler(card):
     if card.runs:
         pytest.skip("needs --compile-for")
+    card.real_sizes = True
     with card.on_meta():
         yield card
 
@@ -120,6 +121,19 @@ def test_the_guard_checks_the_experts_own_code(compiler, scheme, shape, tokens):
 def test_the_guard_checks_a_dense_layers_own_code(compiler, tokens):
     weight = QuantWeight.zeros((4096, 2048), "w8a8", "meta")
     assert_probed_alike(compiler, functional.linear, empty(tokens, 2048), weight)
+
+
+@pytest.mark.parametrize("shape", [(4096, 2880), (49155, 1024)], ids=str)
+@pytest.mark.parametrize("scheme", ["w4a8", "w8a8", "w8a8-token", "fp8a8"])
+def test_a_long_prompt_through_a_ragged_dense_layer(compiler, scheme, shape):
+    weight = QuantWeight.zeros(shape, scheme, "meta")
+    functional.linear(empty(8192, shape[1]), weight, empty(shape[0]))
+    assert operands(compiler, "_matmul") == [{OPERANDS[scheme][compiler.generation == 9]}]
+
+
+def test_the_guard_keeps_several_large_groups(compiler):
+    weight = QuantWeight.zeros((4096, 4096), "w4a16-g512", "meta")
+    assert_probed_alike(compiler, functional.linear, empty(2, 4096), weight)
 
 
 @pytest.mark.parametrize("scheme", ["w4a8", "nvfp4", "fp8"])

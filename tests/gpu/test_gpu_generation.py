@@ -34,8 +34,8 @@ def decoder(card, **form):
 
 
 def warm(model, prompts=PROMPTS[:1]):
-    """Record its step, so that the next `generate` replays from the start."""
-    rows(model, prompts, 4)
+    """Record and capture its step, so that the next `generate` replays from the start."""
+    rows(model, prompts, 5)
     return model
 
 
@@ -327,16 +327,29 @@ def test_a_users_code_sees_no_extra_call(running, hooked):
     assert calls == ["processor", "processor", "hook", "processor"]
 
 
+@pytest.mark.parametrize("token", [-1, 99])
+@pytest.mark.parametrize(
+    "options",
+    [{"repetition_penalty": 1.2}, {"logits_processor": lambda ids, s: s.scatter(1, ids, 0.0)}],
+    ids=["own", "foreign"],
+)
+def test_a_bad_token_is_never_used_as_an_index(running, options, token):
+    """On a card that would be fatal. Here it would be an error that the right one hides."""
+    with pytest.raises((RuntimeError, ValueError), match=r"NaN|input_ids") as caught:
+        rows(decoder(running), torch.tensor([3, token, 4], device=running.device), 1, **options)
+    assert "out of bounds" not in str(caught.value.__context__)
+
+
 def test_a_failure_ahead_waits_for_its_turn(running):
     model, cache = warm(decoder(running)), qmoe.KVCache()
     steps = qmoe.generate(model, PROMPTS[0], cache=cache, stop_tokens=())
-    expected = rows(model, PROMPTS[0], 3)[0]
-    found = [int(next(steps)), int(next(steps))]
+    expected = rows(model, PROMPTS[0], 4)[0]
+    found = [int(next(steps)) for _ in range(3)]  # by when this cache has its graph
     with mock.patch("qmoe.cache.Step.prepare", side_effect=MemoryError):
         assert [*found, int(next(steps))] == expected
         with pytest.raises(MemoryError):
             next(steps)
-    assert cache.lengths == [5]
+    assert cache.lengths == [6]
 
 
 def test_damaged_logits_from_a_step_ahead_are_taken_back(running, events):

@@ -7,6 +7,7 @@ import pytest
 import torch
 import triton
 from support.helpers import pack_words, random_weight, relative_error, strided
+from test_gpu_fusion import Model, steps, usual
 from test_gpu_models import capture
 
 import qmoe
@@ -14,7 +15,7 @@ from qmoe import functional
 from qmoe.formats import QuantWeight, Scheme, pack_int4
 from qmoe.functional import _guard, _op
 from qmoe.functional._sliced import sliced_linear
-from qmoe.kernels.triton import _linear, fast
+from qmoe.kernels.triton import _fusion, _linear, _residual, fast
 
 BF16 = torch.bfloat16
 
@@ -147,6 +148,41 @@ def test_a_faulty_kernel_is_never_used(guarded, faults, message, request):
         results += [model(x[None], cache)[0] for _ in range(5)]
     assert model.status.how == "replayed"
     assert max(relative_error(y, x.float() @ weight.dequantize().T) for y in results) < 2**-8
+
+
+def test_one_unlucky_input_does_not_condemn_a_kernel(guarded):
+    sound, calls = fast.matvec, []
+
+    def unlucky(projections, *rest):
+        sound(projections, *rest)
+        calls.append(projections[0].out.mul_(1 if calls else 1.05))
+
+    with mock.patch.object(fast, "matvec", unlucky):
+        functional.linear(*guarded.put((floats(1, 128), random_weight((24, 128), "w4a16"))))
+    assert len(calls) > 2
+
+
+def test_the_check_needs_no_kernels_for_the_cpu(guarded):
+    x, weight = guarded.put((floats(1, 128), random_weight((24, 128), "w4a8")))
+    with mock.patch("qmoe.functional._round.get_backend", side_effect=AssertionError):
+        functional.linear(x, weight)
+    assert len(verdicts()) == 1
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_a_norm_that_rounds_activations_is_checked_too(running, wrong, monkeypatch, recwarn):
+    def faulty(*arguments):
+        if (rows := _residual.residual_norm(*arguments)) and wrong:
+            rows.data.view(torch.uint8)[..., ::2] = 0
+        return rows
+
+    monkeypatch.setattr(_fusion, "residual_norm", faulty)
+    monkeypatch.setattr(_residual, "GUARDED_TYPES", {running.device})
+    monkeypatch.setattr(_residual, "_trusted", {})
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "this card")
+    steps(running, Model(usual, "fp8a8"), 2, replays=1)
+    assert set(_residual._trusted.values()) == {not wrong}
+    assert any("rounds activations on this card" in str(w.message) for w in recwarn) == wrong
 
 
 def test_nothing_is_checked_or_trusted_inside_a_graph(guarded):

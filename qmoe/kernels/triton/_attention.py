@@ -87,7 +87,8 @@ def attend(
     programs = batch * kv_heads * ceil_div(rows, shape.rows)
     partial = empty_partial(out, programs, min(width * size, form.window or width * size))
     split_grid = programs, partial.peak.shape[1], ceil_div(dim, shape.step)
-    launch(_attend, split_grid, rotated, partial, *cache, form.scale, shape, num_stages=2)
+    options = {"num_warps": 4 if light or shape.rows == 16 else 8, "num_stages": 2}
+    launch(_attend, split_grid, rotated, partial, *cache, form.scale, shape, **options)
     merge(out, partial, sinks)
 
 

@@ -18,7 +18,7 @@ from qmoe.kernels.triton._attention import Heads, attend
 from qmoe.kernels.triton._inputs import Encoding, Rows, encode
 from qmoe.kernels.triton._linear import fast_form, is_single
 from qmoe.kernels.triton._numbers import activation_of
-from qmoe.kernels.triton._residual import WIDEST, Residual, residual_norm
+from qmoe.kernels.triton._residual import WIDEST, Residual, encodes_alike, residual_norm
 from qmoe.kernels.triton._sort import Answers, mix_answers
 from qmoe.kernels.triton.fast import (
     MOST_TOGETHER,
@@ -131,7 +131,8 @@ class _Fuser:
         self._take(2 if residual else 1)
         encoding, readers = self._wanted_of(norm.out)
         rows = residual_norm(norm.out, y, answers, residual, norm.weight, norm.eps, encoding)
-        self._encoded |= {id(reader): rows for reader in readers if rows}
+        if rows and encoding and encodes_alike(rows, norm.out, encoding, residual, answers):
+            self._encoded |= {id(reader): rows for reader in readers}
         return True
 
     def _wanted_of(self, x: Tensor) -> tuple[Encoding | None, list[_Call]]:

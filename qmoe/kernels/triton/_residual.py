@@ -2,16 +2,21 @@
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from qmoe.kernels.triton._inputs import Encoding, Rows, empty_rows, store_rows
+from qmoe._runtime.devices import capturing
+from qmoe.kernels._faults import GUARDED_TYPES, warn_of_faults
+from qmoe.kernels.triton._inputs import Encoding, Rows, empty_rows, encode, store_rows
 from qmoe.kernels.triton._launch import await_inputs, block_for, launch
 from qmoe.kernels.triton._numbers import size_bits, store_rounded
 from qmoe.kernels.triton._sort import Answers, mixed
 
 WIDEST = 8192  # a row stays in registers
+
+_trusted: dict[object, bool] = {}
 
 
 class Residual(NamedTuple):
@@ -43,6 +48,28 @@ def residual_norm(
     constants = width, top_k, encoding, block
     launch(_residual_norm, (count,), *tensors, eps, *constants, num_warps=max(block // 512, 8))
     return rows
+
+
+def encodes_alike(
+    rows: Rows, x: Tensor, encoding: Encoding, residual: Residual | None, answers: Answers | None
+) -> bool:
+    """Whether `residual_norm` encodes as `encode` does, which is checked with the matmuls.
+
+    Each compiled kernel is compared once, on the first `rows` that it leaves.
+    """
+    top_k = answers and answers.mixing.shape[-1]
+    key = x.device, x.shape[-1], encoding, residual is None, top_k
+    if x.device.type not in GUARDED_TYPES or (key not in _trusted and capturing()):
+        return True
+    if key not in _trusted:
+        pairs = [(a, b) for a, b in zip(rows, encode(x, encoding), strict=True) if a is not None]
+        unequal = [a.view(torch.uint8).flatten() != b.view(torch.uint8).flatten() for a, b in pairs]
+        # A tie may round the other way, where a compiler has fused other operations.
+        _trusted[key] = (share := float(torch.cat(unequal).float().mean())) < 0.01
+        if not _trusted[key]:
+            fault = f"it differed from the separate kernel in {share:.0%} of its bytes"
+            warn_of_faults(x.device, "a norm that rounds activations", [fault], "that kernel")
+    return _trusted[key]
 
 
 @triton.jit

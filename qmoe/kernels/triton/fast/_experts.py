@@ -208,7 +208,8 @@ def _down(
         return
     row, real = _rows_of(first, stop, T.rows)
     column = tl.program_id(0) % across * T.outputs + tl.arange(0, T.outputs)
-    y = product(x, row, w, e * width + tl.minimum(column, width - 1), spans, W, T.step)
+    n = e * width + tl.minimum(column, width - 1)
+    y = product(x, row, w, n, spans, W, T.step, first, stop - first)
     pick = row if s.picks is None else tl.load(s.picks + row)  # earlier, it would hold registers
     at = out + pick.to(tl.int64)[:, None] * width + column[None, :]
     tl.store(at, tl.trans(y.to(tl.bfloat16)), real[:, None] & (column < width)[None, :])

@@ -15,7 +15,7 @@ from qmoe.kernels.triton._inputs import Rows, encode, rounded, row_peak
 from qmoe.kernels.triton._launch import await_inputs, dense, depth_of, launch
 from qmoe.kernels.triton._numbers import activate, nan_where
 from qmoe.kernels.triton.fast._product import product
-from qmoe.kernels.triton.fast._tiles import dense_tile, grouped_rows, grouped_tile
+from qmoe.kernels.triton.fast._tiles import dense_tile, grouped_rows, grouped_tile, tile_for_widths
 from qmoe.kernels.triton.fast._weights import (
     Form,
     Matrices,
@@ -73,11 +73,11 @@ def matmul(
     count = x.numel() // x.shape[-1]
     if ends is None:
         groups, tile = 1, dense_tile(count, form, x.device)
-        tiles = ceil_div(count, tile.rows)
     else:
         groups = len(ends)
         tile = grouped_tile(grouped_rows(count / groups, form, x.device), form, x.device)
-        tiles = most_tiles(count, groups, tile.rows)
+    tile = tile_for_widths(tile, [p.out.shape[-1] for p in projections], form, x.device)
+    tiles = ceil_div(count, tile.rows) if ends is None else most_tiles(count, groups, tile.rows)
     rows, (targets, across) = rows or encode(x, form.encoding), _targets(projections, tile.outputs)
     arguments = *targets, dense(ends), count, across, x.shape[-1] // SPAN
     constants = form, tile, groups, activation
@@ -131,32 +131,31 @@ def _matmul(
         None if a.row_scale is None else _one_of(which, a.row_scale, b.row_scale, c.row_scale),
         None if a.bias is None else _one_of(which, a.bias, b.bias, c.bias),
     )
-    m = first + tl.arange(0, T.rows)
-    at, mask = (
-        out + m[:, None] * width + column[None, :],
-        (m < stop)[:, None] & (column < width)[None, :],
-    )
-    if ends is not None and g >= GROUPS:
-        tl.store(at, nan_where(bad, tl.zeros((T.rows, T.outputs), tl.float32)), mask)
-        return
+    if ends is not None:
+        # Rows of no group take a short way through the loop. A second store would spill addresses.
+        blank, spans, g = g >= GROUPS, tl.where(g < GROUPS, spans, 0), tl.minimum(g, GROUPS - 1)
     # What hangs over an edge repeats the last row, so that the loop needs no mask for it.
-    n = g * width + tl.minimum(column, width - 1)
-    y = product(Rows(x, x_scale), tl.minimum(m, stop - 1), w, n, spans, W, T.step)
-    tl.store(at, tl.trans(activate(y, ACTIVATION).to(out.dtype.element_ty)), mask)
+    m = tl.minimum(first + tl.arange(0, T.rows), stop - 1)
+    n, real = g * width + tl.minimum(column, width - 1), tl.minimum(stop - first, T.rows)
+    y = product(Rows(x, x_scale), m, w, n, spans, W, T.step, first, real.to(tl.int32))
+    y = activate(y, ACTIVATION)
+    if ends is not None:
+        y = tl.where(blank, nan_where(bad, tl.zeros(y.shape, tl.float32)), y)
+    lane = tl.arange(0, T.rows)[:, None]
+    at, mask = out + first * width + column[None, :], (lane < real) & (column < width)[None, :]
+    tl.store(at + lane.to(tl.int64) * width, tl.trans(y.to(out.dtype.element_ty)), mask)
 
 
 @triton.jit
 def _in_planes(values: tl.tensor, PLANES: tl.constexpr) -> tuple[tl.tensor, ...]:
     WORDS: tl.constexpr = values.shape[1] // PLANES
-    if PLANES == 1:
-        planes: Any = (values,)
+    if PLANES == 4:
+        even, odd = tl.split(tl.reshape(values, (1, WORDS, 2, 2)))
+        planes = tl.split(even)[0], tl.split(odd)[0], tl.split(even)[1], tl.split(odd)[1]
     elif PLANES == 2:
         planes = tl.split(tl.reshape(values, (1, WORDS, 2)))
     else:
-        even, odd = tl.split(tl.reshape(values, (1, WORDS, 2, 2)))
-        first, third = tl.split(even)
-        second, fourth = tl.split(odd)
-        planes = first, second, third, fourth
+        planes = (values,)  # type: ignore[assignment]
     return planes
 
 

@@ -28,8 +28,15 @@ def product(
     spans: tl.tensor,
     W: tl.constexpr,
     STEP: tl.constexpr,
+    first: tl.tensor = None,
+    real: tl.tensor = None,
 ) -> tl.tensor:
-    """fp32 ``W[n] @ x[m].T + bias[n]``. The int64 indices are in range; `n` spans the stack."""
+    """fp32 ``W[n] @ x[m].T + bias[n]``. The int64 indices are in range; `n` spans the stack.
+
+    Args:
+        first, real: `m` begins with so many rows from `first` on, and the rest do not matter.
+            Their scales then take one address, where one each could spill.
+    """
     WORDS: tl.constexpr = STEP // W.planes
     RAGGED: tl.constexpr = W.rest % STEP != 0
     i, k = tl.arange(0, WORDS), depth_of(spans, W)
@@ -51,7 +58,10 @@ def product(
                 total = tl.dot(planes[j], columns, total, out_dtype=total.dtype)
         w_at, x_at = w_at + WORDS, x_at + WORDS
     y = total.to(tl.float32) * row_scale(w, n, W)[:, None]
-    if W.operand == "int8":
+    if W.operand == "int8" and first is not None:
+        lane = tl.arange(0, m.shape[0])
+        y *= tl.load(x.scale + first + lane, lane < real, other=0.0)[None, :]
+    elif W.operand == "int8":
         y *= tl.load(x.scale + m)[None, :]
     if w.bias is not None:
         y += tl.load(w.bias + n).to(tl.float32)[:, None]

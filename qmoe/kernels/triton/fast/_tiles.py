@@ -63,6 +63,12 @@ def dense_tile(count: int, form: Form, device: torch.device) -> Tile:
     return grouped_tile(64 if count <= MOST_ROWS else _tallest(form, device), form, device)
 
 
+def tile_for_widths(tile: Tile, widths: list[int], form: Form, device: torch.device) -> Tile:
+    """Rows that are not aligned are stored a value at a time, which takes more registers."""
+    aligned = all(width % 16 == 0 for width in widths)
+    return tile if aligned or tile.rows <= 64 else grouped_tile(64, form, device)
+
+
 def _fitted(tile: Tile, form: Form) -> Tile:
     step = FP8_BLOCK if form.operand == "fp8" else tile.step
     step = step // 2 if form.coding == "float" else step  # the same bytes
