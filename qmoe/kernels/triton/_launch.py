@@ -42,6 +42,9 @@ def launch(kernel: Any, grid: tuple[int, ...], like: Tensor, /, *args: Any, **op
         return
     given = like, *(_constexprs(arg) if isinstance(arg, Constants) else arg for arg in args)
     options = {"enable_fp_fusion": True, "launch_pdl": generation(like.device) >= 9} | options
+    if generation(like.device) != 9 and (warps := options.get("num_warps", 4)) >= 8:
+        # Left to itself, ptxas spills there so that a multiprocessor holds one more program.
+        options["maxnreg"] = min(255, 2048 // warps)
     with torch.cuda.device_of(like):
         compiled = kernel[grid](*given, **options)
     if (observer := observing.get()) is not None:

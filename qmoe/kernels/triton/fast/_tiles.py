@@ -75,6 +75,8 @@ def _fitted(tile: Tile, form: Form) -> Tile:
     return Tile(tile.rows, tile.outputs, step, tile.warps, tile.stages)
 
 
-def transposed_tile(each: float) -> Tile:
+def transposed_tile(each: float, device: torch.device) -> Tile:
     """Its outputs are channels, and it steps over a matrix's rows."""
-    return Tile(64, 128, 64, 4, 3) if each <= MOST_GROUPED_ROWS else Tile(128, 128, 64, 8, 3)
+    if each > MOST_GROUPED_ROWS:
+        return Tile(128, 128, 64, 8, 3)
+    return Tile(64, 128, 64, 4 if generation(device) == 9 else 8, 3)

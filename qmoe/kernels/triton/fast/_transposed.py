@@ -19,7 +19,7 @@ def transposed_matmul(
 ) -> None:
     """``x @ W[g, first : first + x.shape[1]]``. `form` is a decoded one."""
     (count, length), (groups, height, k) = x.shape, weight.shape
-    tile = transposed_tile(count / groups)
+    tile = transposed_tile(count / groups, x.device)
     tiles = ceil_div(count, tile.rows) if ends is None else most_tiles(count, groups, tile.rows)
     across = ceil_div(k, tile.outputs)
     tensors = out, x.contiguous(), matrices_of(weight), dense(ends)
