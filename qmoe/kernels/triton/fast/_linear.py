@@ -79,9 +79,9 @@ def matmul(
     tile = tile_for_widths(tile, [p.out.shape[-1] for p in projections], form, x.device)
     tiles = ceil_div(count, tile.rows) if ends is None else most_tiles(count, groups, tile.rows)
     rows, (targets, across) = rows or encode(x, form.encoding), _targets(projections, tile.outputs)
-    arguments = *targets, dense(ends), count, across, x.shape[-1] // SPAN
-    constants = form, tile, groups, activation
-    launch(_matmul, (tiles * across,), *rows, *arguments, *constants, **tile.options)
+    arguments = *targets, dense(ends), count, across, x.shape[-1] // SPAN, form, tile, groups
+    options = tile.options | ({"maxnreg": 255} if tile.rows == 8 else {})  # or else ptxas spills
+    launch(_matmul, (tiles * across,), *rows, *arguments, activation, **options)
 
 
 @triton.jit
