@@ -12,6 +12,7 @@ from qmoe.checkpoint._migration import migrated
 from qmoe.checkpoint._readers import find_reader
 from qmoe.checkpoint._readers.base import Stored
 from qmoe.checkpoint._source import CONFIG, check_format_version, read_json
+from qmoe.checkpoint._spare import needed_shards, prediction_layers, spare_tensors
 from qmoe.checkpoint._tensors import TensorFiles
 from qmoe.formats import Scheme
 from qmoe.models import FAMILIES, family_of
@@ -32,8 +33,6 @@ _UNNEEDED = re.compile(
     re.VERBOSE,
 )
 _INNER_NORM = re.compile(r"(.*norm)\.module\.(weight|bias)")
-# Only a layer that predicts a further token has these. Generation does not use it.
-_PREDICTOR = re.compile(r"(model\.layers\.\d+\.)(eh_proj|enorm|hnorm|shared_head)\.")
 
 
 def read_config(folder: Path) -> Json:
@@ -49,9 +48,13 @@ def read_side_files(folder: Path) -> dict[str, bytes]:
     return side_files(listing_of(folder))
 
 
-def find_checkpoint(source: PathLike, revision: str | None = None) -> Path:
-    """The folder of a checkpoint of any family, downloaded if its format can be read."""
-    return _find(source, revision, lambda folder: find_reader(folder, read_config(folder)))
+def find_checkpoint(source: PathLike, revision: str | None = None, whole: bool = False) -> Path:
+    """The folder of a checkpoint of any family, downloaded if its format can be read.
+
+    Args:
+        whole: download even the shards that hold nothing for the decoder.
+    """
+    return _find(source, revision, lambda folder: find_reader(folder, read_config(folder)), whole)
 
 
 def find_model(source: PathLike, revision: str | None = None) -> Path:
@@ -62,10 +65,12 @@ def find_model(source: PathLike, revision: str | None = None) -> Path:
         family_of(config.get("model_type")).read_config(config)
         find_reader(folder, config)
 
-    return _find(source, revision, check)
+    return _find(source, revision, check, whole=False)
 
 
-def _find(source: PathLike, revision: str | None, check: Callable[[Path], object]) -> Path:
+def _find(
+    source: PathLike, revision: str | None, check: Callable[[Path], object], whole: bool
+) -> Path:
     if revision is not None and not (isinstance(revision, str) and revision):
         raise ValueError(f"revision: expected a branch, a tag or a commit, got {revision!r}")
     path = Path(source).expanduser()
@@ -85,28 +90,53 @@ def _find(source: PathLike, revision: str | None, check: Callable[[Path], object
         raise ImportError(
             f"{source}: no such folder, and downloading a model needs qmoe's hf extra"
         ) from error
-    return download(source, revision, check)
+    return download(source, revision, check, whole)
 
 
 class Checkpoint(TensorFiles):
     """A checkpoint's tensors, together with what its config says about them.
 
+    Args:
+        whole: open even the shards that hold only spare tensors, if they are there.
+
     Attributes:
         family: None if qmoe has no description of it.
+        wrapper: None unless the family's model is inside a multimodal one.
+        spare: the tensors that the decoder leaves out on purpose, in open shards or not.
         method, reader: None if it is not quantized.
     """
 
-    def __init__(self, folder: Path, paths: Sequence[Path] = (), progress: Progress | None = None):
+    def __init__(
+        self,
+        folder: Path,
+        paths: Sequence[Path] = (),
+        progress: Progress | None = None,
+        whole: bool = False,
+    ) -> None:
         files = listing_of(folder)
         self.config = read_config(folder) if CONFIG in files else {}
         self.family = FAMILIES.get(str(self.config.get("model_type")))
+        self.wrapper = self.family.wrapper_of(self.config) if self.family else None
         self.method, self.reader = find_reader(folder, self.config)
         places = {}
         if not paths:
             found = weight_files(files, self.config, folder)
             shards = {name: files.get(name, folder / name) for name in found.shards}
-            paths, places = list(shards.values()), {t: shards[s] for t, s in found.places.items()}
+            needed = set(needed_shards(found, self.config))
+            paths = [p for name, p in shards.items() if name in needed or (whole and p.is_file())]
+            places = {tensor: shards[shard] for tensor, shard in found.places.items()}
         super().__init__(paths, progress, places)
+        self.spare = spare_tensors(self.unused | places.keys(), self.config)
+
+    def disk_names(self, name: str) -> list[str]:
+        """The names that a module or tensor of the decoder may have here."""
+        names = self.family.disk_names(name) if self.family else []
+        if not self.wrapper:
+            return names
+        return [outer for inner in names for outer in self.wrapper.outer_names(inner)]
+
+    def aliases(self, module: str) -> list[str]:
+        return self.wrapper.aliases(module) if self.wrapper else [module]
 
     def scheme(self, stored: Stored) -> Scheme | None:
         """None for a float matrix."""
@@ -119,7 +149,7 @@ class Checkpoint(TensorFiles):
 
     def skip_unneeded(self) -> None:
         """Of the tensors that the model has not claimed."""
-        layers = tuple({found[1] for name in self.unused if (found := _PREDICTOR.match(name))})
+        layers = prediction_layers(self.unused | {name for name in self.spare if name not in self})
         for name in list(self.unused):
             if (inner := _INNER_NORM.fullmatch(name)) and not name.startswith(layers):
                 self._check_is_copy(name, ".".join(inner.groups()))

@@ -27,12 +27,11 @@ def load_checkpoint(
     if path.is_file():
         files = Checkpoint(path.parent, [path])
     else:
-        files = Checkpoint(find_checkpoint(source, revision))
+        files = Checkpoint(find_checkpoint(source, revision, whole=True), whole=True)
 
     def candidates(name: str) -> list[str]:
         name = rename(name)
-        spellings = files.family.disk_names(name) if files.family else []
-        return list(dict.fromkeys([name, *spellings]))
+        return list(dict.fromkeys([name, *files.disk_names(name)]))
 
     with files:
         stored = set(files.unused)

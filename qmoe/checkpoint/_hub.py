@@ -9,6 +9,7 @@ from huggingface_hub import errors
 
 from qmoe.checkpoint._folder import listing_of, matching, side_files, weight_files
 from qmoe.checkpoint._source import CONFIG, QUANTIZATION_FILES, read_json
+from qmoe.checkpoint._spare import needed_shards
 
 
 class _Repository(Mapping[str, Path]):
@@ -37,10 +38,10 @@ class _Repository(Mapping[str, Path]):
             hub.snapshot_download(self._name, revision=self._commit, allow_patterns=patterns)
 
 
-def download(name: str, revision: str | None, check: Callable[[Path], object]) -> Path:
+def download(name: str, revision: str | None, check: Callable[[Path], object], whole: bool) -> Path:
     """The folder in the cache. `check` gets it before the weights come, and may refuse them."""
     try:
-        return _download(name, revision, check)
+        return _download(name, revision, check, whole)
     except errors.GatedRepoError as error:
         raise FileNotFoundError(
             f"{name}: is gated; ask for access at https://huggingface.co/{name}, "
@@ -64,7 +65,9 @@ def download(name: str, revision: str | None, check: Callable[[Path], object]) -
         raise _unreachable(name, error.__cause__ or error) from error
 
 
-def _download(name: str, revision: str | None, check: Callable[[Path], object]) -> Path:
+def _download(
+    name: str, revision: str | None, check: Callable[[Path], object], whole: bool
+) -> Path:
     # The folder is named for its commit, to which all else keeps even if the branch moves on.
     folder = Path(hub.hf_hub_download(name, CONFIG, revision=revision)).parent
     config = read_json(folder / CONFIG)
@@ -78,7 +81,8 @@ def _download(name: str, revision: str | None, check: Callable[[Path], object]) 
         raise _unreachable(name, error) from error
     files.fetch(matching(files, *QUANTIZATION_FILES))
     check(folder)
-    shards = weight_files(files, config, name).shards
+    found = weight_files(files, config, name)
+    shards = found.shards if whole else needed_shards(found, config)
     if absent := [shard for shard in shards if shard not in files]:
         raise FileNotFoundError(f"{name}: has no {absent[0]}, which should hold weights")
     side_files(files)
@@ -87,11 +91,12 @@ def _download(name: str, revision: str | None, check: Callable[[Path], object]) 
 
 
 def _is_cached(folder: Path) -> bool:
+    config = read_json(folder / CONFIG)
     try:
-        found = weight_files(listing_of(folder), read_json(folder / CONFIG), folder)
+        found = weight_files(listing_of(folder), config, folder)
     except FileNotFoundError:
         return False
-    return all((folder / shard).is_file() for shard in found.shards)
+    return all((folder / shard).is_file() for shard in needed_shards(found, config))
 
 
 def _unreachable(name: str, error: BaseException) -> FileNotFoundError:

@@ -58,6 +58,7 @@ def load(
     """Load a checkpoint from a folder or from huggingface.co. Quantized weights stay packed.
 
     Every tensor in the files is used and every parameter is filled, or this raises and names one.
+    Prediction layers are left out, and a multimodal checkpoint loads as its text model.
 
     Args:
         revision: a branch, tag or commit of a model on huggingface.co; its main one by default.
@@ -93,6 +94,7 @@ def load(
             folder = find_model(name_or_folder, revision)
             opened = stack.enter_context(open_decoder(folder, plan, *options, share))
             model = opened.model
+            _warn_if_wrapped(read_config(folder))
             if parallel:
                 facts |= vars(model.config) | opened.describe_experts()
                 facts |= {"activations": activations, "stop_tokens": model.stop_tokens}
@@ -105,6 +107,16 @@ def load(
     if parallel:
         parallel._wrap(model, lambda layer: (model.config.num_experts, layer))
     return model.requires_grad_(False).eval().to(device)
+
+
+def _warn_if_wrapped(json: Json) -> None:
+    family = family_of(json.get("model_type"))
+    if wrapper := family.wrapper_of(json):
+        warnings.warn(
+            f"{wrapper.model_type}: is multimodal; qmoe loads and saves only its text model, "
+            f"as {family.model_type}",
+            stacklevel=3,
+        )
 
 
 def _on_all_ranks(parallel: ExpertParallel | None) -> AbstractContextManager[dict[str, object]]:
@@ -158,20 +170,20 @@ def open_decoder(
     with Checkpoint(folder, progress=progress) as files:
         if read_config(folder) != json:  # these weights are from a later save
             raise ValueError(f"{folder}: was changed while it was being read")
+        for name in files.spare & files.unused:
+            files.skip(name)
         model = _empty_decoder(config, files)
-        if (config := amended_config(model, files, family.disk_names)) != model.config:
+        if (config := amended_config(model, files, files.disk_names)) != model.config:
             model = _empty_decoder(config, files)
         model._side_files, model.stop_tokens = side_files, stop_tokens
         schemes, reasons = plan(model)
         wanted = {name: None for name, why in reasons.items() if why == REQUESTED} | schemes
-        if config.tie_embeddings and not locate(files, family.disk_names("embed_tokens")):
+        if config.tie_embeddings and not locate(files, files.disk_names("embed_tokens")):
             # Of two tied tensors, the file has kept the head.
             model.lm_head = Linear(config.hidden_size, config.vocab_size, False, "meta")
             model.lm_head.weight = model.embed_tokens.get_parameter("weight")
             wanted |= {"lm_head": wanted["embed_tokens"]} if "embed_tokens" in wanted else {}
-        importer = Importer(
-            model, files, family.disk_names, wanted, activations, keep_floats, share
-        )
+        importer = Importer(model, files, files.disk_names, wanted, activations, keep_floats, share)
 
         def fill(prefix: str | None, device: Device = None) -> None:
             importer.run(lambda name: prefix in (None, part_of(name)), device)
@@ -201,9 +213,14 @@ def _fill_calibrated(opened: OpenDecoder, options: Calibration, progress: Progre
 
 def _empty_decoder(config: DecoderConfig, files: Checkpoint) -> Decoder:
     """On the meta device, once the sizes that cost something even there are borne out."""
+
+    def on_disk(name: str) -> str:
+        names = files.disk_names(name)
+        return next((name for name in names if name in files), names[0])
+
     for i in range(config.num_layers):
-        files.shape(f"model.layers.{i}.input_layernorm.weight")
-    files.claim("model.norm.weight", [config.hidden_size])
+        files.shape(on_disk(f"layers.{i}.input_layernorm.weight"))
+    files.claim(on_disk("norm.weight"), [config.hidden_size])
     sizes = (
         vars(config.latent_attention)
         if config.latent_attention

@@ -36,7 +36,10 @@ def _json(files: Mapping[str, bytes], name: str) -> Json:
 
 def _configured_ids(files: Mapping[str, bytes]) -> list[int]:
     for name in (GENERATION_CONFIG, CONFIG):
-        if (found := _json(files, name).get("eos_token_id")) is not None:
+        config = _json(files, name)
+        if config.get("eos_token_id") is None and isinstance(config.get("text_config"), dict):
+            config = config["text_config"]
+        if (found := config.get("eos_token_id")) is not None:
             ids = found if isinstance(found, list) else [found]
             if any(type(token) is not int for token in ids):
                 raise ValueError(

@@ -10,6 +10,7 @@ from qmoe.checkpoint._readers.base import Stored
 from qmoe.formats import Scheme
 
 _FUSED = re.compile(r"(.*experts\.(gate_up|up|down)_proj)([._]|$)")
+_SKIPPED = "not loaded"
 # The first match wins.
 _PARTS = {
     "norms": r"norm",
@@ -43,7 +44,7 @@ def summarize(files: Checkpoint) -> dict[str, Part]:
     parts: dict[str, Part] = defaultdict(Part)
     for (module, is_fused), names in modules.items():
         kind = next(kind for kind, pattern in _PARTS.items() if re.search(pattern, names[0]))
-        part = parts[kind]
+        part = parts[_SKIPPED if names[0] in files.spare else kind]
         part.nbytes += sum(map(files.nbytes, names))
         stored = Stored(files, module, is_fused, "Embedding" if kind == "embedding" else "Linear")
         if files.reader and (scheme := files.reader.scheme(stored)):

@@ -140,6 +140,10 @@ class TensorFiles(ExitStack):
     def __contains__(self, name: str) -> bool:
         return name in self._paths
 
+    def aliases(self, module: str) -> list[str]:
+        """What a quantization config may call a module, beginning with its name in the files."""
+        return [module]
+
     def _header(self, name: str) -> tuple[tuple[int, ...], str]:
         if name not in self._headers:
             raise ValueError(f"{name}: missing from the checkpoint")

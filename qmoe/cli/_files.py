@@ -32,17 +32,18 @@ def inspect(args: Namespace) -> None:
 
 def _describe(name: str, folder: Path) -> tuple[Json, list[Part]]:
     """What ``--json`` prints, and the parts that it is made from."""
-    with Checkpoint(folder) as files:
+    with Checkpoint(folder, whole=True) as files:
         config, layout, parts = files.config, files.method, summarize(files)
+    text = files.family.text_config(config) if files.family else config
     total = Part(
         weights=sum(p.weights for p in parts.values()), nbytes=sum(p.nbytes for p in parts.values())
     )
     report = {
         "model": name,
         "model_type": config.get("model_type"),
-        "layers": config.get("num_hidden_layers"),
+        "layers": text.get("num_hidden_layers"),
         "layout": layout or None,
-        "tied_head": bool(config.get("tie_word_embeddings")) and "head" not in parts,
+        "tied_head": bool(text.get("tie_word_embeddings")) and "head" not in parts,
         "parts": {
             kind: {"formats": sorted(map(str, part.formats)), **_sizes(part)}
             for kind, part in parts.items()

@@ -8,6 +8,7 @@ from qmoe._runtime.checks import check_settings_are
 from qmoe.layers import IndexerAttentionConfig, LatentAttentionConfig, SwiGLUClamp, YaRN
 from qmoe.models._config import DecoderConfig
 from qmoe.models._family import FULL, SLIDING, Family, layer_types, number, widest_window
+from qmoe.models._wrapper import Wrapper
 
 _HEADS = {"num_kv_heads": "num_key_value_heads", "head_dim": "head_dim"}
 _BIAS = {"attention_bias": "attention_bias"}
@@ -188,7 +189,7 @@ def _write_deepseek(c: DecoderConfig) -> Json:
     }
 
 
-_DEEPSEEK_V3 = Family(
+_DEEPSEEK = Family(
     model_type="deepseek_v3",
     architecture="DeepseekV3ForCausalLM",
     keys={
@@ -207,11 +208,24 @@ _DEEPSEEK_V3 = Family(
     renames=_GATE,
 )
 
+_KIMI_K25 = Wrapper(
+    model_type="kimi_k25",
+    prefixes={
+        "model.": ("language_model.model.", "model.language_model."),
+        "lm_head": ("language_model.lm_head", "lm_head"),
+    },
+    skipped=("vision_tower.", "mm_projector.", "model.vision_tower.", "model.mm_projector."),
+    tied=True,
+)
+
+# transformers knows kimi_k2 only through remote code, which is not saved.
+_DEEPSEEK_V3 = replace(_DEEPSEEK, aliases=("kimi_k2",), wrapper=_KIMI_K25)
+
 _DEEPSEEK_V32 = replace(
-    _DEEPSEEK_V3,
+    _DEEPSEEK,
     model_type="deepseek_v32",
     architecture="DeepseekV32ForCausalLM",
-    required=_DEEPSEEK_V3.required | {"index_topk_freq": 1},
+    required=_DEEPSEEK.required | {"index_topk_freq": 1},
     read=_read_deepseek_v32,
 )
 
@@ -251,7 +265,7 @@ _GPT_OSS = Family(
 )
 
 FAMILIES = {
-    family.model_type: family
+    model_type: family
     for family in (
         _GRANITE_MOE,
         _MIXTRAL,
@@ -262,6 +276,7 @@ FAMILIES = {
         _DEEPSEEK_V32,
         _GPT_OSS,
     )
+    for model_type in family.model_types
 }
 
 

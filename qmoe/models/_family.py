@@ -6,9 +6,10 @@ from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any
 
 from qmoe._runtime.aliases import Json
-from qmoe._runtime.checks import check_settings_are
+from qmoe._runtime.checks import check_settings_are, prefixed
 from qmoe.layers import IndexerAttentionConfig, read_rope, write_rope
 from qmoe.models._config import DecoderConfig
+from qmoe.models._wrapper import Wrapper
 
 MOST_LAYERS = 4096
 LARGEST_SIZE = 2**24  # of any one dimension
@@ -42,6 +43,8 @@ class Family:
     """How one family of checkpoints spells its config and its tensors.
 
     Attributes:
+        aliases: further model types that mean the same. They are saved as `model_type`.
+        wrapper: the multimodal model that has this one inside. It is saved without that.
         keys: `DecoderConfig` fields -> keys of config.json; of several, the first is written.
         values: fields that the family fixes, or whose default in transformers is another.
         required: keys that may only have this value, if they are given.
@@ -55,6 +58,8 @@ class Family:
 
     model_type: str
     architecture: str
+    aliases: tuple[str, ...] = ()
+    wrapper: Wrapper | None = None
     keys: dict[str, str]
     values: Json = field(default_factory=dict)
     required: Json = field(default_factory=dict)
@@ -67,6 +72,23 @@ class Family:
     transposed: bool = False
     interleaved: bool = False
 
+    @property
+    def model_types(self) -> tuple[str, ...]:
+        """All that load as this family."""
+        return self.model_type, *self.aliases, *([self.wrapper.model_type] if self.wrapper else [])
+
+    def wrapper_of(self, json: Json) -> Wrapper | None:
+        """None if this config.json is that of the text model alone."""
+        wrapped = self.wrapper and json.get("model_type") == self.wrapper.model_type
+        return self.wrapper if wrapped else None
+
+    def text_config(self, json: Json) -> Json:
+        """A config.json without any wrapper."""
+        if not (wrapper := self.wrapper_of(json)):
+            return json
+        with prefixed("config.json: "):
+            return wrapper.text_config(json, (self.model_type, *self.aliases))
+
     def disk_names(self, name: str) -> list[str]:
         """The names that a module or tensor of the decoder may have in a checkpoint."""
         name = name if name.startswith(("lm_head", "model.")) else f"model.{name}"
@@ -76,6 +98,7 @@ class Family:
         return [name]
 
     def read_config(self, json: Json) -> DecoderConfig:
+        json = self.text_config(json)
         try:
             return self._read_config(json)
         except ValueError as error:
@@ -124,7 +147,8 @@ class Family:
 
     def write_config(self, config: DecoderConfig, base: Json) -> Json:
         """`base`, the config.json that the model came with, changed to describe `config`."""
-        config, json = self._resolved(config), dict(base)
+        config = replace(self._resolved(config), model_type=self.model_type)
+        json = dict(base := self.text_config(base))
         for name, keys in (_COMMON_KEYS | self.keys).items():
             first, *others = keys.split()
             for key in [first, *(other for other in others if other in base)]:

@@ -28,6 +28,17 @@ def _check_text(text: str) -> None:
         raise ValueError(f"the prompt is not UTF-8 at character {error.start + 1}") from None
 
 
+def _needs_own_code(folder: Path) -> bool:
+    """As Kimi's does. transformers would split its text by another model's pattern, in silence."""
+    config = folder / "tokenizer_config.json"
+    return (
+        (folder / "tiktoken.model").is_file()
+        and not (folder / "tokenizer.json").is_file()
+        and config.is_file()
+        and b'"auto_map"' in config.read_bytes()
+    )
+
+
 class Tokenizer:
     """A checkpoint's tokenizer and chat template.
 
@@ -44,6 +55,11 @@ class Tokenizer:
         self._origin = origin or folder
         if not any((folder / name).is_file() for name in TOKENIZER_FILES):
             raise FileNotFoundError(f"{self._origin}: has no tokenizer files")
+        if _needs_own_code(folder):
+            raise ValueError(
+                f"{self._origin}: its tiktoken tokenizer splits text with remote code, which qmoe "
+                "never runs; add a tokenizer.json to the folder, or use token ids from Python"
+            )
         # With a config in hand it does not read config.json, in which it would refuse a BOM.
         options = {"config": AutoConfig.for_model(model_type), "trust_remote_code": False}
         try:

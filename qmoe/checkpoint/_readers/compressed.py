@@ -66,8 +66,10 @@ class CompressedTensors(Reader):
         if stored.fused:  # it was quantized expert by expert
             names.append(re.sub(r"(gate|up|down)(_up)?_proj$", r"0.\1_proj", stored.module))
         for name in names:
-            matches = (group for pattern, group in self._patterns if pattern.match(name))
-            if group := self._names.get(name) or next(matches, None):
+            aliases = stored.files.aliases(name)
+            named = (self._names[alias] for alias in aliases if alias in self._names)
+            matches = (g for alias in aliases for regex, g in self._patterns if regex.match(alias))
+            if group := next(named, None) or next(matches, None):
                 return group
         if stored.kind in self._names or len(self._groups) == 1:
             return self._names.get(stored.kind, self._groups[0])

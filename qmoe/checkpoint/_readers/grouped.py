@@ -47,8 +47,10 @@ class GroupedIntegers(Reader):
     def scheme(self, stored: Stored) -> Scheme | None:
         if not stored.has("qweight", "qzeros", "scales"):
             return None
-        matches = (scheme for pattern, scheme in self._patterns if pattern.match(stored.module))
-        scheme = self._names.get(stored.module) or next(matches, self._usual)
+        aliases = stored.files.aliases(stored.module)
+        named = (self._names[alias] for alias in aliases if alias in self._names)
+        matches = (s for alias in aliases for regex, s in self._patterns if regex.match(alias))
+        scheme = next(named, None) or next(matches, self._usual)
         return replace(scheme, scale_dtype=stored.scale_dtype("scales"))
 
     def specs(self, stored: Stored, scheme: Scheme, n: int, k: int) -> dict[str, Spec]:

@@ -38,9 +38,10 @@ class ModelOpt(Fp8):
 
     def _recipe(self, stored: Stored) -> tuple[str | None, int | None]:
         """A mixed checkpoint may list a layer's experts as one module."""
-        name = stored.module
-        while name and name not in self._layers:
-            name = name.rpartition(".")[0]
+        names = stored.files.aliases(stored.module)
+        while any(names) and not any(name in self._layers for name in names):
+            names = [name.rpartition(".")[0] for name in names]
+        name = next((name for name in names if name in self._layers), None)
         with prefixed(f"{stored.module}: "):
             return _read_recipe(self._layers[name]) if name else self._usual
 
