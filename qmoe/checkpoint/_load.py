@@ -170,8 +170,7 @@ def open_decoder(
     with Checkpoint(folder, progress=progress) as files:
         if read_config(folder) != json:  # these weights are from a later save
             raise ValueError(f"{folder}: was changed while it was being read")
-        for name in files.spare & files.unused:
-            files.skip(name)
+        _skip_spare(config, files)
         model = _empty_decoder(config, files)
         if (config := amended_config(model, files, files.disk_names)) != model.config:
             model = _empty_decoder(config, files)
@@ -209,6 +208,14 @@ def _fill_calibrated(opened: OpenDecoder, options: Calibration, progress: Progre
     if fit.report.starved:
         warnings.warn(fit.report._shortfall(), stacklevel=3)
     model.calibration = fit.report
+
+
+def _skip_spare(config: DecoderConfig, files: Checkpoint) -> None:
+    """Also the indexers of layers that share one: a model may be set to do so after training."""
+    idle = (f"layers.{i}.self_attn.indexer." for i in config.shared_indexer_layers)
+    indexers = tuple(prefix for name in idle for prefix in files.disk_names(name))
+    for name in [n for n in files.unused if n in files.spare or n.startswith(indexers)]:
+        files.skip(name)
 
 
 def _empty_decoder(config: DecoderConfig, files: Checkpoint) -> Decoder:

@@ -14,7 +14,7 @@ _SKIPPED = "not loaded"
 # The first match wins.
 _PARTS = {
     "norms": r"norm",
-    "routers": r"\.(router|gate|shared_expert_gate)\.",
+    "routers": r"\.(router|gate|shared_expert_gate)\.|e_score_correction_bias",
     "shared experts": r"shared_expert",
     "experts": r"experts\.|block_sparse_moe\.",
     "attention": r"attn\.",

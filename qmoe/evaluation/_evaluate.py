@@ -14,7 +14,7 @@ from qmoe.checkpoint import find_model, open_decoder
 from qmoe.evaluation._layers import LayerComparison
 from qmoe.evaluation._results import Evaluation
 from qmoe.evaluation._scores import Scores, bits_per_weight
-from qmoe.models import Decoder, check_tokens
+from qmoe.models import Decoder, Relay, check_tokens
 from qmoe.text import Text, Windows, check_same_tokens
 
 _TOKENS_AT_ONCE = 16384  # whose hidden states are kept. A reference is read once for each batch.
@@ -150,9 +150,14 @@ def _reference_logits(
             if comparison:
                 comparison.start(decoder, batch)
             states = [decoder._embed(ids.to(decoder.norm.weight.device)) for ids in batch]
+            relays = [Relay(decoder.config) for _ in batch]
             for i, layer in enumerate(layers):
                 for w, x in enumerate(states):
-                    states[w] = comparison.step(i, w, layer, x) if comparison else layer(x)
+                    states[w] = (
+                        comparison.step(i, w, layer, x)
+                        if comparison
+                        else relays[w].call(i, layer, x)
+                    )
                     advance(1 / len(decoder.layers))
         for x in states:
             yield decoder._head(x[0, scored]) / decoder.config.logits_divisor

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from qmoe.evaluation._results import LayerError
 from qmoe.layers import MoEBlock
-from qmoe.models import Decoder
+from qmoe.models import Decoder, Relay
 
 _SIZES = "num_layers", "hidden_size", "num_experts", "top_k", "dense_layers"
 
@@ -25,7 +25,7 @@ class Trace(NamedTuple):
     experts: Tensor | None
 
 
-def trace(layer: Any, x: Tensor, middle: Tensor | None = None) -> Trace:
+def trace(relay: Relay, index: int, layer: Any, x: Tensor, middle: Tensor | None = None) -> Trace:
     """Call a decoder layer, and watch its blocks.
 
     Args:
@@ -50,7 +50,7 @@ def trace(layer: Any, x: Tensor, middle: Tensor | None = None) -> Trace:
         hooks.enter_context(layer.mlp.register_forward_hook(keep("feed_forward")))
         if isinstance(layer.mlp, MoEBlock):
             hooks.enter_context(layer.mlp.router.register_forward_hook(keep_picks))
-        out = layer(x)
+        out = relay.call(index, layer, x)
     return Trace(out=out, **seen)
 
 
@@ -76,15 +76,21 @@ class LayerComparison:
         self._states = [
             self._model._embed(ids.to(self._model.norm.weight.device)) for ids in windows
         ]
+        # For the three passes over each window that `step` makes.
+        self._relays = [
+            [Relay(m.config) for m in (reference, self._model, self._model)] for _ in windows
+        ]
         self._tokens += sum(ids[:, self._scored].numel() for ids in windows)
 
     def step(self, index: int, window: int, reference_layer: Any, x: Tensor) -> Tensor:
         """Returns what `reference_layer` makes of `x`."""
         layer: Any = self._model.layers[index]
-        exact, own = trace(reference_layer, x), trace(layer, self._states[window])
+        theirs, ours, apart = self._relays[window]
+        exact = trace(theirs, index, reference_layer, x)
+        own = trace(ours, index, layer, self._states[window])
         self._states[window] = own.out
         # Each block on the reference's input, so that it answers for its own error alone.
-        alone = trace(layer, x.to(own.out), exact.middle.to(own.out))
+        alone = trace(apart, index, layer, x.to(own.out), exact.middle.to(own.out))
 
         def scored(tensor: Tensor) -> Tensor:
             return tensor[0, self._scored].cpu().double()

@@ -25,7 +25,8 @@ from qmoe.layers._indexer import LightningIndexer
 from qmoe.layers._lora import LoRA, check_lora_options, expert_projections
 from qmoe.layers._members import reset_submodules
 from qmoe.layers._replace import pretrained_models, replace_modules
-from qmoe.layers._rope_config import read_rope, write_rope
+from qmoe.layers._rope_config import read_rope, split_rotary_factor, write_rope
+from qmoe.layers._shared_indexer import KeyChoice, LeadingIndexerAttention, SharedIndexerAttention
 from qmoe.layers._stepwise_experts import QuantStepwiseExperts
 
 __all__ = [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -97,10 +97,19 @@ class LatentAttention(nn.Module):
             lengths: ``[B]``, how many tokens of each row are real. The rest are padding, which is
                 not cached and whose outputs mean nothing.
         """
+        return self._attend(x, cache, lengths, self._choose)
+
+    def _attend(
+        self,
+        x: Tensor,
+        cache: LayerCache | None,
+        lengths: Lengths,
+        choose: Callable[[Tensor, Tensor, Context], tuple[Tensor, int]],
+    ) -> Tensor:
         c, context = self.config, self._context(x, cache, lengths)
         direct = c.q_lora_rank is None
         q_latent = x if direct else self.q_a_layernorm(self.q_a_proj(x))
-        chosen, keys_per_index = self._choose(x, q_latent, context)
+        chosen, keys_per_index = choose(x, q_latent, context)
 
         # Keys and values stay latent: their projection moves to the queries and to the results.
         plain, rotated = c.qk_nope_head_dim, c.qk_rope_head_dim

@@ -15,6 +15,7 @@ _ROPE_TYPES: dict[str, type[RopeScaling]] = {
     "llama3": Llama3Scaling,
 }
 _TRAINED = "original_max_position_embeddings"
+_PARTIAL = "partial_rotary_factor"
 
 # Options that qmoe lacks, with the values at which they do nothing.
 _NEUTRAL = {
@@ -47,9 +48,32 @@ def read_rope(config: Mapping[str, Any], kinds: Collection[str] = _ROPE_TYPES) -
     return {name: value for name, value in found.items() if value is not None}
 
 
-def write_rope(config: Json, theta: float, scaling: RopeScaling | None) -> None:
+def split_rotary_factor(config: Json) -> tuple[Any, Json]:
+    """The share of a head that RoPE rotates, or None, and the rest of the config for `read_rope`.
+
+    The places outrank each other as they do for ``rope_theta``.
+    """
+    rest, given = dict(config), []
+    for key in ("rope_scaling", "rope_parameters"):
+        if isinstance(options := rest.get(key), Mapping) and _PARTIAL in options:
+            given.append(options[_PARTIAL])
+            # The type keeps options that held nothing else from looking absent.
+            rest[key] = {k: v for k, v in options.items() if k != _PARTIAL} or {"type": "default"}
+    if _PARTIAL in rest:
+        given.append(rest.pop(_PARTIAL))
+    if given and given[0] is None:
+        raise ValueError(f"{_PARTIAL} is null; give it a value")
+    return next(iter(given), None), rest
+
+
+def write_rope(
+    config: Json, theta: float, scaling: RopeScaling | None, rotary_factor: float | None = None
+) -> None:
     """Replace all that `config` says about RoPE."""
     rope: Json = {"rope_type": "default", "rope_theta": theta}
+    config.pop(_PARTIAL, None)
+    if rotary_factor is not None:
+        config[_PARTIAL] = rope[_PARTIAL] = rotary_factor
     config.pop("rope_scaling", None)
     if scaling:
         [rope["rope_type"]] = (k for k, kind in _ROPE_TYPES.items() if isinstance(scaling, kind))

@@ -11,6 +11,7 @@ from qmoe.models._decoder import DecoderLayer, can_add_bias, part_of
 from qmoe.models._families import FAMILIES, family_of
 from qmoe.models._family import Family
 from qmoe.models._processors import RepetitionPenalty
+from qmoe.models._relay import Relay
 from qmoe.models._sampling import Sampler
 
 __all__ = ["Decoder", "DecoderConfig", "GenerationStep", "generate"]

@@ -23,6 +23,8 @@ class DecoderConfig:
         model_type: the family, by its name in transformers. It decides how the model is saved.
         added_biases: the names of norms and linear layers that have a bias although the family's
             do not, as msModelSlim's smoothing leaves them.
+        shared_indexer_layers: those that have no indexer, and attend to the keys that the last one
+            before them picked. They need an `IndexerAttentionConfig` as `latent_attention`.
     """
 
     vocab_size: int
@@ -67,3 +69,5 @@ class DecoderConfig:
     model_type: str = "granitemoe"
     rope_scaling: LinearScaling | Llama3Scaling | None = None
     added_biases: tuple[str, ...] = ()
+    rotary_dim: int | None = None
+    shared_indexer_layers: tuple[int, ...] = ()

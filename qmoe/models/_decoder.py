@@ -13,8 +13,9 @@ from qmoe._runtime.modules import is_observed
 from qmoe.cache import Cache, KVCache, LayerCache, PagedKVCache
 from qmoe.capture import Replayer
 from qmoe.functional import Weight, add_scaled
-from qmoe.layers import Linear, QuantEmbedding, RMSNorm, reset_submodules
+from qmoe.layers import KeyChoice, Linear, QuantEmbedding, RMSNorm, reset_submodules
 from qmoe.models._config import DecoderConfig
+from qmoe.models._relay import Relay
 
 _LOOKUPS: dict[type, object] = {kind: kind.forward for kind in (nn.Embedding, QuantEmbedding)}
 _LOOKUP_OPTIONS = {
@@ -47,6 +48,10 @@ def _only_looks_up(embedding: nn.Module) -> bool:
 
 def _attention(c: DecoderConfig, index: int) -> nn.Module:
     if isinstance(c.latent_attention, layers.IndexerAttentionConfig):
+        if index in c.shared_indexer_layers:
+            return layers.SharedIndexerAttention(c.latent_attention)
+        if index + 1 in c.shared_indexer_layers:
+            return layers.LeadingIndexerAttention(c.latent_attention, scheme=None)
         return layers.QuantIndexerAttention(c.latent_attention, scheme=None)
     if c.latent_attention:
         return layers.LatentAttention(c.latent_attention)
@@ -64,6 +69,7 @@ def _attention(c: DecoderConfig, index: int) -> nn.Module:
         qk_norm=c.qk_norm,
         norm_eps=c.norm_eps,
         clip_qkv=c.clip_qkv,
+        rotary_dim=c.rotary_dim,
         rope_scaling=c.rope_scaling,
     )
 
@@ -106,8 +112,13 @@ class DecoderLayer(nn.Module):
     def reset_parameters(self) -> None:
         reset_submodules(self)
 
-    def forward(self, x: Tensor, cache: LayerCache | None = None) -> Tensor:
-        x = add_scaled(x, self.self_attn(self.input_layernorm(x), cache), self.residual_scale)
+    def forward(
+        self, x: Tensor, cache: LayerCache | None = None, choice: KeyChoice | None = None
+    ) -> Tensor:
+        shared = {} if choice is None else {"choice": choice}
+        x = add_scaled(
+            x, self.self_attn(self.input_layernorm(x), cache, **shared), self.residual_scale
+        )
         return add_scaled(x, self.mlp(self.post_attention_layernorm(x)), self.residual_scale)
 
 
@@ -128,6 +139,12 @@ class Decoder(nn.Module):
         if len(config.windows) not in (0, config.num_layers):
             raise ValueError(
                 f"windows: expected none, or one for each of {config.num_layers} layers"
+            )
+        indexed = isinstance(config.latent_attention, layers.IndexerAttentionConfig)
+        if not all(indexed and 0 < i < config.num_layers for i in config.shared_indexer_layers):
+            raise ValueError(
+                "shared_indexer_layers: expected layers that follow one with an indexer, "
+                f"got {config.shared_indexer_layers}"
             )
         self.config = config
         self.stop_tokens: tuple[int, ...] = ()
@@ -200,7 +217,7 @@ class Decoder(nn.Module):
         def with_other_ends() -> Tensor:
             """A user's head or hook there leaves the layers between fit for replay."""
             x = only_layers.call(
-                self._run_layers, [self.layers], (self._embed(input_ids), cache), {}
+                self._run_layers, [self.layers, self.config], (self._embed(input_ids), cache), {}
             )
             return self._divided(self._head(x))
 
@@ -253,6 +270,7 @@ class Decoder(nn.Module):
         return x if scale == 1 else add_scaled(None, x, scale)
 
     def _run_layers(self, x: Tensor, cache: Cache | None) -> Tensor:
+        relay = Relay(self.config)
         for i, layer in enumerate(self.layers):
-            x = layer(x, None if cache is None else cache[i])
+            x = relay.call(i, layer, x, None if cache is None else cache[i])
         return x

@@ -1,13 +1,14 @@
 """The families of checkpoints that the decoder runs, each as a description."""
 
 from collections.abc import Callable
-from dataclasses import asdict, fields, replace
+from dataclasses import replace
 
 from qmoe._runtime.aliases import Json
 from qmoe._runtime.checks import check_settings_are
-from qmoe.layers import IndexerAttentionConfig, LatentAttentionConfig, SwiGLUClamp, YaRN
+from qmoe.layers import LatentAttentionConfig, SwiGLUClamp, YaRN
+from qmoe.models import _deepseek_keys as deepseek
 from qmoe.models._config import DecoderConfig
-from qmoe.models._family import FULL, SLIDING, Family, layer_types, number, widest_window
+from qmoe.models._family import FULL, SLIDING, Family, layer_types, number, per_layer, widest_window
 from qmoe.models._wrapper import Wrapper
 
 _HEADS = {"num_kv_heads": "num_key_value_heads", "head_dim": "head_dim"}
@@ -19,21 +20,12 @@ _EXPERTS = {
 _GATE: dict[str, tuple[str, ...]] = {"mlp.router": ("mlp.gate",)}
 
 
-def _per_layer(json: Json, key: str, c: DecoderConfig, kinds: tuple[str, str]) -> list[bool] | None:
-    """Whether each layer is of the first kind, if config.json lists them."""
-    if (listed := json.get(key)) is None:
-        return None
-    if len(listed) != c.num_layers or not set(listed) <= set(kinds):
-        raise ValueError(f"{key} should be {c.num_layers} of {' or '.join(kinds)}")
-    return [kind == kinds[0] for kind in listed]
-
-
 def _windows(
     json: Json, c: DecoderConfig, default: int, slides: Callable[[int], bool] | None = None
 ) -> Json:
     """With `slides`, a list of layer types outranks it. Without, all layers slide."""
     size = number(json, "sliding_window", default=0 if "sliding_window" in json else default)
-    listed = slides and _per_layer(json, "layer_types", c, (SLIDING, FULL))
+    listed = slides and per_layer(json, "layer_types", c, (SLIDING, FULL))
     sliding = listed or [not slides or slides(i) for i in range(c.num_layers)]
     return {"windows": tuple(size if s else None for s in sliding) if size and any(sliding) else ()}
 
@@ -150,45 +142,6 @@ _OLMOE = Family(
 )
 
 
-def _read_deepseek(json: Json, c: DecoderConfig, attention: type[LatentAttentionConfig]) -> Json:
-    for field in fields(attention):
-        if json.get(field.name) is not None and field.type in ("int", "int | None"):
-            number(json, field.name)
-    shared = number(json, "n_shared_experts", default=0 if "n_shared_experts" in json else 1)
-    first = number(json, "first_k_dense_replace", default=3)
-    dense = _per_layer(json, "mlp_layer_types", c, ("dense", "sparse"))
-    return {
-        "latent_attention": attention.from_dict(json),
-        "shared_size": shared * c.intermediate_size,
-        "dense_layers": tuple(i for i in range(c.num_layers) if (dense[i] if dense else i < first)),
-    }
-
-
-def _read_deepseek_v32(json: Json, c: DecoderConfig) -> Json:
-    for key, own in (("index_topk_pattern", "F"), ("indexer_types", "full")):
-        if any(kind not in (own, "full") for kind in json.get(key) or ()):
-            raise ValueError(
-                f"{key} has layers reuse another's choice of keys; it is not supported"
-            )
-    return _read_deepseek(json, c, IndexerAttentionConfig)
-
-
-def _write_deepseek(c: DecoderConfig) -> Json:
-    attention = asdict(c.latent_attention) if c.latent_attention else {}
-    if (interleaved := attention.pop("index_rope_interleaved", None)) is not None:
-        attention["indexer_rope_interleave"] = interleaved
-    if interleaved:
-        attention["index_rope_interleaved"] = True  # all that an older qmoe reads
-    return {key: value for key, value in attention.items() if key != "yarn"} | {
-        "num_key_value_heads": c.num_heads,
-        "n_shared_experts": c.shared_size // c.intermediate_size,
-        "first_k_dense_replace": len(c.dense_layers),
-        "mlp_layer_types": [
-            "dense" if i in c.dense_layers else "sparse" for i in range(c.num_layers)
-        ],
-    }
-
-
 _DEEPSEEK = Family(
     model_type="deepseek_v3",
     architecture="DeepseekV3ForCausalLM",
@@ -203,14 +156,20 @@ _DEEPSEEK = Family(
     },
     values={"scoring": "sigmoid", "num_groups": 8, "top_groups": 4, "routed_scale": 2.5},
     required={"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1},
-    read=lambda json, c: _read_deepseek(json, c, LatentAttentionConfig),
-    write=_write_deepseek,
+    read=lambda json, c: deepseek.read_latent(json, c, LatentAttentionConfig),
+    write=deepseek.write_latent,
     renames=_GATE,
 )
 
 _KIMI_K25 = Wrapper(
     model_type="kimi_k25",
     prefixes={
+        "model.layers.": (
+            "language_model.model.layers.",
+            "model.language_model.layers.",
+            "language_model.layers.",  # NVIDIA's first NVFP4 export
+            "language_model.model.blocks.",  # as transformers 5.27 saves them
+        ),
         "model.": ("language_model.model.", "model.language_model."),
         "lm_head": ("language_model.lm_head", "lm_head"),
     },
@@ -226,7 +185,90 @@ _DEEPSEEK_V32 = replace(
     model_type="deepseek_v32",
     architecture="DeepseekV32ForCausalLM",
     required=_DEEPSEEK.required | {"index_topk_freq": 1},
-    read=_read_deepseek_v32,
+    read=deepseek.read_own_indexers,
+)
+
+_GLM = {"scoring": "sigmoid", "norm_eps": 1e-5}
+_GLM_LATENT = {"qk_nope_head_dim": 192, "v_head_dim": 256}  # defaults that are not DeepSeek's
+
+
+def _read_glm4_moe(json: Json, c: DecoderConfig) -> Json:
+    normed = number(json, "use_qk_norm", bool, False)
+    return deepseek.read_experts(json, c, 1) | {"qk_norm": "head" if normed else None}
+
+
+_GLM4_MOE = replace(
+    _DEEPSEEK,
+    model_type="glm4_moe",
+    architecture="Glm4MoeForCausalLM",
+    keys=_DEEPSEEK.keys | _HEADS | {"qkv_bias": "attention_bias"},
+    values=_GLM | {"num_kv_heads": 8},
+    rotary_factor=0.5,
+    read=_read_glm4_moe,
+    write=lambda c: deepseek.write_experts(c) | {"use_qk_norm": bool(c.qk_norm)},
+)
+
+_GLM4_MOE_LITE = replace(
+    _DEEPSEEK,
+    model_type="glm4_moe_lite",
+    architecture="Glm4MoeLiteForCausalLM",
+    values=_GLM | {"routed_scale": 1.8},
+    read=lambda json, c: deepseek.read_latent(
+        _GLM_LATENT | {"q_lora_rank": 768} | json, c, LatentAttentionConfig, 1
+    ),
+)
+
+_GLM_MOE_DSA = replace(
+    _DEEPSEEK,
+    model_type="glm_moe_dsa",
+    architecture="GlmMoeDsaForCausalLM",
+    values=_GLM | {"routed_scale": 2.5},
+    required=_DEEPSEEK.required | {"mlp_bias": False},
+    read=lambda json, c: deepseek.read_shared_indexers(
+        _GLM_LATENT | {"q_lora_rank": 2048, "index_n_heads": 32} | json, c
+    ),
+    write=deepseek.write_shared_indexers,
+)
+
+
+def _read_minimax_m2(json: Json, c: DecoderConfig) -> Json:
+    if any(kind != 1 for kind in json.get("attn_type_list") or ()):
+        raise ValueError("attn_type_list has layers of linear attention; only 1 is supported")
+    return {}
+
+
+_MINIMAX_M2_FIXED = {
+    "scoring_func": "sigmoid",
+    "use_routing_bias": True,
+    "use_qk_norm": True,
+    "qk_norm_type": "per_layer",
+}
+
+_MINIMAX_M2 = Family(
+    model_type="minimax_m2",
+    architecture="MiniMaxM2ForCausalLM",
+    keys=_HEADS | _EXPERTS,
+    values={
+        "scoring": "sigmoid",
+        "qk_norm": "all",
+        "num_kv_heads": 8,
+        "head_dim": 128,
+        "rope_theta": 5e6,
+    },
+    required=_MINIMAX_M2_FIXED | {"attention_bias": False, "shared_intermediate_size": 0},
+    rotary_factor=1.0,
+    rotary_key="rotary_dim",
+    read=_read_minimax_m2,
+    # transformers takes these for granted, and vLLM does not.
+    write=lambda c: _MINIMAX_M2_FIXED | {"attn_type_list": [1] * c.num_layers},
+    renames={
+        "mlp.router.e_score_correction_bias": (
+            "block_sparse_moe.e_score_correction_bias",
+            "mlp.e_score_correction_bias",
+        ),
+        **_MIXTRAL.renames,
+    },
+    projections=_MIXTRAL.projections,
 )
 
 
@@ -275,6 +317,10 @@ FAMILIES = {
         _DEEPSEEK_V3,
         _DEEPSEEK_V32,
         _GPT_OSS,
+        _GLM4_MOE,
+        _GLM4_MOE_LITE,
+        _GLM_MOE_DSA,
+        _MINIMAX_M2,
     )
     for model_type in family.model_types
 }

@@ -7,7 +7,7 @@ from typing import Any
 
 from qmoe._runtime.aliases import Json
 from qmoe._runtime.checks import check_settings_are, prefixed
-from qmoe.layers import IndexerAttentionConfig, read_rope, write_rope
+from qmoe.layers import IndexerAttentionConfig, read_rope, split_rotary_factor, write_rope
 from qmoe.models._config import DecoderConfig
 from qmoe.models._wrapper import Wrapper
 
@@ -49,6 +49,8 @@ class Family:
         values: fields that the family fixes, or whose default in transformers is another.
         required: keys that may only have this value, if they are given.
         slides: `read` obeys ``sliding_window``.
+        rotary_factor: the default ``partial_rotary_factor``; None if the family has no such key.
+        rotary_key: one that gives the rotated channels as a count, where no factor is given.
         read, write: the fields that no single key holds, from and to config.json.
         renames: parts of the decoder's names -> their spellings on disk. The first is written.
         projections: an expert's gate, up and down, as they are written.
@@ -64,6 +66,8 @@ class Family:
     values: Json = field(default_factory=dict)
     required: Json = field(default_factory=dict)
     slides: bool = False
+    rotary_factor: float | None = None
+    rotary_key: str | None = None
     read: Callable[[Json, DecoderConfig], Json] = lambda json, config: {}
     write: Callable[[DecoderConfig], Json] = lambda config: {}
     renames: dict[str, tuple[str, ...]] = field(default_factory=dict)
@@ -110,7 +114,7 @@ class Family:
         check_settings_are(json, **_REQUIRED | self.required)
         if json.get("hidden_act") != "swish":  # its other name
             check_settings_are(json, hidden_act="silu")
-        rope = read_rope(json)
+        rope = read_rope(json if self.rotary_factor is None else split_rotary_factor(json)[1])
         values = self.values | rope
         if json.get("rope_scaling") or json.get("rope_parameters") is not None:
             values["yarn"] = rope.get("yarn")  # even if the family's default has one
@@ -131,7 +135,32 @@ class Family:
         config = DecoderConfig(**values, model_type=self.model_type)
         config = replace(config, **self.read(json, config))
         self._check_layers(json, config)
-        return config
+        if self.rotary_factor is None:
+            return config
+        count = self._rotary_dim(json, dim := _head_dim(config))
+        # transformers forgets all of rope_parameters when it finds rope_scaling.
+        if json.get("rope_scaling") and count != self._rotary_dim(
+            json | {"rope_parameters": None}, dim
+        ):
+            raise ValueError(
+                "rope_scaling lacks the partial_rotary_factor of rope_parameters; repeat it there"
+            )
+        return replace(config, rotary_dim=count)
+
+    def _rotary_dim(self, json: Json, head_dim: int) -> int | None:
+        """None for a whole head."""
+        factor = split_rotary_factor(json)[0]
+        if factor is None and self.rotary_key and json.get(self.rotary_key) is not None:
+            key, count = self.rotary_key, number(json, self.rotary_key)
+        else:
+            key = "partial_rotary_factor"
+            count = int(head_dim * number({key: factor}, key, float, self.rotary_factor))
+        if count % 2 or not 0 < count <= head_dim:
+            raise ValueError(
+                f"{key} rotates {count} channels where head_dim is {head_dim}, "
+                "not an even number of them"
+            )
+        return None if count == head_dim else count
 
     def _check_layers(self, json: Json, config: DecoderConfig) -> None:
         """Refuse windows that the family does not read, since other libraries' caches obey them."""
@@ -155,7 +184,10 @@ class Family:
                 json[key] = getattr(config, name)
         json |= self.write(config)
         json |= {"model_type": self.model_type, "architectures": [self.architecture]}
-        write_rope(json, config.rope_theta, config.yarn or config.rope_scaling)
+        factor = None if self.rotary_factor is None else _rotary_factor(config)
+        write_rope(json, config.rope_theta, config.yarn or config.rope_scaling, factor)
+        if self.rotary_key:
+            json[self.rotary_key] = config.rotary_dim or config.head_dim
         json |= {key: value for key, value in _implied(config).items() if key in json}
         if not isinstance(config.latent_attention, IndexerAttentionConfig):
             json.pop("index_topk", None)  # by which vLLM recognizes an indexer
@@ -171,7 +203,7 @@ class Family:
     @staticmethod
     def _resolved(c: DecoderConfig) -> DecoderConfig:
         """With every default spelled out, so that equal models have equal configs."""
-        dim = c.head_dim or c.hidden_size // c.num_heads
+        dim = _head_dim(c)
         return replace(
             c,
             head_dim=dim,
@@ -179,8 +211,30 @@ class Family:
             attention_scale=dim**-0.5 if c.attention_scale is None else c.attention_scale,
             windows=tuple(c.windows) if any(c.windows) else (),
             dense_layers=tuple(sorted(c.dense_layers)),
+            rotary_dim=None if c.rotary_dim == dim else c.rotary_dim,
+            shared_indexer_layers=tuple(sorted(c.shared_indexer_layers)),
             added_biases=(),  # the tensors show them
         )
+
+
+def _head_dim(c: DecoderConfig) -> int:
+    return c.head_dim or c.hidden_size // c.num_heads
+
+
+def _rotary_factor(c: DecoderConfig) -> float:
+    """Its readers round the product down, so a quotient that fell short would lose a channel."""
+    dim = _head_dim(c)
+    factor = (count := c.rotary_dim or dim) / dim
+    return factor if int(dim * factor) == count else math.nextafter(factor, 1)
+
+
+def per_layer(json: Json, key: str, c: DecoderConfig, kinds: tuple[str, str]) -> list[bool] | None:
+    """Whether each layer is of the first kind, if config.json lists them."""
+    if (listed := json.get(key)) is None:
+        return None
+    if len(listed) != c.num_layers or not set(listed) <= set(kinds):
+        raise ValueError(f"{key} should be {c.num_layers} of {' or '.join(kinds)}")
+    return [kind == kinds[0] for kind in listed]
 
 
 def layer_types(c: DecoderConfig) -> list[str]:

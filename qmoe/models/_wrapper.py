@@ -13,6 +13,7 @@ class Wrapper:
 
     Attributes:
         prefixes: how the text model's own names begin -> how they may begin in the wrapper.
+            The first that fits a name counts.
         skipped: how the names of the other tensors begin.
         tied: the default of the outer ``tie_word_embeddings``. The inner one has no effect.
     """

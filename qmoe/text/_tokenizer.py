@@ -28,12 +28,11 @@ def _check_text(text: str) -> None:
         raise ValueError(f"the prompt is not UTF-8 at character {error.start + 1}") from None
 
 
-def _needs_own_code(folder: Path) -> bool:
-    """As Kimi's does. transformers would split its text by another model's pattern, in silence."""
+def _is_custom_tiktoken(folder: Path) -> bool:
+    """As Kimi's is. The pattern that splits its text is only in its code."""
     config = folder / "tokenizer_config.json"
     return (
         (folder / "tiktoken.model").is_file()
-        and not (folder / "tokenizer.json").is_file()
         and config.is_file()
         and b'"auto_map"' in config.read_bytes()
     )
@@ -48,22 +47,25 @@ class Tokenizer:
 
     def __init__(self, folder: Path, model_type: Any, origin: str | None = None) -> None:
         try:
-            from transformers import AutoConfig, AutoTokenizer
+            from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
         except ImportError as error:
             raise ImportError("text needs a tokenizer: install qmoe with its hf extra") from error
         # Given no files, transformers may make an empty tokenizer and say nothing.
         self._origin = origin or folder
         if not any((folder / name).is_file() for name in TOKENIZER_FILES):
             raise FileNotFoundError(f"{self._origin}: has no tokenizer files")
-        if _needs_own_code(folder):
+        custom = _is_custom_tiktoken(folder)
+        if custom and not (folder / "tokenizer.json").is_file():
+            # transformers' own conversion would use another model's pattern, and say nothing.
             raise ValueError(
                 f"{self._origin}: its tiktoken tokenizer splits text with remote code, which qmoe "
                 "never runs; add a tokenizer.json to the folder, or use token ids from Python"
             )
         # With a config in hand it does not read config.json, in which it would refuse a BOM.
         options = {"config": AutoConfig.for_model(model_type), "trust_remote_code": False}
+        kind: Any = PreTrainedTokenizerFast if custom else AutoTokenizer
         try:
-            self._inner: Any = AutoTokenizer.from_pretrained(folder, **options)
+            self._inner: Any = kind.from_pretrained(folder, **options)
         except Exception as error:
             raise ValueError(
                 f"{self._origin}: its tokenizer files could not be read ({error})"

@@ -116,7 +116,7 @@ def sizes(**changes):
         ("awq", sizes(norm_topk_prob="false"), "norm_topk_prob is 'false'"),
         ("awq", sizes(rope_scaling="yarn"), "config.json: rope_scaling is"),
         ("awq", sizes(partial_rotary_factor=0.5), "partial_rotary_factor is 0.5"),
-        ("awq", sizes(model_type="glm4_moe"), "qmoe loads granitemoe, mixtral, .* gpt_oss"),
+        ("awq", sizes(model_type="dbrx"), "qmoe loads granitemoe, mixtral, .* gpt_oss"),
         ("awq", sizes(quantization_config=[1]), "options are malformed"),
         (
             "awq",

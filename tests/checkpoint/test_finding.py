@@ -13,9 +13,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support.helpers import FIXTURES, assert_same_model, edit_config
+from wrapped import SPARE_SHARDS, write_wrapped
 
 import qmoe
 from qmoe.checkpoint import _source
+from qmoe.cli import main
 
 NAME, NORM = "owner/model", "model.norm.weight"
 
@@ -129,6 +131,23 @@ def hub(tmp_path, monkeypatch):
     huggingface_hub.close_session()
     server.shutdown()
     server.server_close()
+
+
+@pytest.mark.filterwarnings("ignore:kimi_k25. is multimodal")
+def test_shards_that_the_decoder_has_no_use_for_stay_on_the_hub(hub, tmp_path, monkeypatch):
+    hub.branches["main"] = write_wrapped(tmp_path / "model")
+    expected = qmoe.load(tmp_path / "model")
+    assert_same_model(qmoe.load(NAME), expected)
+    assert main(["inspect", NAME]) == 0
+    assert {name for name in hub.asked if name.endswith(".safetensors")} == {"text.safetensors"}
+    with monkeypatch.context() as offline:
+        offline.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+        assert_same_model(qmoe.load(NAME), expected)
+
+    tower = torch.nn.ModuleDict({"vision_tower": torch.nn.Linear(3, 2, bias=False)})
+    qmoe.load_weights(tower, NAME, ignore=["language_model.*", "mm_projector.*"])
+    assert tower["vision_tower"].weight.eq(1).all()
+    assert hub.asked >= set(SPARE_SHARDS)
 
 
 def with_odd_shards(folder):

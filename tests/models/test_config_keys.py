@@ -4,8 +4,10 @@ import copy
 import dataclasses
 import functools
 import json
+import re
 import shutil
 
+import descendants
 import pytest
 import torch
 from support.families import LINEAR, YARN, reference_model
@@ -20,6 +22,7 @@ from qmoe.models import Decoder, family_of
 
 WALKED = ["granitemoe", "olmoe", "deepseek_v3", "deepseek_v32", "gpt_oss"]
 WALKED += [f"{family} sliding" for family in ("mixtral", "qwen2_moe", "qwen3_moe")]
+WALKED += descendants.FAMILIES
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 SLIDING, FULL = "sliding_attention", "full_attention"
 
@@ -40,13 +43,14 @@ OTHER_VALUES = {
     "eos_token_id": 3,
     "bos_token_id": 3,
     "pad_token_id": 3,
+    "indexer_types": ["full", "full", "shared"],
 }
 # What a refusal names in place of the key: a part of it, or the size that it no longer fits.
 OTHER_NAMES = {
     "rope_parameters": "rope_type",
     "num_key_value_heads": "num_kv_heads",
     "n_routed_experts": "num_groups",
-    "num_hidden_layers": "layer_types",
+    "num_hidden_layers": "(layer|indexer)_types",
     "use_sliding_window": "layer_types",
 }
 # Keys that transformers reads though no family's class declares them.
@@ -55,6 +59,7 @@ UNDECLARED = {
     "rope_theta": 50.0,
     "rope_scaling": YARN | {"factor": 2.0, "truncate": None},
     "partial_rotary_factor": 0.5,
+    "rotary_dim": 4,
     "original_max_position_embeddings": 8,
 }
 
@@ -63,7 +68,8 @@ UNDECLARED = {
 def made(tmp_path_factory):
     @functools.cache
     def make(case):
-        model, folder = reference_model(case), tmp_path_factory.mktemp("keys")
+        build = descendants.reference_model if case in descendants.CASES else reference_model
+        model, folder = build(case), tmp_path_factory.mktemp("keys")
         model.save_pretrained(folder)
         return model, folder, json.loads((folder / "config.json").read_text())
 
@@ -107,6 +113,8 @@ def test_every_key_is_obeyed_or_refused(case, made):
     changes = {key: changed(key, getattr(theirs.config, key)) for key in sorted(keys)}
     del changes["tie_word_embeddings"]  # which concerns the loader
     for key, value in (changes | UNDECLARED).items():
+        if key in ("layer_types", "mlp_layer_types", "indexer_types"):
+            value = (value * 2)[: config["num_hidden_layers"]]
         spelled = next((k for k in config if theirs.config.attribute_map.get(key) == k), key)
         edited, refusal = config | {spelled: value}, ""
         try:
@@ -116,7 +124,7 @@ def test_every_key_is_obeyed_or_refused(case, made):
         except ValueError as error:
             refusal = str(error)
         if refusal:
-            assert key in refusal or OTHER_NAMES[key] in refusal, key
+            assert key in refusal or re.search(OTHER_NAMES[key], refusal), key
         elif shapes(model.state_dict()) == shapes(ours.state_dict()):  # or the loader refuses it
             if key == "num_key_value_heads" and found.latent_attention:
                 continue  # DeepSeek's code does not read it, and transformers fails on it
@@ -150,13 +158,104 @@ def test_every_key_is_obeyed_or_refused(case, made):
         ("deepseek_v32", "index_topk_pattern", "FSF"),
         ("deepseek_v32", "indexer_types", ["full", "shared", "full"]),
         ("deepseek_v32", "indexer_rope_interleave", "true"),
+        ("glm4_moe", "scoring_func", "softmax"),
+        ("glm4_moe", "use_qk_norm", "true"),
+        ("glm4_moe", "sliding_window", 4),
+        ("glm4_moe_lite", "partial_rotary_factor", 0.5),
+        ("glm_moe_dsa", "indexer_types", ["shared", "full", "full"]),
+        ("glm_moe_dsa", "indexer_types", ["full", "shared"]),
+        ("glm_moe_dsa", "mlp_bias", True),
+        ("minimax_m2", "attn_type_list", [1, 0, 1]),
+        ("minimax_m2", "scoring_func", "softmax"),
+        ("minimax_m2", "use_routing_bias", False),
+        ("minimax_m2", "use_qk_norm", False),
+        ("minimax_m2", "qk_norm_type", "per_head"),
+        ("minimax_m2", "shared_intermediate_size", 8),
     ],
 )
 def test_keys_of_other_libraries_are_refused(case, key, value):
-    config = AutoConfig.for_model(case, num_hidden_layers=3).to_dict()
+    heads = {"head_dim": 128} if case == "glm4_moe" else {}  # its default rotates 21 channels
+    config = AutoConfig.for_model(case, num_hidden_layers=3, **heads).to_dict()
     read(config)
     with pytest.raises(ValueError, match=f"config.json: {key} "):
         read(config | {key: value})
+
+
+def bare(model_type, **changes):
+    """A config with only the keys that have no default in qmoe."""
+    sizes = AutoConfig.for_model(model_type).to_dict()
+    keys = "vocab_size hidden_size num_hidden_layers num_attention_heads num_experts_per_tok"
+    keys += " intermediate_size moe_intermediate_size n_routed_experts num_local_experts model_type"
+    heads = {"head_dim": 128} if model_type == "glm4_moe" else {}
+    return {key: sizes[key] for key in keys.split() if key in sizes} | heads | changes
+
+
+def completed(config):
+    return AutoConfig.for_model(**copy.deepcopy(config)).to_dict()
+
+
+@pytest.mark.parametrize("family", descendants.FAMILIES)
+def test_defaults_are_those_of_transformers(family):
+    assert read(bare(family)) == read(completed(bare(family)))
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "count"),
+    [
+        ("glm4_moe", {}, 64),
+        ("glm4_moe", {"partial_rotary_factor": 1}, None),
+        ("glm4_moe", {"partial_rotary_factor": 0.25, "rope_scaling": YARN}, 32),
+        ("glm4_moe", {"partial_rotary_factor": 1, "rope_parameters": descendants.THIRD}, 42),
+        ("minimax_m2", {}, None),
+        ("minimax_m2", {"rotary_dim": 48}, 48),
+        ("minimax_m2", {"rotary_dim": 48, "partial_rotary_factor": 0.25}, 32),
+    ],
+)
+def test_the_rotated_channels_are_found_where_transformers_finds_them(family, keys, count):
+    config = bare(family, **keys)
+    assert read(config).rotary_dim == count
+    factor = completed(config)["rope_parameters"].get("partial_rotary_factor", 1)
+    assert int(128 * factor) == (count or 128)
+
+
+@pytest.mark.parametrize("factor", [None, 0, 0.04, 1.5, "0.5"])
+def test_a_bad_rotary_factor_is_named(factor):
+    with pytest.raises(ValueError, match=r"config\.json: partial_rotary_factor "):
+        read(bare("glm4_moe", partial_rotary_factor=factor))
+
+
+def test_added_yarn_must_not_change_the_rotated_channels():
+    config = bare("minimax_m2", rope_parameters=descendants.THIRD, rope_scaling=YARN)
+    assert read(config | {"rotary_dim": 42}).rotary_dim == 42
+    with pytest.raises(ValueError, match="rope_scaling lacks the partial_rotary_factor"):
+        read(config)
+
+
+def test_a_saved_rotary_factor_loses_no_channel_to_rounding():
+    assert int(44 * (30 / 44)) == 29
+    base = bare("minimax_m2", rotary_dim=64)
+    config = dataclasses.replace(read(base), head_dim=44, rotary_dim=30)
+    saved = family_of("minimax_m2").write_config(config, base)
+    assert int(44 * saved["partial_rotary_factor"]) == saved["rotary_dim"] == 30
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"index_topk_freq": 3},
+        {"index_topk_freq": 4, "index_skip_topk_offset": 3},
+        {"index_topk_freq": 2, "index_topk_pattern": "FSSFFSFSS"},
+        {"index_topk_pattern": ["full", "shared", "full"] * 3},
+        {"index_topk_pattern": "F" * 9, "indexer_types": ["full"] + ["shared"] * 8},
+    ],
+)
+def test_every_spelling_of_shared_indexers_is_read_and_saved(keys):
+    config = bare("glm_moe_dsa", num_hidden_layers=9, **keys)
+    kinds, found = completed(config)["indexer_types"], read(config)
+    assert found.shared_indexer_layers == tuple(i for i in range(9) if kinds[i] == "shared")
+    saved = family_of("glm_moe_dsa").write_config(found, config | {"index_topk_freq": 7})
+    assert saved.pop("indexer_types") == kinds == completed(saved)["indexer_types"]
 
 
 def test_openais_names_for_yarn_are_refused_if_they_would_be_lost():

@@ -11,6 +11,12 @@ from qmoe._runtime.modules import is_hooked
 from qmoe.models import Decoder, DecoderLayer
 
 _KNOWN = nn.Linear, layers.Linear, layers.RMSNorm, layers.TopKRouter, layers.GroupedExperts
+_LATENT = (
+    layers.LatentAttention,
+    layers.QuantIndexerAttention,
+    layers.LeadingIndexerAttention,
+    layers.SharedIndexerAttention,
+)
 
 
 class Link(NamedTuple):
@@ -59,7 +65,7 @@ def _links_in(m: Any) -> Iterator[Link]:
             lambda c: c.view(heads).mean(1, keepdim=True).expand_as(c.view(heads)).flatten(),
             lambda c: c.view(heads)[:, 0].flatten(),
         )
-    elif _is(m, layers.LatentAttention, layers.QuantIndexerAttention) and m.config.q_lora_rank:
+    elif _is(m, *_LATENT) and m.config.q_lora_rank:
         indexer = [m.indexer.wq_b] if hasattr(m, "indexer") else []
         yield Link(m.q_a_layernorm, [m.q_b_proj, *indexer])
 
@@ -68,7 +74,7 @@ def _readers(m: Any) -> list[nn.Module]:
     """The innermost modules that read the input of `m`."""
     if _is(m, layers.RotaryAttention):
         return [m.q_proj, m.k_proj, m.v_proj]
-    if _is(m, layers.LatentAttention, layers.QuantIndexerAttention):
+    if _is(m, *_LATENT):
         indexer = [m.indexer.wk, m.indexer.weights_proj] if hasattr(m, "indexer") else []
         return [m.q_a_proj if m.config.q_lora_rank else m.q_proj, m.kv_a_proj_with_mqa, *indexer]
     if _is(m, layers.SwiGLUMLP):

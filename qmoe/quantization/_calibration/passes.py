@@ -13,7 +13,7 @@ from qmoe._runtime.aliases import Progress
 from qmoe._runtime.modules import evaluating
 from qmoe.formats import Scheme
 from qmoe.layers import LatentAttention
-from qmoe.models import Decoder, part_of
+from qmoe.models import Decoder, Relay, part_of
 from qmoe.quantization._calibration.data import Calibration, batches, call, token_windows
 from qmoe.quantization._calibration.fit import Fit, fit_layers
 from qmoe.quantization._calibration.inputs import recording
@@ -57,6 +57,7 @@ def fit_decoder(
     fill("")
     with evaluating(model):
         states = [model._embed(ids.to(model.norm.weight.device)) for ids in windows]
+    relays = [Relay(model.config) for _ in windows]
 
     for i in range(count + 1):
         if prefix := f"layers.{i}." if i < count else "":
@@ -66,7 +67,7 @@ def fit_decoder(
         links = _links(model, options, part)
         with evaluating(part), recording(layers.items()) as records:
             for w, x in enumerate(states):
-                states[w] = part(x)
+                states[w] = relays[w].call(i, part, x) if prefix else part(x)
                 if model.lm_head in records:
                     records[model.lm_head].add(states[w])  # uncalled: its logits are of no use
         step()
