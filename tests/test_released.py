@@ -38,10 +38,10 @@ PUBLIC = {
         QuantEmbedding QuantGroupedExperts QuantGroupedLinear RMSNorm RotaryAttention SwiGLUMLP
         SwiGLUQuant TopKRouter CacheFullError IndexerAttentionConfig LoRAExperts LoRALinear
         PagedKVCache PagedLayerCache QuantIndexerAttention SwiGLUClamp YaRN
-        LatentAttention LatentAttentionConfig LinearScaling Llama3Scaling""",
+        LatentAttention LatentAttentionConfig LinearScaling Llama3Scaling ProportionalScaling""",
     "qmoe.hf": "QmoeConfig",
     "qmoe.lora": "add_lora remove_lora",
-    "qmoe.models": "Decoder DecoderConfig generate GenerationStep",
+    "qmoe.models": "Decoder DecoderConfig generate GenerationStep AttentionConfig LayerConfig",
     "qmoe.npu": """LinearWeightQuant hifloat8 npu_convert_weight_to_int4pack
         npu_dequant_swiglu_quant
         npu_dynamic_quant npu_gmm npu_gmm_v2 npu_grouped_matmul_add npu_grouped_matmul_add_

@@ -32,7 +32,8 @@ _FLOAT_FORMS: dict[type, type] = {
 _SETTINGS = (
     *("top_k", "renormalize", "scoring", "num_groups", "top_groups", "scale", "clamp"),
     *("rope_theta", "yarn", "window", "qk_norm", "clip_qkv", "config", "eps", "residual_scale"),
-    *("activation", "gated", "rotary_dim", "rope_scaling"),
+    *("activation", "gated", "rotary_dim", "rope_scaling", "output_norms", "output_scale"),
+    *("_activation", "_expert_scales", "_v_norm_eps"),
 )
 
 

@@ -23,7 +23,7 @@ from qmoe.checkpoint._stop_tokens import read_stop_tokens
 from qmoe.distributed import ExpertParallel, describe
 from qmoe.formats import Scheme
 from qmoe.layers import Linear, RMSNorm
-from qmoe.models import Decoder, DecoderConfig, family_of, part_of
+from qmoe.models import Decoder, DecoderConfig, family_of, layout, part_of
 from qmoe.quantization import (
     REQUESTED,
     Calibration,
@@ -228,14 +228,12 @@ def _empty_decoder(config: DecoderConfig, files: Checkpoint) -> Decoder:
     for i in range(config.num_layers):
         files.shape(on_disk(f"layers.{i}.input_layernorm.weight"))
     files.claim(on_disk("norm.weight"), [config.hidden_size])
-    sizes = (
-        vars(config.latent_attention)
-        if config.latent_attention
-        else {"head_dim": config.head_dim or config.hidden_size // max(config.num_heads, 1)}
-    )
-    for name, size in sizes.items():
-        if name.endswith("head_dim") and size > LARGEST_HEAD:
-            raise ValueError(f"{CONFIG}: {name} is {size}, over {LARGEST_HEAD}")
+    for layer in layout(config):
+        sizes = {name: n for name, n in vars(layer.mixer).items() if name.endswith("head_dim")}
+        for name, given in sizes.items():
+            size = config.hidden_size // max(config.num_heads, 1) if given is None else given
+            if size > LARGEST_HEAD:
+                raise ValueError(f"{CONFIG}: {name} is {size}, over {LARGEST_HEAD}")
     try:
         with torch.device("meta"):
             return Decoder(config)

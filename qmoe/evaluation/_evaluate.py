@@ -160,7 +160,7 @@ def _reference_logits(
                     )
                     advance(1 / len(decoder.layers))
         for x in states:
-            yield decoder._head(x[0, scored]) / decoder.config.logits_divisor
+            yield decoder._scaled(decoder._head(x[0, scored]))
 
 
 @contextlib.contextmanager

@@ -44,10 +44,13 @@ def trace(relay: Relay, index: int, layer: Any, x: Tensor, middle: Tensor | None
         seen["experts"] = routed[0].sort().values
 
     with contextlib.ExitStack() as hooks:
-        norm = layer.post_attention_layernorm
-        hooks.enter_context(layer.self_attn.register_forward_hook(keep("attention")))
-        hooks.enter_context(norm.register_forward_pre_hook(enter_norm, prepend=True))
-        hooks.enter_context(layer.mlp.register_forward_hook(keep("feed_forward")))
+        norm, ends = layer.post_attention_layernorm, (layer.self_attn, layer.mlp)
+        if layer.output_norms:
+            ends = layer.mixer_output_norm, layer.mlp_output_norm
+        entry = layer.mlp if norm is None else norm
+        hooks.enter_context(ends[0].register_forward_hook(keep("attention")))
+        hooks.enter_context(entry.register_forward_pre_hook(enter_norm, prepend=True))
+        hooks.enter_context(ends[1].register_forward_hook(keep("feed_forward")))
         if isinstance(layer.mlp, MoEBlock):
             hooks.enter_context(layer.mlp.router.register_forward_hook(keep_picks))
         out = relay.call(index, layer, x)
@@ -102,6 +105,8 @@ class LayerComparison:
             return ((scored(found) - scored(expected)).norm(dim=1) / size).sum()
 
         sums, share = self._sums[index], abs(layer.residual_scale)
+        if layer.output_scale:
+            share *= abs(layer.layer_scalar.item())
         sums[0] += share * error(alone.attention, exact.attention)
         sums[1] += share * error(alone.feed_forward, exact.feed_forward)
         sums[2] += error(own.out, exact.out)

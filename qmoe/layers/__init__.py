@@ -13,7 +13,7 @@ from qmoe.layers._linear import Linear, LinearWeightQuant
 from qmoe.layers._lora import LoRAExperts, LoRALinear
 from qmoe.layers._moe import MoEBlock, SwiGLUMLP, TopKRouter
 from qmoe.layers._norm import RMSNorm
-from qmoe.layers._rope import LinearScaling, Llama3Scaling, YaRN
+from qmoe.layers._rope import LinearScaling, Llama3Scaling, ProportionalScaling, YaRN
 from qmoe.layers._swiglu import SwiGLUQuant
 
 # isort: split
@@ -25,6 +25,7 @@ from qmoe.layers._indexer import LightningIndexer
 from qmoe.layers._lora import LoRA, check_lora_options, expert_projections
 from qmoe.layers._members import reset_submodules
 from qmoe.layers._replace import pretrained_models, replace_modules
+from qmoe.layers._rope import RopeScaling
 from qmoe.layers._rope_config import read_rope, split_rotary_factor, write_rope
 from qmoe.layers._shared_indexer import KeyChoice, LeadingIndexerAttention, SharedIndexerAttention
 from qmoe.layers._stepwise_experts import QuantStepwiseExperts
@@ -46,6 +47,7 @@ __all__ = [
     "MoEBlock",
     "PagedKVCache",
     "PagedLayerCache",
+    "ProportionalScaling",
     "QuantEmbedding",
     "QuantGroupedExperts",
     "QuantGroupedLinear",

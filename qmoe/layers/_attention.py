@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qmoe import functional
-from qmoe._runtime.checks import check_choice, check_positive, check_rank
+from qmoe._runtime.checks import check_choice, check_flag, check_positive, check_rank
 from qmoe._runtime.devices import constant_on
 from qmoe._runtime.memory import Device
 from qmoe.cache import LayerCache, check_layer_cache
@@ -16,7 +16,14 @@ from qmoe.formats import Scheme
 from qmoe.layers._linear import copy_projections, make_linear
 from qmoe.layers._members import parameter, reset_submodules, submodule
 from qmoe.layers._norm import RMSNorm
-from qmoe.layers._rope import LinearScaling, Llama3Scaling, Rope, RopeScaling, YaRN
+from qmoe.layers._rope import (
+    LinearScaling,
+    Llama3Scaling,
+    ProportionalScaling,
+    Rope,
+    RopeScaling,
+    YaRN,
+)
 
 
 class RotaryAttention(nn.Module):
@@ -32,16 +39,21 @@ class RotaryAttention(nn.Module):
         qk_norm: an RMSNorm on queries and keys: over each "head" (Qwen3), or "all" heads (OLMoE).
         clip_qkv: a bound on the size of queries, keys and values.
         rotary_dim: RoPE rotates only this many of a head's first channels; 0 for no positions.
-        rope_scaling: a `LinearScaling` or a `Llama3Scaling`. A `YaRN` may stand here too.
+        rope_scaling: a `LinearScaling`, `Llama3Scaling` or `ProportionalScaling`. A `YaRN` may
+            stand here too.
+        v_norm: an RMSNorm without a weight on each head's values, as in Gemma 4.
+        keys_as_values: `v_proj` is None, and the values are the result of `k_proj`, before the
+            keys' norm and RoPE.
     """
 
     q_proj: nn.Module = submodule()
     k_proj: nn.Module = submodule()
-    v_proj: nn.Module = submodule()
+    v_proj: nn.Module | None = submodule()
     o_proj: nn.Module = submodule()
     sinks: nn.Parameter | None = parameter()
     rotary_dim: int | None = None
-    rope_scaling: LinearScaling | Llama3Scaling | None = None
+    rope_scaling: LinearScaling | Llama3Scaling | ProportionalScaling | None = None
+    _v_norm_eps: float | None = None  # so that a subclass may have a `v_norm` of its own
 
     def __init__(
         self,
@@ -61,6 +73,8 @@ class RotaryAttention(nn.Module):
         clip_qkv: float | None = None,
         rotary_dim: int | None = None,
         rope_scaling: RopeScaling | None = None,
+        v_norm: bool = False,
+        keys_as_values: bool = False,
         scheme: str | Scheme | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -72,8 +86,8 @@ class RotaryAttention(nn.Module):
         self.head_dim = hidden_size // num_heads if head_dim is None else head_dim
         if rope_scaling is not None and (yarn or not isinstance(rope_scaling, RopeScaling)):
             raise ValueError(
-                "rope_scaling: expected a LinearScaling, Llama3Scaling or YaRN, and no yarn "
-                f"beside it, got {rope_scaling!r}"
+                "rope_scaling: expected a LinearScaling, Llama3Scaling, ProportionalScaling or "
+                f"YaRN, and no yarn beside it, got {rope_scaling!r}"
             )
         if isinstance(rope_scaling, YaRN):
             yarn, rope_scaling = rope_scaling, None
@@ -82,6 +96,8 @@ class RotaryAttention(nn.Module):
         self.window, self.qk_norm, self.clip_qkv = window, qk_norm, clip_qkv
         check_choice("bias", bias, (False, True, "qkv"))
         check_choice("qk_norm", qk_norm, (None, "head", "all"))
+        check_flag("v_norm", v_norm)
+        check_flag("keys_as_values", keys_as_values)
         check_positive(window=1 if window is None else window)
         check_positive(num_kv_heads=self.num_kv_heads, head_dim=self.head_dim)
         if num_heads % self.num_kv_heads:
@@ -99,7 +115,10 @@ class RotaryAttention(nn.Module):
         queries, keys = num_heads * self.head_dim, self.num_kv_heads * self.head_dim
         self.q_proj = make_linear(hidden_size, queries, bool(bias), scheme, device, dtype)
         self.k_proj = make_linear(hidden_size, keys, bool(bias), scheme, device, dtype)
-        self.v_proj = make_linear(hidden_size, keys, bool(bias), scheme, device, dtype)
+        if keys_as_values:
+            self.register_module("v_proj", None)
+        else:
+            self.v_proj = make_linear(hidden_size, keys, bool(bias), scheme, device, dtype)
         self.o_proj = make_linear(
             queries, hidden_size, bias not in (False, "qkv"), scheme, device, dtype
         )
@@ -108,6 +127,10 @@ class RotaryAttention(nn.Module):
             self.q_norm, self.k_norm = (
                 RMSNorm(n, norm_eps, device=device, dtype=dtype) for n in sizes
             )
+        if v_norm:
+            self._v_norm_eps = norm_eps
+            # No buffer, so that the meta device does not erase it.
+            self._ones = torch.ones(self.head_dim, dtype=torch.float32, device="cpu")
         zeros = torch.zeros(num_heads, device=device, dtype=dtype)
         self.register_parameter("sinks", nn.Parameter(zeros) if sinks else None)
         rotated = self.head_dim if rotary_dim is None else rotary_dim
@@ -161,7 +184,8 @@ class RotaryAttention(nn.Module):
 
     def _project(self, x: Tensor) -> list[Tensor]:
         """Queries, keys and values, each ``[B, S, heads, D]``."""
-        q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
+        q, k, v_proj = self.q_proj(x), self.k_proj(x), self.v_proj
+        v = k if v_proj is None else v_proj(x)
         if self.qk_norm == "all":
             q, k = self.q_norm(q), self.k_norm(k)
         q, k, v = [
@@ -169,6 +193,8 @@ class RotaryAttention(nn.Module):
         ]
         if self.qk_norm == "head":
             q, k = self.q_norm(q), self.k_norm(k)
+        if self._v_norm_eps is not None:
+            v = functional.rms_norm(v, constant_on(v.device, self._ones), self._v_norm_eps)
         bound = self.clip_qkv
         return [t if bound is None else t.clamp(-bound, bound) for t in (q, k, v)]
 
@@ -195,4 +221,5 @@ class RotaryAttention(nn.Module):
             f"head_dim={self.head_dim}, rope_theta={self.rope_theta}"
             + ("" if self.rotary_dim is None else f", rotary_dim={self.rotary_dim}")
             + ("" if self.window is None else f", window={self.window}")
+            + ("" if self._v_norm_eps is None else ", v_norm=True")
         )

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from qmoe import functional
-from qmoe._runtime.checks import check_choice, check_positive, check_rank
+from qmoe._runtime.checks import check_choice, check_flag, check_positive, check_rank
 from qmoe._runtime.memory import Device
 from qmoe.formats import Scheme
-from qmoe.functional import Rule, add_scaled, gate
+from qmoe.functional import Rule, activate, add_scaled, check_activation, gate
 from qmoe.layers._base import ExactModule, copy_of, frozen
 from qmoe.layers._linear import copy_projections, make_linear
 from qmoe.layers._members import parameter, reset_submodules, submodule
@@ -20,7 +20,11 @@ from qmoe.layers._members import parameter, reset_submodules, submodule
 class TopKRouter(ExactModule):
     """A router that picks each token's `top_k` experts.
 
-    It stays in float. The options are those of `functional.route`.
+    It stays in float. The options are those of `functional.route`, but for one.
+
+    Args:
+        expert_scales: whether a learned `per_expert_scale`, ``[E]``, multiplies the weight of each
+            chosen expert, as in Gemma 4.
 
     Attributes:
         e_score_correction_bias: with sigmoid scoring, fp32 ``[E]``, which no cast narrows.
@@ -31,6 +35,8 @@ class TopKRouter(ExactModule):
     weight: nn.Parameter = parameter()
     bias: nn.Parameter | None = parameter()
     e_score_correction_bias: nn.Parameter | None = parameter()
+    per_expert_scale: nn.Parameter  # absent without `expert_scales`
+    _expert_scales = False
 
     def __init__(
         self,
@@ -44,12 +50,14 @@ class TopKRouter(ExactModule):
         num_groups: int = 1,
         top_groups: int = 1,
         scale: float = 1.0,
+        expert_scales: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         check_positive(hidden_size=hidden_size, num_experts=num_experts, top_k=top_k)
         check_choice("scoring", scoring, ("softmax", "sigmoid"))
+        check_flag("expert_scales", expert_scales)
         Rule(top_k, renormalize, scoring == "sigmoid", num_groups, top_groups).check(num_experts)
         self.hidden_size, self.num_experts = hidden_size, num_experts
         self.top_k, self.renormalize, self.scoring = top_k, renormalize, scoring
@@ -61,14 +69,18 @@ class TopKRouter(ExactModule):
         self.register_parameter("bias", nn.Parameter(zeros(num_experts)) if bias else None)
         correction = zeros(num_experts, dtype=torch.float32) if scoring == "sigmoid" else None
         self.register_parameter("e_score_correction_bias", frozen(correction))
+        if expert_scales:
+            self._expert_scales, self.per_expert_scale = True, nn.Parameter(zeros(num_experts))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Draw the weight as `nn.Linear` does, and set the biases to zero."""
+        """Draw the weight as `nn.Linear` does, and set the biases to zero and any scales to one."""
         nn.init.uniform_(self.weight, -(self.hidden_size**-0.5), self.hidden_size**-0.5)
         for bias in (self.bias, self.e_score_correction_bias):
             if bias is not None:
                 nn.init.zeros_(bias)
+        if self._expert_scales:
+            nn.init.ones_(self.per_expert_scale)
 
     @classmethod
     def from_float(cls, weight: Tensor, top_k: int, *, renormalize: bool = True) -> TopKRouter:
@@ -85,7 +97,7 @@ class TopKRouter(ExactModule):
             return_logits: add the logits, ``[..., E]``, as a third result. They are for
                 `functional.load_balancing_loss` and `functional.router_z_loss`.
         """
-        return functional.route(
+        routed = functional.route(
             x,
             self.weight,
             self.top_k,
@@ -98,6 +110,12 @@ class TopKRouter(ExactModule):
             scale=self.scale,
             return_logits=return_logits,
         )
+        if not self._expert_scales:
+            return routed
+        ids, weights, *logits = routed
+        # Unlike indexing, this lookup joins the router's kernel on a replayed tape.
+        scales = functional.embedding(ids, self.per_expert_scale[:, None])
+        return ids, weights * scales[..., 0], *logits
 
     def extra_repr(self) -> str:
         plain = {"scoring": "softmax", "num_groups": 1, "top_groups": 1, "scale": 1.0}
@@ -105,6 +123,7 @@ class TopKRouter(ExactModule):
             f"hidden_size={self.hidden_size}, num_experts={self.num_experts}, "
             f"top_k={self.top_k}, renormalize={self.renormalize}"
             + ("" if self.bias is None else ", bias=True")
+            + ", expert_scales=True" * self._expert_scales
             + "".join(f", {k}={getattr(self, k)!r}" for k in plain if getattr(self, k) != plain[k])
         )
 
@@ -113,24 +132,29 @@ class SwiGLUMLP(nn.Module):
     """A dense layer or a shared expert: ``down_proj(silu(gate_proj(x)) * up_proj(x))``.
 
     Args:
+        activation: "gelu", "gelu_tanh" or "relu2" takes the place of "silu".
         scheme: of the three projections, which are float without one.
     """
 
     gate_proj: nn.Module = submodule()
     up_proj: nn.Module = submodule()
     down_proj: nn.Module = submodule()
+    _activation = "silu"  # so that a subclass may have an `activation` of its own
 
     def __init__(
         self,
         hidden_size: int,
         intermediate_size: int,
         *,
+        activation: str = "silu",
         scheme: str | Scheme | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         check_positive(hidden_size=hidden_size, intermediate_size=intermediate_size)
+        check_activation(activation, True, None)
+        self._activation = activation
         self.gate_proj = make_linear(hidden_size, intermediate_size, False, scheme, device, dtype)
         self.up_proj = make_linear(hidden_size, intermediate_size, False, scheme, device, dtype)
         self.down_proj = make_linear(intermediate_size, hidden_size, False, scheme, device, dtype)
@@ -150,7 +174,13 @@ class SwiGLUMLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """``[..., H]`` -> ``[..., H]``."""
-        return self.down_proj(gate(self.up_proj(x), self.gate_proj(x), False))
+        if self._activation == "silu":
+            return self.down_proj(gate(self.up_proj(x), self.gate_proj(x), False))
+        both = torch.cat([self.gate_proj(x), self.up_proj(x)], -1)
+        return self.down_proj(activate(both, self._activation))
+
+    def extra_repr(self) -> str:
+        return "" if self._activation == "silu" else f"activation={self._activation!r}"
 
 
 class MoEBlock(nn.Module):

@@ -60,6 +60,31 @@ class Llama3Scaling:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ProportionalScaling:
+    """RoPE whose slow pairs stand still: transformers' ``rope_type="proportional"``.
+
+    Unlike with a `rotary_dim`, the pairs and their frequencies are those of the whole head.
+
+    Attributes:
+        partial_rotary_factor: the share of the pairs that rotate.
+        factor: divides the positions.
+    """
+
+    partial_rotary_factor: float = 1.0
+    factor: float = 1.0
+
+    def __post_init__(self) -> None:
+        _check_positive(self, "partial_rotary_factor", "factor")
+        if (share := self.partial_rotary_factor) > 1:
+            raise ValueError(f"partial_rotary_factor: expected at most 1, got {share!r}")
+
+    def _stretch(self, frequencies: Tensor) -> Tensor:
+        stretched = frequencies / self.factor
+        stretched[int(self.partial_rotary_factor * len(frequencies)) :] = 0
+        return stretched
+
+
+@dataclass(frozen=True, kw_only=True)
 class YaRN:
     """RoPE stretched to `factor` times the trained length. The names are those of transformers."""
 
@@ -87,7 +112,7 @@ class YaRN:
         return 1 + 0.1 * strength * math.log(max(self.factor, 1))
 
 
-RopeScaling = LinearScaling | Llama3Scaling | YaRN
+RopeScaling = LinearScaling | Llama3Scaling | ProportionalScaling | YaRN
 
 
 class Rope:
@@ -102,7 +127,7 @@ class Rope:
         pairs = torch.arange(dim // 2, dtype=torch.float32, device="cpu")
         periods = theta ** (2 * pairs / dim)
         self.frequencies, self.amplitude, self.score_gain = 1 / periods, 1.0, 1.0
-        if isinstance(scaling, LinearScaling | Llama3Scaling):
+        if isinstance(scaling, LinearScaling | Llama3Scaling | ProportionalScaling):
             self.frequencies = scaling._stretch(self.frequencies)
         if not isinstance(yarn := scaling, YaRN):
             return

@@ -1,17 +1,26 @@
 """The decoder that checkpoints load into, and text generation."""
 
-from qmoe.models._config import DecoderConfig
+from qmoe.models._config import AttentionConfig, DecoderConfig, LayerConfig
 from qmoe.models._decoder import Decoder
 from qmoe.models._generation import GenerationStep, generate
 
 # isort: split
 # For qmoe's other packages. Only `__all__` is public.
 from qmoe.models._arguments import check_tokens, token_list
-from qmoe.models._decoder import DecoderLayer, can_add_bias, part_of
+from qmoe.models._decoder import can_add_bias, part_of
 from qmoe.models._families import FAMILIES, family_of
 from qmoe.models._family import Family
+from qmoe.models._layer import DecoderLayer, ParallelBlock
+from qmoe.models._layout import layout
 from qmoe.models._processors import RepetitionPenalty
 from qmoe.models._relay import Relay
 from qmoe.models._sampling import Sampler
 
-__all__ = ["Decoder", "DecoderConfig", "GenerationStep", "generate"]
+__all__ = [
+    "AttentionConfig",
+    "Decoder",
+    "DecoderConfig",
+    "GenerationStep",
+    "LayerConfig",
+    "generate",
+]

@@ -1,8 +1,56 @@
 """What a decoder is made of."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-from qmoe.layers import LatentAttentionConfig, LinearScaling, Llama3Scaling, SwiGLUClamp, YaRN
+from qmoe.layers import (
+    LatentAttentionConfig,
+    LinearScaling,
+    Llama3Scaling,
+    RopeScaling,
+    SwiGLUClamp,
+    YaRN,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionConfig:
+    """One layer's `RotaryAttention`, by the names of its options.
+
+    The hidden size, the number of query heads and the norms' epsilon are the decoder's.
+    """
+
+    num_kv_heads: int | None = None
+    head_dim: int | None = None
+    rope_theta: float = 10000.0
+    rope_scaling: RopeScaling | None = None
+    rotary_dim: int | None = None
+    scale: float | None = None
+    bias: bool | Literal["qkv"] = False
+    window: int | None = None
+    sinks: bool = False
+    qk_norm: str | None = None
+    clip_qkv: float | None = None
+    v_norm: bool = False
+    keys_as_values: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerConfig:
+    """One layer of a `Decoder`: its two blocks, and what stands around them.
+
+    Attributes:
+        mixer: the block through which tokens see each other. Its class says which kind it is.
+        feed_forward: "experts"; "dense", one network of `dense_size`; or Gemma 4's "parallel", in
+            which the experts and a network of `shared_size` each stand between norms of their own.
+        output_norms: each block's result passes a norm before it joins the residual stream.
+        output_scale: a stored number, `layer_scalar`, multiplies the stream that leaves the layer.
+    """
+
+    mixer: AttentionConfig | LatentAttentionConfig
+    feed_forward: str = "experts"
+    output_norms: bool = False
+    output_scale: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +73,10 @@ class DecoderConfig:
             do not, as msModelSlim's smoothing leaves them.
         shared_indexer_layers: those that have no indexer, and attend to the keys that the last one
             before them picked. They need an `IndexerAttentionConfig` as `latent_attention`.
+        layers: a description of each layer, for a model whose layers differ in more than
+            `windows` and `dense_layers`. Those two and attention's options then stay unset here.
+        activation: of the experts and of the dense networks.
+        logits_cap: the logits become ``logits_cap * tanh(logits / logits_cap)``, after the divisor.
     """
 
     vocab_size: int
@@ -71,3 +123,7 @@ class DecoderConfig:
     added_biases: tuple[str, ...] = ()
     rotary_dim: int | None = None
     shared_indexer_layers: tuple[int, ...] = ()
+    layers: tuple[LayerConfig, ...] = ()
+    activation: str = "silu"
+    expert_scales: bool = False
+    logits_cap: float | None = None

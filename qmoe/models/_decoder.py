@@ -2,19 +2,22 @@
 
 import contextlib
 import functools
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from qmoe import functional, layers
+from qmoe import functional
 from qmoe._runtime.checks import INDICES, can_read, check, check_positive, check_rank
 from qmoe._runtime.modules import is_observed
-from qmoe.cache import Cache, KVCache, LayerCache, PagedKVCache
+from qmoe.cache import Cache, KVCache, PagedKVCache
 from qmoe.capture import Replayer
 from qmoe.functional import Weight, add_scaled
-from qmoe.layers import KeyChoice, Linear, QuantEmbedding, RMSNorm, reset_submodules
+from qmoe.layers import Linear, QuantEmbedding, RMSNorm, reset_submodules
 from qmoe.models._config import DecoderConfig
+from qmoe.models._layer import DecoderLayer
+from qmoe.models._layout import check_layout
 from qmoe.models._relay import Relay
 
 _LOOKUPS: dict[type, object] = {kind: kind.forward for kind in (nn.Embedding, QuantEmbedding)}
@@ -46,82 +49,6 @@ def _only_looks_up(embedding: nn.Module) -> bool:
     )
 
 
-def _attention(c: DecoderConfig, index: int) -> nn.Module:
-    if isinstance(c.latent_attention, layers.IndexerAttentionConfig):
-        if index in c.shared_indexer_layers:
-            return layers.SharedIndexerAttention(c.latent_attention)
-        if index + 1 in c.shared_indexer_layers:
-            return layers.LeadingIndexerAttention(c.latent_attention, scheme=None)
-        return layers.QuantIndexerAttention(c.latent_attention, scheme=None)
-    if c.latent_attention:
-        return layers.LatentAttention(c.latent_attention)
-    return layers.RotaryAttention(
-        c.hidden_size,
-        c.num_heads,
-        c.num_kv_heads,
-        c.head_dim,
-        rope_theta=c.rope_theta,
-        yarn=c.yarn,
-        scale=c.attention_scale,
-        bias="qkv" if c.qkv_bias and not c.attention_bias else c.attention_bias,
-        window=c.windows[index] if c.windows else None,
-        sinks=c.sinks,
-        qk_norm=c.qk_norm,
-        norm_eps=c.norm_eps,
-        clip_qkv=c.clip_qkv,
-        rotary_dim=c.rotary_dim,
-        rope_scaling=c.rope_scaling,
-    )
-
-
-def _feed_forward(c: DecoderConfig, index: int) -> nn.Module:
-    hidden = c.hidden_size
-    if index in c.dense_layers:
-        return layers.SwiGLUMLP(hidden, c.dense_size)
-    router = layers.TopKRouter(
-        hidden,
-        c.num_experts,
-        c.top_k,
-        renormalize=c.renormalize,
-        bias=c.router_bias,
-        scoring=c.scoring,
-        num_groups=c.num_groups,
-        top_groups=c.top_groups,
-        scale=c.routed_scale,
-    )
-    sizes = c.num_experts, hidden, c.intermediate_size
-    return layers.MoEBlock(
-        router,
-        layers.GroupedExperts(*sizes, bias=c.expert_bias, clamp=c.clamp),
-        layers.SwiGLUMLP(hidden, c.shared_size) if c.shared_size else None,
-        Linear(hidden, 1, bias=False) if c.shared_gate else None,
-    )
-
-
-class DecoderLayer(nn.Module):
-    """Attention and a feed-forward network, each after a norm and with a residual connection."""
-
-    def __init__(self, c: DecoderConfig, index: int) -> None:
-        super().__init__()
-        self.residual_scale = c.residual_scale
-        self.input_layernorm = RMSNorm(c.hidden_size, c.norm_eps)
-        self.self_attn = _attention(c, index)
-        self.post_attention_layernorm = RMSNorm(c.hidden_size, c.norm_eps)
-        self.mlp = _feed_forward(c, index)
-
-    def reset_parameters(self) -> None:
-        reset_submodules(self)
-
-    def forward(
-        self, x: Tensor, cache: LayerCache | None = None, choice: KeyChoice | None = None
-    ) -> Tensor:
-        shared = {} if choice is None else {"choice": choice}
-        x = add_scaled(
-            x, self.self_attn(self.input_layernorm(x), cache, **shared), self.residual_scale
-        )
-        return add_scaled(x, self.mlp(self.post_attention_layernorm(x)), self.residual_scale)
-
-
 class Decoder(nn.Module):
     """Token ids to logits. It starts in float; `qmoe.load` and `qmoe.quantize` quantize it.
 
@@ -136,16 +63,9 @@ class Decoder(nn.Module):
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
         check_positive(vocab_size=config.vocab_size, num_layers=config.num_layers)
-        if len(config.windows) not in (0, config.num_layers):
-            raise ValueError(
-                f"windows: expected none, or one for each of {config.num_layers} layers"
-            )
-        indexed = isinstance(config.latent_attention, layers.IndexerAttentionConfig)
-        if not all(indexed and 0 < i < config.num_layers for i in config.shared_indexer_layers):
-            raise ValueError(
-                "shared_indexer_layers: expected layers that follow one with an indexer, "
-                f"got {config.shared_indexer_layers}"
-            )
+        check_layout(config)
+        if config.logits_cap is not None and not 0 < config.logits_cap < math.inf:
+            raise ValueError(f"logits_cap: expected a positive number, got {config.logits_cap}")
         self.config = config
         self.stop_tokens: tuple[int, ...] = ()
         self.calibration: Any = None
@@ -219,7 +139,7 @@ class Decoder(nn.Module):
             x = only_layers.call(
                 self._run_layers, [self.layers, self.config], (self._embed(input_ids), cache), {}
             )
-            return self._divided(self._head(x))
+            return self._scaled(self._head(x))
 
         arguments = input_ids, cache, last_only, logits_at
         return whole.call(self._logits, self._parts(), arguments, {}, with_other_ends)
@@ -245,13 +165,18 @@ class Decoder(nn.Module):
         x = self._run_layers(self._embed(input_ids), cache)
         if logits_at is not None:
             x = x.take_along_dim(logits_at.to(x.device, torch.int64)[:, None, None], 1)
-        return self._divided(self._head(x[:, -1:] if last_only else x))
+        return self._scaled(self._head(x[:, -1:] if last_only else x))
 
-    def _divided(self, logits: Tensor) -> Tensor:
+    def _scaled(self, logits: Tensor) -> Tensor:
         """In place only where no module returned them, and so no hook can have kept them."""
-        if (divisor := self.config.logits_divisor) == 1:
+        cap = self.config.logits_cap
+        if (divisor := self.config.logits_divisor * (cap or 1)) == 1 and cap is None:
             return logits
-        return logits.div_(divisor) if self.lm_head is None else logits / divisor
+        logits = logits.div_(divisor) if self.lm_head is None else logits / divisor
+        if cap is None:
+            return logits
+        # The gradient of tanh needs its result.
+        return logits.tanh_() * cap if logits.requires_grad else logits.tanh_().mul_(cap)
 
     def _head(self, x: Tensor) -> Tensor:
         x = self.norm(x)

@@ -7,6 +7,7 @@ from qmoe._runtime.aliases import Json
 from qmoe._runtime.checks import check_settings_are
 from qmoe.layers import LatentAttentionConfig, SwiGLUClamp, YaRN
 from qmoe.models import _deepseek_keys as deepseek
+from qmoe.models import _gemma_keys as gemma
 from qmoe.models._config import DecoderConfig
 from qmoe.models._family import FULL, SLIDING, Family, layer_types, number, per_layer, widest_window
 from qmoe.models._wrapper import Wrapper
@@ -306,6 +307,47 @@ _GPT_OSS = Family(
     interleaved=True,
 )
 
+_GEMMA4 = Family(
+    model_type="gemma4_text",
+    architecture="Gemma4ForCausalLM",
+    wrapper=Wrapper(
+        model_type="gemma4",
+        prefixes={"model.": ("model.language_model.",)},
+        skipped=tuple(
+            f"model.{part}."
+            for part in ("vision_tower", "embed_vision", "audio_tower", "embed_audio")
+        ),
+        tied=True,
+    ),
+    keys={
+        "num_experts": "num_experts",
+        "top_k": "top_k_experts",
+        "intermediate_size": "moe_intermediate_size",
+        "shared_size": "intermediate_size",
+        "logits_cap": "final_logit_softcapping",
+    },
+    values={"shared_size": 9216, "tie_embeddings": True, "expert_scales": True},
+    required=gemma.FORM,
+    slides=True,
+    by_layer=True,
+    read=gemma.read,
+    write=gemma.write,
+    renames={
+        "mixer_output_norm": ("post_attention_layernorm",),
+        "mlp_output_norm": ("post_feedforward_layernorm",),
+        "mlp.shared_input_norm": ("pre_feedforward_layernorm",),
+        "mlp.shared_output_norm": ("post_feedforward_layernorm_1",),
+        "mlp.experts_input_norm": ("pre_feedforward_layernorm_2",),
+        "mlp.experts_output_norm": ("post_feedforward_layernorm_2",),
+        "mlp.router_norm.weight": ("router.scale",),
+        "mlp.router.per_expert_scale": ("router.per_expert_scale",),
+        "mlp.router": ("router.proj",),
+        "mlp.shared_experts": ("mlp",),
+        "mlp.experts": ("experts",),
+    },
+    fused=True,
+)
+
 FAMILIES = {
     model_type: family
     for family in (
@@ -321,6 +363,7 @@ FAMILIES = {
         _GLM4_MOE_LITE,
         _GLM_MOE_DSA,
         _MINIMAX_M2,
+        _GEMMA4,
     )
     for model_type in family.model_types
 }

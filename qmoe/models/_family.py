@@ -9,6 +9,7 @@ from qmoe._runtime.aliases import Json
 from qmoe._runtime.checks import check_settings_are, prefixed
 from qmoe.layers import IndexerAttentionConfig, read_rope, split_rotary_factor, write_rope
 from qmoe.models._config import DecoderConfig
+from qmoe.models._layout import windows_of
 from qmoe.models._wrapper import Wrapper
 
 MOST_LAYERS = 4096
@@ -34,7 +35,6 @@ _REQUIRED = {
     "is_causal": True,
     "attention_chunk_size": None,
     "dual_chunk_attention_config": None,
-    "per_layer_config": None,
 }
 
 
@@ -49,6 +49,8 @@ class Family:
         values: fields that the family fixes, or whose default in transformers is another.
         required: keys that may only have this value, if they are given.
         slides: `read` obeys ``sliding_window``.
+        by_layer: `read` gives `layers`. RoPE, the activation and ``per_layer_config`` are then
+            left to it and to `write`.
         rotary_factor: the default ``partial_rotary_factor``; None if the family has no such key.
         rotary_key: one that gives the rotated channels as a count, where no factor is given.
         read, write: the fields that no single key holds, from and to config.json.
@@ -66,6 +68,7 @@ class Family:
     values: Json = field(default_factory=dict)
     required: Json = field(default_factory=dict)
     slides: bool = False
+    by_layer: bool = False
     rotary_factor: float | None = None
     rotary_key: str | None = None
     read: Callable[[Json, DecoderConfig], Json] = lambda json, config: {}
@@ -112,12 +115,7 @@ class Family:
 
     def _read_config(self, json: Json) -> DecoderConfig:
         check_settings_are(json, **_REQUIRED | self.required)
-        if json.get("hidden_act") != "swish":  # its other name
-            check_settings_are(json, hidden_act="silu")
-        rope = read_rope(json if self.rotary_factor is None else split_rotary_factor(json)[1])
-        values = self.values | rope
-        if json.get("rope_scaling") or json.get("rope_parameters") is not None:
-            values["yarn"] = rope.get("yarn")  # even if the family's default has one
+        values = self.values | ({} if self.by_layer else self._read_uniform(json))
         number({"rope_theta": values.get("rope_theta", 1)}, "rope_theta", float)
         for name, keys in (_COMMON_KEYS | self.keys).items():
             if given := [key for key in keys.split() if json.get(key) is not None]:
@@ -146,6 +144,16 @@ class Family:
                 "rope_scaling lacks the partial_rotary_factor of rope_parameters; repeat it there"
             )
         return replace(config, rotary_dim=count)
+
+    def _read_uniform(self, json: Json) -> Json:
+        """RoPE's fields, for a family whose layers all have one RoPE and SiLU."""
+        check_settings_are(json, per_layer_config=None)
+        if json.get("hidden_act") != "swish":  # its other name
+            check_settings_are(json, hidden_act="silu")
+        rope = read_rope(json if self.rotary_factor is None else split_rotary_factor(json)[1])
+        if json.get("rope_scaling") or json.get("rope_parameters") is not None:
+            rope.setdefault("yarn", None)  # even if the family's default has one
+        return rope
 
     def _rotary_dim(self, json: Json, head_dim: int) -> int | None:
         """None for a whole head."""
@@ -182,13 +190,14 @@ class Family:
             first, *others = keys.split()
             for key in [first, *(other for other in others if other in base)]:
                 json[key] = getattr(config, name)
-        json |= self.write(config)
+        json |= (own := self.write(config))
         json |= {"model_type": self.model_type, "architectures": [self.architecture]}
         factor = None if self.rotary_factor is None else _rotary_factor(config)
-        write_rope(json, config.rope_theta, config.yarn or config.rope_scaling, factor)
+        if not self.by_layer:
+            write_rope(json, config.rope_theta, config.yarn or config.rope_scaling, factor)
         if self.rotary_key:
             json[self.rotary_key] = config.rotary_dim or config.head_dim
-        json |= {key: value for key, value in _implied(config).items() if key in json}
+        json |= {k: v for k, v in _implied(config).items() if k in json and k not in own}
         if not isinstance(config.latent_attention, IndexerAttentionConfig):
             json.pop("index_topk", None)  # by which vLLM recognizes an indexer
 
@@ -241,11 +250,11 @@ def layer_types(c: DecoderConfig) -> list[str]:
     """Each layer's attention, by its name in transformers."""
     if isinstance(c.latent_attention, IndexerAttentionConfig):
         return [_INDEXED] * c.num_layers
-    return [SLIDING if size else FULL for size in c.windows or [None] * c.num_layers]
+    return [SLIDING if size else FULL for size in windows_of(c)]
 
 
 def widest_window(c: DecoderConfig) -> int | None:
-    return max(filter(None, c.windows), default=None)
+    return max(filter(None, windows_of(c)), default=None)
 
 
 def _implied(c: DecoderConfig) -> Json:

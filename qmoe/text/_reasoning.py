@@ -12,7 +12,12 @@ from qmoe.text._tokenizer import Messages, Tokenizer
 ANSWER = "content"
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _DELIMITERS = ("open", "open_pattern", "close", "close_pattern")
-_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("◁think▷", "◁/think▷"))
+_TAGS = (
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),
+    ("◁think▷", "◁/think▷"),
+    ("<|channel>thought", "<channel|>"),
+)
 
 # gpt-oss writes messages, each with a header that names its channel. Only "final" is the answer.
 # A header merely closes the answer's region, so text that has none is not lost.

@@ -18,9 +18,11 @@ import qmoe
 from qmoe.cli import main
 
 THINK = ["<think>", "</think>"]
+THOUGHT = ["<|channel>", "<channel|>"]
 CHANNELS = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>"]
 OPENS = TEMPLATE.replace("[assistant]", "[assistant]<think>\n")
 CLOSES = TEMPLATE.replace("[assistant]", "[assistant]<think></think>")
+NO_THOUGHT = TEMPLATE.replace("[assistant]", "[assistant]<|channel>thought\n<channel|>")
 NAMES_THE_TAG = "{% if tools %}</think>{% endif %}" + TEMPLATE
 ANALYSIS = "<|channel|>analysis<|message|>Hm, so.<|end|>"
 FINAL = "<|start|>assistant<|channel|>final<|message|>Paris."
@@ -76,6 +78,7 @@ def scripted(tiny_folder, tmp_path, monkeypatch):
         ("Hm, so.\n</think>\n\nParis.", {"template": OPENS, "added": THINK}),
         ("Hm, so.</think>Paris.", {"template": OPENS, "special": THINK}),
         ("[THINK]Hm, so.[/THINK]Paris.", {"special": ["[THINK]", "[/THINK]"]}),
+        ("<|channel>thought\nHm, so.\n<channel|>Paris.", {"special": THOUGHT}),
         (ANALYSIS + FINAL, {"special": CHANNELS}),
         (ANALYSIS + FINAL.replace("final", "final <|constrain|>json"), {"special": CHANNELS}),
         ("<a>Hm, so.<b>Paris.", {"special": ["<a>", "<b>"], "own": OWN}),
@@ -95,6 +98,7 @@ def test_reasoning_is_kept_apart(reply, setting, scripted, run):
     [
         (" Write <think> so.", {"added": THINK}, [], None, " Write <think> so."),
         ("Paris.", {"template": CLOSES, "added": THINK}, [], None, "Paris."),
+        ("Paris.", {"template": NO_THOUGHT, "special": THOUGHT}, [], None, "Paris."),
         ("<think>\n\n</think>\n\nParis.", {"added": THINK}, [], None, "Paris."),
         (["<think>a</th", "ink>b</think>c"], {"special": THINK}, [], "a</think>b", "c"),
         ("<think>é!</think>c", {"added": THINK}, ["--max-new-tokens", 3], "é", ""),

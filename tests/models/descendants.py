@@ -1,6 +1,7 @@
-"""Tiny random GLM and MiniMax models, made by transformers, in sizes that are no powers of two."""
+"""Tiny random GLM, MiniMax and Gemma models of transformers, in sizes that are no powers of two."""
 
 import copy
+import re
 
 import torch
 from support.families import COMMON, YARN
@@ -28,6 +29,19 @@ LATENT = EXPERTS | {
     "rope_parameters": YARN | {"mscale": 0.9, "mscale_all_dim": 0.7},
 }
 INDEXED = LATENT | {"index_topk": 7, "index_n_heads": 20, "index_head_dim": 24}
+SLIDING, FULL = "sliding_attention", "full_attention"
+GEMMA = {
+    "enable_moe_block": True,
+    "hidden_size_per_layer_input": 0,
+    "num_experts": 5,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 96,
+    "head_dim": 12,
+    "global_head_dim": 20,
+    "num_key_value_heads": 3,
+    "num_global_key_value_heads": 2,
+    "sliding_window": 5,
+}
 
 # A family's name, then after a space what else the case varies.
 CASES = {
@@ -47,6 +61,28 @@ CASES = {
         "tie_word_embeddings": True,
         "rope_parameters": THIRD | YARN,
     },
+    "gemma4_text": GEMMA
+    | {
+        "layer_types": [SLIDING, SLIDING, FULL],
+        "attention_k_eq_v": True,
+        "final_logit_softcapping": 2.5,
+        "tie_word_embeddings": False,
+        "rope_parameters": {
+            SLIDING: {"rope_type": "default", "rope_theta": 70.0},
+            FULL: THIRD | {"rope_type": "proportional", "factor": 1.5},
+        },
+    },
+    "gemma4_text biased": GEMMA
+    | {
+        "layer_types": [FULL, SLIDING, FULL],
+        "attention_bias": True,
+        "hidden_activation": "relu2",
+        "tie_word_embeddings": True,
+        "rope_parameters": {
+            SLIDING: {"rope_type": "proportional", "rope_theta": 70.0},
+            FULL: {"rope_type": "linear", "rope_theta": 300.0, "factor": 3.0},
+        },
+    },
 }
 FAMILIES = [case for case in CASES if " " not in case]
 
@@ -63,5 +99,6 @@ def randomized(config):
     )
     random = torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
-        tensor.normal_(float("norm.weight" in name), 0.1, generator=random)
+        multiplies = re.search(r"norm(_\d)?\.weight|scale$|scalar$", name)
+        tensor.normal_(1.0 if multiplies else 0.0, 0.1, generator=random)
     return model.requires_grad_(False).eval()

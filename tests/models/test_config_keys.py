@@ -29,6 +29,8 @@ SLIDING, FULL = "sliding_attention", "full_attention"
 # For keys whose new value cannot be derived from the old one.
 OTHER_VALUES = {
     "hidden_act": "gelu",
+    "hidden_activation": "gelu",
+    "use_bidirectional_attention": "vision",
     "rms_norm_eps": 0.01,
     "sliding_window": 3,
     "max_window_layers": 1,
@@ -51,6 +53,8 @@ OTHER_NAMES = {
     "num_key_value_heads": "num_kv_heads",
     "n_routed_experts": "num_groups",
     "num_hidden_layers": "(layer|indexer)_types",
+    "num_attention_heads": "num_kv_heads",
+    "layer_types": "per_layer_config",
     "use_sliding_window": "layer_types",
 }
 # Keys that transformers reads though no family's class declares them.
@@ -110,7 +114,8 @@ def test_every_key_is_obeyed_or_refused(case, made):
     ids, ours = token_ids(1, 13), qmoe.load(folder)
     common = {field.name for field in dataclasses.fields(PreTrainedConfig)}
     keys = {field.name for field in dataclasses.fields(theirs.config)} - common
-    changes = {key: changed(key, getattr(theirs.config, key)) for key in sorted(keys)}
+    values = theirs.config.to_dict()  # Gemma's head sizes cannot be read as attributes
+    changes = {key: changed(key, values[key]) for key in sorted(keys)}
     del changes["tie_word_embeddings"]  # which concerns the loader
     for key, value in (changes | UNDECLARED).items():
         if key in ("layer_types", "mlp_layer_types", "indexer_types"):
@@ -185,6 +190,9 @@ def bare(model_type, **changes):
     """A config with only the keys that have no default in qmoe."""
     sizes = AutoConfig.for_model(model_type).to_dict()
     keys = "vocab_size hidden_size num_hidden_layers num_attention_heads num_experts_per_tok"
+    if model_type == "gemma4_text":
+        sizes |= descendants.GEMMA
+        keys += " enable_moe_block hidden_size_per_layer_input num_experts top_k_experts"
     keys += " intermediate_size moe_intermediate_size n_routed_experts num_local_experts model_type"
     heads = {"head_dim": 128} if model_type == "glm4_moe" else {}
     return {key: sizes[key] for key in keys.split() if key in sizes} | heads | changes

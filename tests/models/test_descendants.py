@@ -1,4 +1,4 @@
-"""GLM's families and MiniMax-M2: their logits against transformers, and all that takes a model."""
+"""GLM, MiniMax-M2 and Gemma 4: their logits against transformers, and all that takes a model."""
 
 import contextlib
 import dataclasses

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from qmoe import layers
 from qmoe._runtime.modules import is_hooked
-from qmoe.models import Decoder, DecoderLayer
+from qmoe.models import Decoder, DecoderLayer, ParallelBlock
 
 _KNOWN = nn.Linear, layers.Linear, layers.RMSNorm, layers.TopKRouter, layers.GroupedExperts
 _LATENT = (
@@ -54,10 +54,14 @@ def _links_in(m: Any) -> Iterator[Link]:
         yield Link(m.norm, [m.lm_head])
     elif _is(m, DecoderLayer):
         yield Link(m.input_layernorm, _readers(m.self_attn))
-        yield Link(m.post_attention_layernorm, _readers(m.mlp))
+        if m.post_attention_layernorm is not None:
+            yield Link(m.post_attention_layernorm, _readers(m.mlp))
+    elif _is(m, ParallelBlock):
+        yield Link(m.experts_input_norm, [m.experts])
+        yield Link(m.shared_input_norm, _readers(m.shared_experts))
     elif _is(m, layers.SwiGLUMLP):
         yield Link(m.up_proj, [m.down_proj])
-    elif _is(m, layers.RotaryAttention) and m.clip_qkv is None:
+    elif _is(m, layers.RotaryAttention) and _passes_values_on(m):
         heads = m.num_kv_heads, -1, m.head_dim
         yield Link(
             m.v_proj,
@@ -70,10 +74,15 @@ def _links_in(m: Any) -> Iterator[Link]:
         yield Link(m.q_a_layernorm, [m.q_b_proj, *indexer])
 
 
+def _passes_values_on(m: layers.RotaryAttention) -> bool:
+    """Whether `o_proj` gets mere mixtures of the results of a `v_proj`."""
+    return m.v_proj is not None and m.clip_qkv is None and m._v_norm_eps is None
+
+
 def _readers(m: Any) -> list[nn.Module]:
     """The innermost modules that read the input of `m`."""
     if _is(m, layers.RotaryAttention):
-        return [m.q_proj, m.k_proj, m.v_proj]
+        return [p for p in (m.q_proj, m.k_proj, m.v_proj) if p is not None]
     if _is(m, *_LATENT):
         indexer = [m.indexer.wk, m.indexer.weights_proj] if hasattr(m, "indexer") else []
         return [m.q_a_proj if m.config.q_lora_rank else m.q_proj, m.kv_a_proj_with_mqa, *indexer]

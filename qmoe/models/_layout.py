@@ -1,0 +1,61 @@
+"""The description of each of a decoder's layers, whether its config lists them or implies them."""
+
+from collections.abc import Sequence
+
+from qmoe.layers import IndexerAttentionConfig
+from qmoe.models._config import AttentionConfig, DecoderConfig, LayerConfig
+
+# The fields of a `DecoderConfig` that its `layers` replace.
+_REPLACED = (
+    *("num_kv_heads", "head_dim", "rope_theta", "yarn", "rope_scaling", "rotary_dim", "windows"),
+    *("attention_bias", "qkv_bias", "attention_scale", "sinks", "qk_norm", "clip_qkv"),
+    *("latent_attention", "dense_layers"),
+)
+
+
+def check_layout(c: DecoderConfig) -> None:
+    """Refuse fields that disagree about the layers, since one of them would be ignored."""
+    for name in ("windows", "layers"):
+        if len(getattr(c, name)) not in (0, c.num_layers):
+            raise ValueError(f"{name}: expected none, or one for each of {c.num_layers} layers")
+    if not all(isinstance(layer, LayerConfig) for layer in c.layers):
+        raise TypeError("layers: expected a LayerConfig for each layer")
+    for name in _REPLACED if c.layers else ():
+        if getattr(c, name) != getattr(DecoderConfig, name):
+            raise ValueError(f"{name}: expected it unset, since layers describes each layer")
+    if c.yarn and c.rope_scaling and not c.latent_attention:
+        raise ValueError(f"rope_scaling: expected no yarn beside it, got {c.rope_scaling!r}")
+    indexed = isinstance(c.latent_attention, IndexerAttentionConfig)
+    if not all(indexed and 0 < i < c.num_layers for i in c.shared_indexer_layers):
+        raise ValueError(
+            "shared_indexer_layers: expected layers that follow one with an indexer, "
+            f"got {c.shared_indexer_layers}"
+        )
+
+
+def layout(c: DecoderConfig) -> Sequence[LayerConfig]:
+    return c.layers or [layer_config(c, i) for i in range(c.num_layers)]
+
+
+def layer_config(c: DecoderConfig, index: int) -> LayerConfig:
+    if c.layers:
+        return c.layers[index]
+    mixer = c.latent_attention or AttentionConfig(
+        num_kv_heads=c.num_kv_heads,
+        head_dim=c.head_dim,
+        rope_theta=c.rope_theta,
+        rope_scaling=c.yarn or c.rope_scaling,
+        rotary_dim=c.rotary_dim,
+        scale=c.attention_scale,
+        bias="qkv" if c.qkv_bias and not c.attention_bias else c.attention_bias,
+        window=c.windows[index] if c.windows else None,
+        sinks=c.sinks,
+        qk_norm=c.qk_norm,
+        clip_qkv=c.clip_qkv,
+    )
+    return LayerConfig(mixer=mixer, feed_forward="dense" if index in c.dense_layers else "experts")
+
+
+def windows_of(c: DecoderConfig) -> Sequence[int | None]:
+    """Each layer's sliding window, or None."""
+    return c.windows or [getattr(layer.mixer, "window", None) for layer in layout(c)]
