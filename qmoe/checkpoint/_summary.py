@@ -10,6 +10,7 @@ from qmoe.checkpoint._readers.base import Stored
 from qmoe.formats import Scheme
 
 _FUSED = re.compile(r"(.*experts\.(gate_up|up|down)_proj)([._]|$)")
+_LEARNED = (".router.scale", ".router.per_expert_scale")  # Gemma's weights, not a matrix's scales
 _SKIPPED = "not loaded"
 # The first match wins.
 _PARTS = {
@@ -39,7 +40,8 @@ def summarize(files: Checkpoint) -> dict[str, Part]:
     modules: dict[tuple[str, bool], list[str]] = defaultdict(list)
     for name in sorted(files.unused):
         fused = _FUSED.match(name)
-        modules[fused[1] if fused else name.rpartition(".")[0], bool(fused)].append(name)
+        owner = name if name.endswith(_LEARNED) else name.rpartition(".")[0]
+        modules[fused[1] if fused else owner, bool(fused)].append(name)
 
     parts: dict[str, Part] = defaultdict(Part)
     for (module, is_fused), names in modules.items():

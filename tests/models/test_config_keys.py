@@ -114,8 +114,10 @@ def test_every_key_is_obeyed_or_refused(case, made):
     ids, ours = token_ids(1, 13), qmoe.load(folder)
     common = {field.name for field in dataclasses.fields(PreTrainedConfig)}
     keys = {field.name for field in dataclasses.fields(theirs.config)} - common
-    values = theirs.config.to_dict()  # Gemma's head sizes cannot be read as attributes
-    changes = {key: changed(key, values[key]) for key in sorted(keys)}
+    values = vars(theirs.config)  # Gemma's head sizes cannot be read as attributes
+    changes = {
+        key: changed(key, values[theirs.config.attribute_map.get(key, key)]) for key in sorted(keys)
+    }
     del changes["tie_word_embeddings"]  # which concerns the loader
     for key, value in (changes | UNDECLARED).items():
         if key in ("layer_types", "mlp_layer_types", "indexer_types"):

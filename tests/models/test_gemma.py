@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import qmoe
 from qmoe import layers
+from qmoe.cli import main
 from qmoe.models import AttentionConfig, Decoder, DecoderConfig, LayerConfig, family_of
 from qmoe.quantization._calibration.links import find_links
 
@@ -137,6 +138,7 @@ def test_a_shrunken_checkpoint_loads(options, code, name, tmp_path):
     model, ids = qmoe.load(tmp_path), token_ids(2, 13)
     assert model.stop_tokens == (1, 106)
     assert relative_error(model(ids), theirs(ids).logits) < 1e-4
+    assert main(["inspect", str(tmp_path)]) == 0
     qmoe.save(model, saved := tmp_path / "saved")
     assert_same_model(qmoe.load(saved), model)
     if not options:
@@ -229,6 +231,14 @@ def test_every_smoothing_link_is_exact(folder):
         for reader in link.readers:
             next(reader.parameters()).mul_(scales)
     assert relative_error(model(ids), expected) < 1e-6
+
+
+@pytest.mark.filterwarnings("ignore:.*only qmoe will read it")
+def test_inspect_counts_the_routers_scales_in_qmoes_own_format(folder, tmp_path, capsys):
+    qmoe.save(qmoe.load(folder, "hif8"), tmp_path)
+    assert main(["inspect", str(tmp_path), "--json"]) == 0
+    count = sum(map(torch.numel, qmoe.load(folder).parameters()))
+    assert json.loads(capsys.readouterr().out)["total"]["weights"] == count
 
 
 def test_gradients_match_transformers(folder):
