@@ -88,8 +88,8 @@ def load_weights(
     Float tensors keep the module's dtype and device, or on the meta device take the file's dtype
     and go to the CPU. If anything does not fit, nothing is changed.
 
-    A file from `save_weights` is refused by experts with another `activation` or `gated`. Those of
-    a checkpoint are not compared with its config: build the module as the config says.
+    A file from `save_weights` is refused by layers with another `activation`, `gated` or `v_norm`.
+    A checkpoint's config is not compared with these: build the module as the config says.
 
     Args:
         path: a file from `save_weights`, or a checkpoint in any format that `qmoe.load` reads, of
@@ -143,6 +143,8 @@ def _check_settings(root: nn.Module, modules: Modules, stored: dict[str, Json]) 
             classes = type(parent).__mro__ + type(own).__mro__
             if not any(cls.__module__.startswith("transformers") for cls in classes):
                 check_settings(name, layer, None)
+        elif name not in stored:
+            check_settings(name, layer, None)
 
 
 def _plan_layers(loader: Loader, record: Json) -> tuple[Modules, dict[str, Slot]]:

@@ -45,7 +45,7 @@ def trace(relay: Relay, index: int, layer: Any, x: Tensor, middle: Tensor | None
 
     with contextlib.ExitStack() as hooks:
         norm, ends = layer.post_attention_layernorm, (layer.self_attn, layer.mlp)
-        if layer.output_norms:
+        if getattr(layer, "output_norms", False):  # a user's own layer may not say
             ends = layer.mixer_output_norm, layer.mlp_output_norm
         entry = layer.mlp if norm is None else norm
         hooks.enter_context(ends[0].register_forward_hook(keep("attention")))
@@ -105,7 +105,7 @@ class LayerComparison:
             return ((scored(found) - scored(expected)).norm(dim=1) / size).sum()
 
         sums, share = self._sums[index], abs(layer.residual_scale)
-        if layer.output_scale:
+        if getattr(layer, "output_scale", False):
             share *= abs(layer.layer_scalar.item())
         sums[0] += share * error(alone.attention, exact.attention)
         sums[1] += share * error(alone.feed_forward, exact.feed_forward)

@@ -76,6 +76,11 @@ def write_rope(
         config[_PARTIAL] = rope[_PARTIAL] = rotary_factor
     config.pop("rope_scaling", None)
     if scaling:
+        if not isinstance(scaling, tuple(_ROPE_TYPES.values())):
+            raise ValueError(
+                f"rope_scaling: this config cannot hold a {type(scaling).__name__}; "
+                "save the model with qmoe.save_weights"
+            )
         [rope["rope_type"]] = (k for k, kind in _ROPE_TYPES.items() if isinstance(scaling, kind))
         for name, value in asdict(scaling).items():
             if value is not None and (value or not name.startswith("mscale")):

@@ -25,6 +25,8 @@ def check_layout(c: DecoderConfig) -> None:
             raise ValueError(f"{name}: expected it unset, since layers describes each layer")
     if c.yarn and c.rope_scaling and not c.latent_attention:
         raise ValueError(f"rope_scaling: expected no yarn beside it, got {c.rope_scaling!r}")
+    if c.latent_attention and c.rotary_dim is not None:
+        raise ValueError("rotary_dim: expected it unset, since latent_attention has its own RoPE")
     indexed = isinstance(c.latent_attention, IndexerAttentionConfig)
     if not all(indexed and 0 < i < c.num_layers for i in c.shared_indexer_layers):
         raise ValueError(

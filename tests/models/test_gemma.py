@@ -271,6 +271,7 @@ small = functools.partial(
     **{"num_layers": 2, "num_heads": 3, "num_experts": 3, "top_k": 2},
 )
 PLAIN = LayerConfig(mixer=AttentionConfig())
+LATENT = layers.LatentAttentionConfig(hidden_size=24, num_attention_heads=3)
 
 
 def test_listed_layers_give_the_model_that_the_flat_fields_do():
@@ -289,6 +290,7 @@ def test_listed_layers_give_the_model_that_the_flat_fields_do():
         ({"layers": (PLAIN, LayerConfig(mixer="attention"))}, "mixer"),
         ({"layers": (dataclasses.replace(PLAIN, feed_forward="moe"),) * 2}, "feed_forward"),
         ({"layers": (dataclasses.replace(PLAIN, feed_forward="parallel"),) * 2}, "feed_forward"),
+        ({"latent_attention": LATENT, "rotary_dim": 2}, "rotary_dim"),
         ({"logits_cap": 0.0}, "logits_cap"),
         ({"activation": "tanh"}, "activation"),
     ],
@@ -310,3 +312,46 @@ def test_the_scales_start_at_one_after_the_meta_device():
     assert torch.equal(ids, logits.topk(2).indices)
     assert isinstance(layer.self_attn.rope_scaling, layers.ProportionalScaling)
     assert model(token_ids(1, 3)).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("make", "key", "value"),
+    [
+        (functools.partial(layers.SwiGLUMLP, 8, 16), "activation", "gelu_tanh"),
+        (functools.partial(layers.RotaryAttention, 8, 2), "v_norm", True),
+    ],
+)
+def test_weights_are_refused_by_a_layer_with_another_setting(make, key, value, tmp_path):
+    usual, other, file = make(), make(**{key: value}), tmp_path / "weights.safetensors"
+    for saved, wrong in ((usual, other), (other, usual)):
+        qmoe.save_weights(saved, file)
+        qmoe.load_weights(saved, file)
+        with pytest.raises(ValueError, match=f"the file has {key} = "):
+            qmoe.load_weights(wrong, file)
+
+
+def test_a_scaling_that_the_family_lacks_is_named(tmp_path):
+    model = Decoder(small(rope_scaling=layers.ProportionalScaling(partial_rotary_factor=0.5)))
+    with pytest.raises(ValueError, match="cannot hold a ProportionalScaling"):
+        qmoe.save(model, tmp_path)
+
+
+class OwnLayer(torch.nn.Module):
+    """A user's layer, with the parts that most families have and no more."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.residual_scale = 1.0
+        for name, part in layer.named_children():
+            self.add_module(name, part)
+
+    def forward(self, x, cache=None):
+        x = x + self.self_attn(self.input_layernorm(x), cache)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+def test_a_users_own_layer_is_compared_too():
+    model = copy.deepcopy(reference := Decoder(small()))
+    model.layers[0] = OwnLayer(model.layers[0])
+    found = qmoe.evaluate(model, token_ids(1, 16)[0], reference, window=8, per_layer=True)
+    assert all(layer.accumulated < 1e-6 for layer in found.layers)
