@@ -1,5 +1,6 @@
 """The on-disk layout, against compressed-tensors' and transformers' own code."""
 
+import copy
 import json
 
 import pytest
@@ -99,4 +100,5 @@ def test_transformers_reads_an_unquantized_folder(tiny_folder, tmp_path):
     qmoe.save(qmoe.load(tiny_folder), tmp_path)
     ids = token_ids(1, 9)
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="eager")
-    assert torch.equal(theirs(ids).logits, reference_model()(ids).logits)
+    # Copied out of the mapped file, since some builds of BLAS round by alignment.
+    assert torch.equal(copy.deepcopy(theirs)(ids).logits, reference_model()(ids).logits)

@@ -1,6 +1,7 @@
 """GLM, MiniMax-M2 and Gemma 4: their logits against transformers, and all that takes a model."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import io
@@ -76,7 +77,8 @@ def test_transformers_reads_a_saved_folder(case, made, tmp_path):
     model._side_files = {}  # so that the config is all qmoe's own
     qmoe.save(model, tmp_path)
     assert_same_model(qmoe.load(tmp_path), model)
-    reloaded = AutoModelForCausalLM.from_pretrained(tmp_path, **EAGER)
+    # Copied out of the mapped file, since some builds of BLAS round by alignment.
+    reloaded = copy.deepcopy(AutoModelForCausalLM.from_pretrained(tmp_path, **EAGER))
     assert torch.equal(reloaded(ids).logits, theirs(ids).logits)
 
 

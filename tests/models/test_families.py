@@ -1,5 +1,6 @@
 """Each family against transformers: its logits, its cache, and its folders in both directions."""
 
+import copy
 import dataclasses
 import functools
 import importlib
@@ -82,7 +83,8 @@ def test_transformers_reads_a_float_folder(case, made, tmp_path):
     model._side_files = {}  # so that the config is all qmoe's own
     qmoe.save(model, tmp_path)
     assert_same_model(qmoe.load(tmp_path), model)
-    reloaded = AutoModelForCausalLM.from_pretrained(tmp_path, **EAGER)
+    # Copied out of the mapped file, since some builds of BLAS round by alignment.
+    reloaded = copy.deepcopy(AutoModelForCausalLM.from_pretrained(tmp_path, **EAGER))
     assert torch.equal(reloaded(ids).logits, theirs(ids).logits)
 
 
