@@ -7,6 +7,7 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub import errors
 
+from qmoe._runtime.aliases import Json
 from qmoe.checkpoint._folder import listing_of, matching, side_files, weight_files
 from qmoe.checkpoint._source import CONFIG, QUANTIZATION_FILES, read_json
 from qmoe.checkpoint._spare import needed_shards
@@ -74,7 +75,7 @@ def _download(
     try:
         files = _Repository(name, folder.name)
     except Exception as error:  # offline, for one; the HTTP client's errors share no other class
-        if _is_cached(folder):
+        if _is_cached(folder, config):
             return folder
         if isinstance(error, errors.HfHubHTTPError):
             raise
@@ -90,8 +91,7 @@ def _download(
     return folder
 
 
-def _is_cached(folder: Path) -> bool:
-    config = read_json(folder / CONFIG)
+def _is_cached(folder: Path, config: Json) -> bool:
     try:
         found = weight_files(listing_of(folder), config, folder)
     except FileNotFoundError:

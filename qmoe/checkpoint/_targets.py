@@ -75,8 +75,8 @@ def _own_weights(files: Listing) -> list[str]:
     except (FileNotFoundError, ValueError):
         return []
     # A damaged one says nothing, and saving again is the way to mend it.
-    whole = (found for name in shards if name in files and (found := _metadata(files[name])))
-    if any(metadata.get("writer") != "qmoe" for metadata in whole):
+    found = (_metadata(files[name]) for name in shards if name in files)
+    if any(metadata is not None and metadata.get("writer") != "qmoe" for metadata in found):
         return []
     return [*shards, index] if index else shards
 
@@ -85,7 +85,7 @@ def _metadata(path: Path) -> dict[str, str] | None:
     """None if it is no safetensors file."""
     try:
         with TensorFiles([path]) as files:
-            return {"format": "pt"} | files.metadata
+            return files.metadata
     except (FileNotFoundError, ValueError):
         return None
 

@@ -1,7 +1,6 @@
 """GLM, MiniMax-M2 and Gemma 4: their logits against transformers, and all that takes a model."""
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import io
@@ -13,6 +12,7 @@ import pytest
 import torch
 from descendants import CASES, FAMILIES, reference_model
 from on_ranks import logits_in_steps
+from round_trip import EAGER, assert_transformers_reads_it_back
 from support.helpers import assert_same_model, edit_config, needs_kernels, relative_error
 from support.own_models import decoder_status
 from support.ranks import World
@@ -24,8 +24,6 @@ import qmoe
 from qmoe.cli import main
 from qmoe.models import Decoder
 from qmoe.quantization._calibration.links import find_links
-
-EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 
 @pytest.fixture(scope="module")
@@ -72,14 +70,7 @@ def test_a_batch_of_unequal_prompts_matches_transformers(case, made):
 
 @pytest.mark.parametrize("case", CASES)
 def test_transformers_reads_a_saved_folder(case, made, tmp_path):
-    theirs, folder = made(case)
-    model, ids = qmoe.load(folder), token_ids(1, 13)
-    model._side_files = {}  # so that the config is all qmoe's own
-    qmoe.save(model, tmp_path)
-    assert_same_model(qmoe.load(tmp_path), model)
-    # Copied out of the mapped file, since some builds of BLAS round by alignment.
-    reloaded = copy.deepcopy(AutoModelForCausalLM.from_pretrained(tmp_path, **EAGER))
-    assert torch.equal(reloaded(ids).logits, theirs(ids).logits)
+    assert_transformers_reads_it_back(*made(case), tmp_path)
 
 
 @pytest.mark.parametrize("scheme", ["w4a8", "fp8"])

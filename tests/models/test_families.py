@@ -1,6 +1,5 @@
 """Each family against transformers: its logits, its cache, and its folders in both directions."""
 
-import copy
 import dataclasses
 import functools
 import importlib
@@ -10,6 +9,7 @@ import shutil
 
 import pytest
 import torch
+from round_trip import EAGER, assert_transformers_reads_it_back
 from safetensors.torch import load_file
 from support.families import CASES, reference_model
 from support.helpers import (
@@ -27,7 +27,6 @@ import qmoe
 from qmoe.layers import QuantGroupedExperts, QuantIndexerAttention
 
 FAMILIES = [case for case in CASES if " " not in case]
-EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 
 @pytest.fixture(scope="module")
@@ -78,14 +77,7 @@ def test_latent_caches_grow_truncate_and_page(case, made):
 
 @pytest.mark.parametrize("case", CASES)
 def test_transformers_reads_a_float_folder(case, made, tmp_path):
-    theirs, folder = made(case)
-    model, ids = qmoe.load(folder), token_ids(1, 13)
-    model._side_files = {}  # so that the config is all qmoe's own
-    qmoe.save(model, tmp_path)
-    assert_same_model(qmoe.load(tmp_path), model)
-    # Copied out of the mapped file, since some builds of BLAS round by alignment.
-    reloaded = copy.deepcopy(AutoModelForCausalLM.from_pretrained(tmp_path, **EAGER))
-    assert torch.equal(reloaded(ids).logits, theirs(ids).logits)
+    assert_transformers_reads_it_back(*made(case), tmp_path)
 
 
 @pytest.mark.parametrize("scheme", ["w4a8", "fp8", "fp8a8", "nvfp4"])
