@@ -7,7 +7,7 @@ LIBRARIES := qmoe/kernels/cpu/*.so
 INSTALLED := $(VENV)/.installed
 
 .PHONY: demo test test-backends test-clang test-gpu old-triton old-triton-run compile-models
-.PHONY: matrices test-real test-slow lint format sanitize install clean
+.PHONY: matrices test-recipes test-real test-slow lint format sanitize install clean
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/generate.py
@@ -67,6 +67,9 @@ old-triton-run: $(OLD_TRITON)
 
 $(OLD_TRITON): | $(INSTALLED)
 	$(BIN)/python -m pip install --target $@ triton==3.6.0
+
+test-recipes: $(INSTALLED)
+	$(BIN)/pytest -m recipe --numprocesses 2
 
 test-real: $(INSTALLED)
 	$(BIN)/pytest -m real_model
