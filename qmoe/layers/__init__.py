@@ -23,10 +23,16 @@ from qmoe.layers._swiglu import SwiGLUQuant
 # isort: split
 # For qmoe's other packages. Only `__all__` is public.
 from qmoe.layers._base import ExactModule, QuantModule, as_parameters, copy_bias
-from qmoe.layers._experts import Experts
+from qmoe.layers._experts import Adapter, Experts
 from qmoe.layers._hooks import has_hooks
 from qmoe.layers._indexer import LightningIndexer
-from qmoe.layers._lora import LoRA, check_lora_options, expert_projections
+from qmoe.layers._lora import (
+    LoRA,
+    add_grouped_low_rank,
+    add_low_rank,
+    check_lora_options,
+    expert_projections,
+)
 from qmoe.layers._members import reset_submodules
 from qmoe.layers._replace import pretrained_models, replace_modules
 from qmoe.layers._rope import RopeScaling

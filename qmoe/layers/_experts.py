@@ -39,6 +39,9 @@ class Experts(nn.Module):
     # For pickled layers that lack them.
     activation = "silu"
     gated = True
+    # Whether the transformers layer that this replaced had its gate and up rows alternating. Here
+    # the gate's come first, so an adapter in that layer's layout must be regrouped.
+    was_interleaved = False
 
     def __init__(
         self,

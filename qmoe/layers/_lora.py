@@ -32,6 +32,26 @@ def check_lora_options(rank: int, alpha: float | None) -> None:
         raise ValueError(f"alpha: expected a finite number, got {alpha!r}")
 
 
+def add_low_rank(y: Tensor, x: Tensor, a: Tensor, b: Tensor, scaling: float) -> Tensor:
+    """``y + scaling * x @ a.T @ b.T``, for `a` ``[r, K]`` and `b` ``[N, r]``."""
+    low = functional.linear(x, a, out_dtype=torch.float32)
+    return add_scaled(y, functional.linear(low, b), scaling)
+
+
+def add_grouped_low_rank(
+    y: Tensor, rows: Tensor, ends: Tensor, a: Tensor, b: Tensor, scaling: float, start: int = 0
+) -> Tensor:
+    """As `add_low_rank`, for rows sorted by expert, `a` ``[E, r, K]`` and `b` ``[E, N, r]``.
+
+    Args:
+        start: the first column of `y` to add to, if it has more than N.
+    """
+    update = functional.grouped_linear(functional.grouped_linear(rows, a, ends), b, ends)
+    if others := y.shape[-1] - update.shape[-1]:
+        update = pad(update, (start, others - start))
+    return y.add(update, alpha=scaling)
+
+
 class LoRA(nn.Module):
     """An adapter: a layer `base` whose weights act as ``W + alpha / rank * B @ A``."""
 
@@ -93,8 +113,7 @@ class LoRALinear(LoRA):
 
     def forward(self, x: Tensor) -> Tensor:
         """``[..., in_features]`` -> ``[..., out_features]``."""
-        low = functional.linear(x, self.lora_A, out_dtype=torch.float32)
-        return add_scaled(self.base(x), functional.linear(low, self.lora_B), self.alpha / self.rank)
+        return add_low_rank(self.base(x), x, self.lora_A, self.lora_B, self.alpha / self.rank)
 
 
 class LoRAExperts(LoRA):
@@ -164,11 +183,9 @@ class LoRAExperts(LoRA):
     def _adapt(self, projection: str, rows: Tensor, ends: Tensor, y: Tensor) -> Tensor:
         if (prefix := self._prefix(projection)) is None:
             return y
-        low = functional.grouped_linear(rows, getattr(self, f"{prefix}_A"), ends)
-        update = functional.grouped_linear(low, getattr(self, f"{prefix}_B"), ends)
-        if other_half := y.shape[-1] - update.shape[-1]:
-            update = pad(update, (0, other_half) if prefix == "gate" else (other_half, 0))
-        return y.add(update, alpha=self.alpha / self.rank)
+        a, b = getattr(self, f"{prefix}_A"), getattr(self, f"{prefix}_B")
+        start = y.shape[-1] - b.shape[1] if prefix == "up" else 0
+        return add_grouped_low_rank(y, rows, ends, a, b, self.alpha / self.rank, start)
 
 
 _FORWARD = Experts.forward

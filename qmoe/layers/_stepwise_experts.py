@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from qmoe import functional
 from qmoe.formats import Scheme
+from qmoe.layers._experts import Adapter
 from qmoe.layers._grouped_linear import QuantGroupedLinear
 from qmoe.layers._hooks import has_hooks
 
@@ -31,8 +32,24 @@ class QuantStepwiseExperts(nn.Module):
         down: Any = self.down_proj
         return down.scheme
 
-    def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
-        """``[T, H]``, ``[T, k]``, ``[T, k]`` -> ``[T, H]``. An id of `E` or more means "skip"."""
+    @property
+    def projections(self) -> tuple[str, str]:
+        """The names of the two projections: "gate_up_proj" or "up_proj", and "down_proj"."""
+        return "gate_up_proj" if self.steps.has_gate else "up_proj", "down_proj"
+
+    def forward(
+        self,
+        x: Tensor,
+        expert_ids: Tensor,
+        expert_weights: Tensor,
+        *,
+        adapter: Adapter | None = None,
+    ) -> Tensor:
+        """``[T, H]``, ``[T, k]``, ``[T, k]`` -> ``[T, H]``. An id of `E` or more means "skip".
+
+        Args:
+            adapter: as for `Experts.forward`.
+        """
         parts: Any = self._modules
         steps, count = parts["steps"], self.num_experts
         if has_hooks(steps):
@@ -41,12 +58,16 @@ class QuantStepwiseExperts(nn.Module):
                 "them on the experts, their projections or their act_fn"
             )
 
+        def project(name: str, rows: Tensor, ends: Tensor) -> Tensor:
+            y = parts[name](rows, ends)
+            return y if adapter is None else adapter(name, rows.float(), ends, y.float()).type_as(y)
+
         def network(rows: Tensor, ends: Tensor) -> Tensor:
             if steps.has_gate:
-                rows = steps._apply_gate(parts["gate_up_proj"](rows, ends))
+                rows = steps._apply_gate(project("gate_up_proj", rows, ends))
             else:
-                rows = steps.act_fn(parts["up_proj"](rows, ends))
-            rows = parts["down_proj"](rows, ends)
+                rows = steps.act_fn(project("up_proj", rows, ends))
+            rows = project("down_proj", rows, ends)
             if getattr(steps, "has_post_expert_norm", False):
                 ids = expert_ids.flatten().sort().values
                 rows = steps._apply_post_expert_norm(rows, ids.clamp(max=count - 1))

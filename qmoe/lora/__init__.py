@@ -5,5 +5,6 @@ from qmoe.lora._adapt import add_lora, remove_lora
 # isort: split
 # For qmoe's other packages. Only `__all__` is public.
 from qmoe.lora._adapt import adaptable, adapter_for, adapters_of, install
+from qmoe.lora._peft_layout import experts_from_peft, experts_to_peft
 
 __all__ = ["add_lora", "remove_lora"]

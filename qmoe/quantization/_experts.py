@@ -37,7 +37,7 @@ def quantized_experts(layer: nn.Module, first: QuantWeight, down: QuantWeight) -
     """The counterpart of `layer`, from weights that were rounded from `laid_out`."""
     first_bias, down_bias = map(copy_bias, biases_of(layer))
     if activation := activation_of(layer):
-        return QuantGroupedExperts.from_quant_weight(
+        experts = QuantGroupedExperts.from_quant_weight(
             first,
             down,
             gate_up_bias=first_bias,
@@ -46,6 +46,8 @@ def quantized_experts(layer: nn.Module, first: QuantWeight, down: QuantWeight) -
             activation=activation.name,
             gated=activation.gated,
         )
+        experts.was_interleaved = activation.gated and not getattr(layer, "is_concatenated", True)
+        return experts
     parts = map(QuantGroupedLinear.from_quant_weight, (first, down), (first_bias, down_bias))
     named = dict(zip(projections(layer), parts, strict=True))
     return QuantStepwiseExperts(without_matrices(layer), **named)
