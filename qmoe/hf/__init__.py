@@ -1,5 +1,7 @@
 """The transformers integration. Importing it registers the quantizer and rules for experts."""
 
+from transformers.utils import is_peft_greater_or_equal
+
 from qmoe.hf import _conversions, _quantizer
 from qmoe.hf._config import QmoeConfig
 
@@ -7,3 +9,7 @@ __all__ = ["QmoeConfig"]
 
 _quantizer.register()
 _conversions.register()
+if is_peft_greater_or_equal("0.22"):  # False if it is not installed
+    from qmoe.hf import _peft
+
+    _peft.register()

@@ -1,0 +1,85 @@
+"""The places where qmoe enters PEFT. A model without packed layers is left to PEFT alone.
+
+PEFT's one extension point, `LoraConfig._register_custom_module`, belongs to a config, and those
+that are read from a folder never pass through the user's hands. Its lists of dispatchers and of
+quantization backends are fixed. So the methods below are wrapped.
+"""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from peft import LoraModel, PeftType
+from peft.tuners.tuners_utils import BaseTuner
+from torch import nn
+
+from qmoe.hf._peft.checks import check_config, warn_of_misses
+from qmoe.hf._peft.files import check_not_packed, fitted, without_experts_biases
+from qmoe.hf._peft.layers import LAYERS, OnPacked, refuse_to_merge
+from qmoe.hf._peft.stand_ins import PackedExperts, packed_layers, standing_in
+
+
+def _inject_adapter(
+    original: Any, tuner: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any
+) -> None:
+    if not (packed := packed_layers(model)):
+        return original(tuner, model, adapter_name, *args, **kwargs)
+    config = tuner.peft_config[adapter_name]
+    given, is_lora = copy.copy(config), config.peft_type == PeftType.LORA
+    with standing_in(model):
+        check_config(tuner, model, config, kwargs.get("state_dict"))
+        if is_lora:
+            config._register_custom_module(LAYERS)
+        original(tuner, model, adapter_name, *args, **kwargs)
+        if is_lora:
+            warn_of_misses(tuner, model, adapter_name, given)
+    for layer in packed.values():
+        if isinstance(layer, PackedExperts):  # PEFT has not seen their biases or their norm
+            layer.requires_grad_(False)
+
+
+def _check_merge_allowed(original: Any, tuner: Any) -> None:
+    """Before any float layer is merged, so that the model stays whole."""
+    if any(isinstance(layer, OnPacked) for layer in tuner.model.modules()):
+        refuse_to_merge()
+    original(tuner)
+
+
+def _get_learnable_bias_state_dict(original: Any, cls: Any, model: nn.Module, *args: Any) -> Any:
+    return without_experts_biases(model, original(cls, model, *args))
+
+
+def _remove_adapter_name_from_key(original: Any, cls: Any, key: str, adapter_name: str) -> str:
+    """Every key that is saved passes through here."""
+    check_not_packed(key)
+    return original(cls, key, adapter_name)
+
+
+def _remap_adapter_state_dict_for_load(
+    original: Any, cls: Any, model: nn.Module, config: Any, adapter_name: str, state_dict: Any
+) -> Any:
+    tensors = original(cls, model, config, adapter_name, state_dict)
+    return fitted(model, adapter_name, tensors) if packed_layers(model) else tensors
+
+
+def _wrap(owner: type, wrapper: Callable[..., Any], name: str | None = None) -> None:
+    """Make the method of that name, by default the wrapper's, call ``wrapper(original, ...)``."""
+    name = name or wrapper.__name__
+    member = inspect.getattr_static(owner, name)
+    original = getattr(member, "__func__", member)
+
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, classmethod(method) if isinstance(member, classmethod) else method)
+
+
+def register() -> None:
+    _wrap(BaseTuner, _inject_adapter, "inject_adapter")
+    _wrap(BaseTuner, _check_merge_allowed)
+    _wrap(BaseTuner, _get_learnable_bias_state_dict)
+    _wrap(BaseTuner, _remove_adapter_name_from_key)
+    _wrap(LoraModel, _remap_adapter_state_dict_for_load)
