@@ -14,10 +14,24 @@ from qmoe.checkpoint._checkpoint import (
     read_config,
     read_side_files,
 )
-from qmoe.checkpoint._importer import with_activations
+from qmoe.checkpoint._folder import listing_of, weight_files
 from qmoe.checkpoint._load import open_decoder
-from qmoe.checkpoint._source import GENERATION_CONFIG, parse_json
+from qmoe.checkpoint._matrix import Fusion, Matrix
+from qmoe.checkpoint._readers import find_reader
+from qmoe.checkpoint._readers.base import Stored
+from qmoe.checkpoint._schemes import (
+    ACTIVATIONS,
+    check_activations,
+    check_as_wanted,
+    finished,
+    warn_of_expansion,
+    with_activations,
+)
+from qmoe.checkpoint._source import CONFIG, GENERATION_CONFIG, QUANTIZATION_FILES, parse_json
+from qmoe.checkpoint._spare import prediction_layers
+from qmoe.checkpoint._stacks import SPELLINGS, ExpertStack, locate, stacked
 from qmoe.checkpoint._summary import Part, summarize
 from qmoe.checkpoint._targets import check_target
+from qmoe.checkpoint._tensors import name_some
 
 __all__ = ["load", "load_lora", "load_weights", "save", "save_lora", "save_weights"]

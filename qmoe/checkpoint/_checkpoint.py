@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from qmoe._runtime.aliases import Json, PathLike, Progress
@@ -98,6 +98,7 @@ class Checkpoint(TensorFiles):
 
     Args:
         whole: open even the shards that hold only spare tensors, if they are there.
+        places: with `paths`, what their index says.
 
     Attributes:
         family: None if qmoe has no description of it.
@@ -112,13 +113,14 @@ class Checkpoint(TensorFiles):
         paths: Sequence[Path] = (),
         progress: Progress | None = None,
         whole: bool = False,
+        places: Mapping[str, Path] | None = None,
     ) -> None:
         files = listing_of(folder)
         self.config = read_config(folder) if CONFIG in files else {}
         self.family = FAMILIES.get(str(self.config.get("model_type")))
         self.wrapper = self.family.wrapper_of(self.config) if self.family else None
         self.method, self.reader = find_reader(folder, self.config)
-        places = {}
+        places = places or {}
         if not paths:
             found = weight_files(files, self.config, folder)
             shards = {name: files.get(name, folder / name) for name in found.shards}

@@ -1,9 +1,7 @@
 """Planning and reading a checkpoint's tensors for a module."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,38 +12,29 @@ from qmoe.checkpoint._checkpoint import Checkpoint
 from qmoe.checkpoint._loader import Loader, Slot, check_buffers, real_device
 from qmoe.checkpoint._matrix import Matrix, equal_weights, errors_in
 from qmoe.checkpoint._readers.base import Stored
+from qmoe.checkpoint._schemes import (
+    ACTIVATIONS,
+    check_activations,
+    check_as_wanted,
+    finished,
+    warn_of_expansion,
+    with_activations,
+)
 from qmoe.checkpoint._stacks import ExpertStack, Names, locate, stacked
-from qmoe.formats import BLOCK, QuantWeight, Scheme, map_tensors, maps_input
+from qmoe.formats import QuantWeight, Scheme, maps_input
 from qmoe.functional import Weight
 from qmoe.layers import (
     Experts,
     QuantEmbedding,
     QuantGroupedExperts,
     QuantModule,
-    as_parameters,
 )
 from qmoe.quantization import (
-    HEAD_WEIGHTS,
-    ROUTER,
     convertible,
     quantized_layer,
     reasons_to_leave,
     rounded,
 )
-
-_WEIGHTS_NEEDED = {
-    "int8": f"integer weights in groups of a multiple of {BLOCK}",
-    "fp8": "fp8 weights",
-}
-
-
-def with_activations(scheme: Scheme, activations: str | None) -> Scheme:
-    """The scheme with dynamic int8, FP8 or float activations, if its kernels have that choice."""
-    if activations is None or activations not in scheme.coding.presets.values():
-        return scheme
-    if activations == "int8" and (scheme.group_size % BLOCK or scheme.per_token):
-        return scheme
-    return replace(scheme, activations=activations, per_token=False, static=False)
 
 
 class Importer(Loader):
@@ -69,7 +58,7 @@ class Importer(Loader):
         keep_floats: bool = False,
         share: Callable[[int], range] = range,
     ) -> None:
-        check_choice("activations", activations, (None, "int8", "fp8", "float"))
+        check_choice("activations", activations, ACTIVATIONS)
         super().__init__(root, files)
         self._wanted, self._activations, self._keep_floats = wanted, activations, keep_floats
         self._names, self._share = names, share
@@ -89,14 +78,7 @@ class Importer(Loader):
             or (convertible(layer) and name not in self._reasons)
         }
         self._plan(modules)
-        if activations in _WEIGHTS_NEEDED and all(
-            s.activations != activations for s in self._schemes
-        ):
-            found = ", ".join(sorted(map(str, self._schemes))) or "float weights"
-            raise ValueError(
-                f"activations: {activations} needs {_WEIGHTS_NEEDED[activations]}, "
-                f"and this checkpoint has {found}"
-            )
+        check_activations(activations, self._schemes)
 
     def run(self, wanted: Callable[[str], bool] = lambda name: True, device: Device = None) -> None:
         """As `Loader.run`. Each matrix goes to `device` as soon as it has been read."""
@@ -137,22 +119,15 @@ class Importer(Loader):
         self, name: str, layer: nn.Module, module: str, found: Scheme | None
     ) -> Scheme | None:
         """The scheme that a float matrix is to be quantized with, if any."""
-        if found and (wanted := self._wanted.get(name, found)) != found:
-            how = "without a scheme"
-            if wanted and with_activations(found, wanted.activations) == wanted:
-                how = f"with activations={wanted.activations!r} and no scheme"
-            raise ValueError(
-                f"scheme: {wanted or 'float'} was asked for, but {module} is already quantized "
-                f"as {found}; load it {how}, or start from the float checkpoint"
-            )
+        if found:
+            check_as_wanted(module, found, self._wanted.get(name, found))
         scheme = found or self._wanted.get(name)
         if not scheme and isinstance(layer, QuantModule | QuantGroupedExperts):
             scheme = layer.scheme or Scheme.parse("w8a16")
         if scheme and name in self._packable:
             self._schemes.add(with_activations(scheme, self._activations))
-        elif found and (why := self._reasons.get(name)) not in (ROUTER, HEAD_WEIGHTS):
-            why = why or f"no quantized form of {type(layer).__name__}"
-            warnings.warn(f"some quantized weights are expanded to float ({why})", stacklevel=1)
+        elif found:
+            warn_of_expansion(layer, self._reasons.get(name))
         return None if found or self._keep_floats else scheme
 
     def _plan_matrix(self, layers: dict[str, Any]) -> None:
@@ -264,7 +239,7 @@ class Importer(Loader):
     def _give_weights(self, layers: dict[str, nn.Module], weights: list[QuantWeight]) -> None:
         """Layers that are quantized already take these weights, and the others are replaced."""
         device = real_device(next(iter(layers.values()))) or self._device
-        weights = [self._finished(weight, device) for weight in weights]
+        weights = [finished(weight, self._activations, device) for weight in weights]
         for name, layer in layers.items():
             if isinstance(layer, QuantModule | QuantGroupedExperts):
                 holders = [layer] if isinstance(layer, QuantModule) else layer._layers()
@@ -279,9 +254,3 @@ class Importer(Loader):
             self.layers |= dict.fromkeys(names, quantized_layer(layer, *weights))
         self._converting = {}
         super()._install()
-
-    def _finished(self, weight: QuantWeight, device: Device) -> QuantWeight:
-        weight = weight._replace(scheme=with_activations(weight.scheme, self._activations))
-        if not weight.scheme.static:
-            weight = weight._replace(input_scale=None, input_offset=None)
-        return as_parameters(map_tensors(weight, lambda tensor: tensor.to(device)))

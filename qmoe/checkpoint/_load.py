@@ -16,7 +16,8 @@ from qmoe._runtime.devices import usable_device
 from qmoe._runtime.memory import Device
 from qmoe.checkpoint._amendments import amended_config
 from qmoe.checkpoint._checkpoint import Checkpoint, find_model, read_config, read_side_files
-from qmoe.checkpoint._importer import Importer, with_activations
+from qmoe.checkpoint._importer import Importer
+from qmoe.checkpoint._schemes import with_activations
 from qmoe.checkpoint._source import CONFIG
 from qmoe.checkpoint._stacks import locate
 from qmoe.checkpoint._stop_tokens import read_stop_tokens

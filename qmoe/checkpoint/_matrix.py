@@ -25,6 +25,13 @@ class Affine(NamedTuple):
     bias: Tensor | None
 
 
+class Fusion(NamedTuple):
+    """How a stack of experts is arranged: as ``[E, K, N]``, or with gate and up alternating."""
+
+    transposed: bool = False
+    interleaved: bool = False
+
+
 def errors_in(module: str) -> AbstractContextManager[None]:
     """An error that starts with a tensor's suffix gets the module's name before that."""
     return prefixed(f"{module}.")
@@ -35,6 +42,7 @@ class Matrix:
 
     Args:
         share: the only experts to read of a fused one.
+        fusion: of a fused one; by default as the checkpoint's family has it.
 
     Attributes:
         scheme: None if it is stored in float.
@@ -49,17 +57,15 @@ class Matrix:
         experts: int = 1,
         parts: int = 1,
         share: range | None = None,
+        fusion: Fusion | None = None,
     ) -> None:
         self.files, self.stored, self.scheme = files, stored, files.scheme(stored)
         self._bias, self._experts, self._parts = bias, experts, parts
         self._share, self._count = share, experts if share is None else len(share)
         family, self._reader = files.family, files.reader if self.scheme else None
-        self._transposed = bool(
-            stored.fused and family and family.transposed and stored.has("weight")
-        )
-        self._interleaved = parts == 2 and (
-            files.method == "mxfp4" or bool(family and family.interleaved)
-        )
+        fusion = fusion or (Fusion(family.transposed, family.interleaved) if family else Fusion())
+        self._transposed = stored.fused and fusion.transposed and stored.has("weight")
+        self._interleaved = parts == 2 and (files.method == "mxfp4" or fusion.interleaved)
         # How many matrices were coded apart and then joined, tensor by tensor.
         self._joined = parts if self._reader and self._reader.codes_parts_apart else 1
         self._shape = parts // self._joined * shape[0], shape[1]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qmoe._runtime.memory import allocate
 from qmoe.checkpoint._checkpoint import Checkpoint
-from qmoe.checkpoint._matrix import Affine, Matrix, errors_in
+from qmoe.checkpoint._matrix import Affine, Fusion, Matrix, errors_in
 from qmoe.checkpoint._readers.base import Stored
 from qmoe.checkpoint._widening import common_scheme, widened
 from qmoe.formats import QuantWeight, Scheme, restacked, tensors_of
@@ -22,7 +22,7 @@ from qmoe.quantization import rounded
 
 Names = Callable[[str], list[str]]  # a name in the model -> those it may have in the checkpoint
 
-_SPELLINGS = {
+SPELLINGS = {
     "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),
     "up_proj": (("up_proj",),),
     "down_proj": (("down_proj",), ("w2",)),
@@ -41,22 +41,30 @@ class ExpertStack:
 
     Args:
         share: the experts to read. The headers of all are checked.
+        fusion: as for `Matrix`.
 
     Attributes:
         scheme: one that holds them all exactly; None if they are stored in float.
     """
 
     def __init__(
-        self, files: Checkpoint, names: Names, path: str, layer: Experts, matrix: str, share: range
+        self,
+        files: Checkpoint,
+        names: Names,
+        path: str,
+        layer: Experts,
+        matrix: str,
+        share: range,
+        fusion: Fusion | None = None,
     ) -> None:
         self._matrix, self._count, total = matrix, len(share), layer.num_experts
-        self._parts = len(_SPELLINGS[matrix][0])
+        self._parts = len(SPELLINGS[matrix][0])
         _, rows, k = layer._shapes()[matrix]
         n, bias = rows // self._parts, layer._biases()[layer.projections.index(matrix)] is not None
 
         modules = [name.removesuffix(".weight") for name in names(f"{path}.{matrix}".lstrip("."))]
         if fused := locate(files, modules, fused=True):
-            sources = [Matrix(files, fused, (n, k), bias, total, self._parts, share)]
+            sources = [Matrix(files, fused, (n, k), bias, total, self._parts, share, fusion)]
             self._sources = sources if share else []
         else:
             prefix, projections = _find_per_expert(files, names(path), matrix, modules[0])
@@ -130,10 +138,10 @@ def _find_per_expert(
     files: Checkpoint, prefixes: list[str], matrix: str, fused: str
 ) -> tuple[str, tuple[str, ...]]:
     for prefix in prefixes:
-        for projections in _SPELLINGS[matrix]:
+        for projections in SPELLINGS[matrix]:
             if locate(files, [f"{prefix}.0.{p}" for p in projections]):
                 return prefix, projections
-    usual = f"{prefixes[0]}.0.{_SPELLINGS[matrix][0][0]}"
+    usual = f"{prefixes[0]}.0.{SPELLINGS[matrix][0][0]}"
     raise ValueError(f"{usual}.weight: missing from the checkpoint, and so is {fused}")
 
 

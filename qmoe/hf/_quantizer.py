@@ -1,125 +1,149 @@
-"""Quantizing inside `from_pretrained`, one tensor at a time.
+"""The quantizer that transformers calls before, for and after the loading of a model's weights."""
 
-The model keeps its float layers until all is loaded, so transformers renames, checks, initializes
-and ties as it always does. Each matrix is rounded as it arrives, and its layer gets a stand-in that
-has the shape but takes no memory.
-"""
-
-import contextlib
-from collections import Counter
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers.core_model_loading import ConversionOps
+from torch import Tensor
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 
-from qmoe.checkpoint import read_config
-from qmoe.formats import QuantWeight
-from qmoe.hf._config import ALREADY_QUANTIZED, METHOD, QmoeConfig
-from qmoe.quantization import (
-    Plan,
-    QuantizeReport,
-    carry_out,
-    laid_out,
-    make_plan,
-    matrices,
-    refuse_to_save,
-    rounded,
+from qmoe.checkpoint import (
+    CONFIG,
+    check_activations,
+    find_reader,
+    name_some,
+    read_config,
+    with_activations,
 )
-
-
-class RoundOnArrival(ConversionOps):  # type: ignore[misc]
-    """The step of transformers' loader that rounds each matrix as it is read.
-
-    Attributes:
-        pending: the names of the matrices that are still to come.
-        ready: the rounded weights, by their stand-ins.
-    """
-
-    def __init__(self, model: Any, plan: Plan) -> None:
-        self.plan = plan
-        self.ready: dict[Tensor, QuantWeight] = {}
-        # Tied weights wait until the end: transformers compares them, and one may stay in float.
-        uses = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
-        tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
-        names = {f"{n}.{m}" for n in plan.schemes for m in matrices(model.get_submodule(n))}
-        self.pending = {name for name in names - tied if uses[model.get_parameter(name)] == 1}
-
-    def convert(self, tensors: dict[str, Any], *, model: nn.Module, **_: Any) -> dict[str, Any]:
-        return {
-            name: self._round(model, name, value[0] if isinstance(value, list) else value)
-            if name in self.pending
-            else value
-            for name, value in tensors.items()
-        }
-
-    def _round(self, model: nn.Module, name: str, weight: Tensor) -> Tensor:
-        """A bad weight is passed on, since an error from here would lose its message."""
-        self.pending.remove(name)  # transformers checks the shapes of all but pending ones
-        path, _, matrix = name.rpartition(".")
-        layer = model.get_submodule(path)
-        if weight.shape == getattr(layer, matrix).shape:
-            with contextlib.suppress(ValueError):
-                result = rounded(matrix, laid_out(layer, matrix, weight), self.plan.schemes[path])
-                weight = nn.Parameter(weight.new_full((), torch.nan).expand(weight.shape))
-                self.ready[weight] = result
-        return weight
+from qmoe.hf._calibration import calibrated
+from qmoe.hf._config import METHOD, QmoeConfig
+from qmoe.hf._reading import Reading, folder_of, open_checkpoint
+from qmoe.hf._rounding import RoundOnArrival
+from qmoe.layers import replace_modules
+from qmoe.quantization import REQUESTED, Plan, QuantizeReport, carry_out, make_plan
 
 
 class QmoeQuantizer(HfQuantizer):  # type: ignore[misc]
     """The quantizer that `from_pretrained` makes for a `QmoeConfig`.
 
     Attributes:
-        report: what was converted and what was left, once the model is loaded.
+        report: what is quantized and what is not, once the model is loaded.
+        is_loading: whether its model's weights are still to be read.
     """
 
     requires_calibration = False
-    is_trainable = False
+    is_trainable = True  # through adapters; Trainer refuses a quantized model that has none
     report: QuantizeReport
 
-    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
-        if self.pre_quantized:
-            raise ValueError(f"quantization_config: {ALREADY_QUANTIZED}")
-        places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
+    def __init__(self, quantization_config: QmoeConfig, **kwargs: Any) -> None:
+        super().__init__(quantization_config, **kwargs)
+        self._request = vars(quantization_config).pop("_request", None)
+        self._rounding: RoundOnArrival | None = None
+        self._reading: Reading | None = None
+        self._account: Any = None
+        self.is_loading = True
+
+    def update_device_map(self, device_map: Any) -> Any:
+        """transformers would spread the model by its size in float."""
+        if isinstance(device_map, str):
+            return {"": torch.accelerator.current_accelerator(check_available=True) or "cpu"}
+        places = set(map(str, (device_map or {}).values()))
         if len(places) > 1 or "disk" in places:
             raise ValueError(f"device_map: expected one device for qmoe, got {sorted(places)}")
+        return device_map
 
-    def _process_model_before_weight_loading(
-        self, model: Any, checkpoint_files: list[str] | None = None, **kwargs: Any
-    ) -> None:
-        for file in (checkpoint_files or [])[:1]:
-            _check_is_float(Path(file).parent)
-        config = self.quantization_config
-        plan = make_plan(model, config.scheme, config.skip, dict(config.overrides))
-        self._rounding = RoundOnArrival(model, plan)
-
-    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
-        return hasattr(self, "_rounding") and param_name in self._rounding.pending
-
-    def get_quantize_ops(self) -> RoundOnArrival:
-        return self._rounding
-
-    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        rounding = self._rounding
-        del self._rounding
+    def load(
+        self, model: Any, paths: list[str] | None, options: Any, own: Callable[[], Any]
+    ) -> Any:
+        """Fill the model, in place of transformers' `own` loader."""
+        self.is_loading, config, request = False, self.quantization_config, self._request
         if any(type(p.data) is not Tensor for p in model.parameters()):
             raise ValueError("distributed_config: qmoe cannot quantize a model that is sharded")
-        self.report = carry_out(model, rounding.plan, rounding.ready)
+        plan = Plan({}, {})
+        if config.scheme or config.overrides:
+            plan = make_plan(model, config.scheme, config.skip, dict(config.overrides))
+        elif config.skip:
+            raise ValueError("skip: expected together with a scheme to quantize to")
+        folder = folder_of(paths, options) if paths else None
+        described = read_config(folder) if folder and (folder / CONFIG).is_file() else {}
+        if not (paths and folder and (request or find_reader(folder, described)[0])):
+            self._plan_rounding(model, plan)
+            return own()
+
+        progress = request.progress if request and not request.calibration else None
+        with open_checkpoint(folder, paths, options, progress) as files:
+            self._reading = Reading(model, files, options, config.activations)
+            skipped = {name: None for name, why in plan.reasons.items() if why == REQUESTED}
+            self._reading.check_as_wanted(skipped | plan.schemes)
+            self._plan_rounding(model, plan)
+            self._account = self._reading.run()
+        if (misfits := self._account.mismatched_keys) and not options.ignore_mismatched_sizes:
+            name, found, expected = min(misfits)
+            raise ValueError(f"{name}: expected shape {list(expected)}, got {list(found)}")
+        return self._account, None
+
+    def _plan_rounding(self, model: Any, plan: Plan) -> None:
+        activations = self.quantization_config.activations
+        packed = self._reading.schemes if self._reading else {}
+        floats = {
+            name: with_activations(scheme, activations)
+            for name, scheme in plan.schemes.items()
+            if name not in packed
+        }
+        check_activations(activations, [*packed.values(), *floats.values()])
+        self._rounding = RoundOnArrival(model, plan._replace(schemes=floats))
+        if self._request and self._request.calibration:
+            if packed:
+                raise ValueError("calibration: expected a float checkpoint, and this is quantized")
+            self._rounding.pending.clear()
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return self._rounding is not None and param_name in self._rounding.pending
+
+    def get_quantize_ops(self) -> RoundOnArrival | None:
+        return self._rounding
+
+    def postprocess_model(self, model: Any, **kwargs: Any) -> None:
+        """Put the quantized layers in place. A model that gets none is an ordinary one."""
+        rounding, reading, request = self._rounding, self._reading, self._request
+        assert rounding is not None
+        if reading:
+            _check_complete(model, self._account)
+        self._rounding = self._reading = self._request = self._account = None
+        packed = reading.schemes if reading else {}
+        if not (packed or rounding.plan.schemes):
+            conversions = model._weight_conversions
+            self.remove_quantization_config(model)
+            model._weight_conversions = conversions
+            return
+        super().postprocess_model(model, **kwargs)
+        if request and request.calibration:
+            self.report = calibrated(model, rounding.plan, request.calibration, request.progress)
+            return
+        floats = sum(p.nbytes for p in model.parameters())
+        replace_modules(model, reading.layers() if reading else {})
+        plan = rounding.plan._replace(
+            reasons=(reading.reasons if reading else {}) | rounding.plan.reasons
+        )
+        report = carry_out(model, plan, rounding.ready)
+        self.report = replace(report, converted=packed | report.converted, bytes_before=floats)
         rounding.ready.clear()
 
     def is_serializable(self) -> bool:
-        refuse_to_save()
+        return True
 
 
-def _check_is_float(folder: Path) -> None:
-    """transformers ignores a method that it does not know, and would pass codes on as weights."""
-    if (folder / "config.json").is_file() and read_config(folder).get("quantization_config"):
-        raise ValueError(f"{folder}: {ALREADY_QUANTIZED}")
-    for name in "hf_quant_config.json", "quant_model_description.json":
-        if (folder / name).is_file():
-            raise ValueError(f"{folder}: {ALREADY_QUANTIZED}")
+def _check_complete(model: Any, account: Any) -> None:
+    """transformers only logs these. A model for another task may have a new head, as there."""
+    root = "" if model.can_generate() else f"{model.base_model_prefix}."
+    if model.base_model is model:
+        account.unexpected_keys -= {n for n in account.unexpected_keys if n.startswith("lm_head.")}
+        root = ""
+    if missing := [name for name in account.missing_keys if name.startswith(root)]:
+        raise ValueError(f"{name_some(missing)}: missing from the checkpoint")
+    if unused := [name for name in account.unexpected_keys if name.startswith(root)]:
+        raise ValueError(f"{name_some(unused)}: in the checkpoint but not in the model")
 
 
 def register() -> None:

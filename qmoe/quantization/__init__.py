@@ -16,7 +16,7 @@ from qmoe.quantization._convert import (
     quantized_layer,
     swap_modules,
 )
-from qmoe.quantization._hf_models import refuse_to_save
+from qmoe.quantization._hf_experts import fused_activation, is_hf_experts
 from qmoe.quantization._matrices import blank, laid_out, matrices, rounded
 from qmoe.quantization._plan import (
     HEAD_WEIGHTS,

@@ -26,7 +26,7 @@ from qmoe.quantization._calibration.data import Calibration, as_calibration
 from qmoe.quantization._calibration.fit import Fit
 from qmoe.quantization._calibration.passes import fit_decoder, fit_module
 from qmoe.quantization._experts import quantized_experts
-from qmoe.quantization._hf_models import forbid_save_pretrained, is_from_transformers
+from qmoe.quantization._hf_models import hand_over, is_from_transformers
 from qmoe.quantization._matrices import laid_out, matrices, rounded
 from qmoe.quantization._plan import Overrides, Plan, check_roundable, make_plan
 from qmoe.quantization._report import QuantizeReport, parameter_bytes
@@ -164,4 +164,4 @@ def swap_modules(root: nn.Module, layers: Mapping[str, nn.Module]) -> None:
     foreign = is_from_transformers(root)  # before its only foreign layer may be gone
     replace_modules(root, layers)
     if foreign:
-        forbid_save_pretrained(root)
+        hand_over(root)

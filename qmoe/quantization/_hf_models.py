@@ -1,11 +1,14 @@
-"""Keeping a transformers model from saving codes that it would read back as floats."""
+"""What happens to a transformers model once it has quantized layers."""
 
+import contextlib
+import importlib
+import inspect
 import traceback
 from typing import Any, NoReturn
 
 from torch import nn
 
-from qmoe.layers import QuantModule, pretrained_models
+from qmoe.layers import QuantModule
 
 
 def is_from_transformers(root: nn.Module) -> bool:
@@ -14,26 +17,28 @@ def is_from_transformers(root: nn.Module) -> bool:
     return any(base.__module__.startswith("transformers") for c in classes for base in c.__mro__)
 
 
-def forbid_save_pretrained(root: nn.Module) -> None:
-    """Make `save_pretrained` raise, if `root` has quantized layers."""
+def hand_over(root: nn.Module) -> None:
+    """Have `qmoe.hf` adopt `root`, if that has quantized layers."""
     if not any(isinstance(module, QuantModule) for module in root.modules()):
         return
-    for model in pretrained_models(root):
-        vars(model)["save_pretrained"] = refuse_to_save
     if _refuse_within_save not in root._state_dict_pre_hooks.values():
         root.register_state_dict_pre_hook(_refuse_within_save)
+    with contextlib.suppress(ImportError):  # the layers also work in a transformers too old for it
+        importlib.import_module("qmoe.hf._adopt").adopt(root)
 
 
 def refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
     raise ValueError(
         "save_pretrained: this model has layers that qmoe quantized, and transformers would read "
-        "their codes back as float weights. Use qmoe.save_weights and qmoe.load_weights"
+        "their codes back as float weights. Import qmoe.hf first, or use qmoe.save_weights"
     )
 
 
 def _refuse_within_save(*args: Any) -> None:
-    """For a model of which only a part was converted, so that the model itself is out of reach."""
-    for frame, _ in traceback.walk_stack(None):
+    """For a process without `qmoe.hf`, such as one that has unpickled the model."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         place = frame.f_globals.get("__name__"), frame.f_code.co_name
-        if place == ("transformers.modeling_utils", "save_pretrained"):
+        if place == ("transformers.modeling_utils", "save_pretrained") and not getattr(
+            frame.f_locals["self"], "_hf_peft_config_loaded", False
+        ):  # with PEFT's adapters it saves only those
             refuse_to_save()

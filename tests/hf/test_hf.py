@@ -391,20 +391,16 @@ def test_bad_options_are_refused(tiny_folder):
 
 
 @pytest.mark.parametrize(
-    "stated",
+    ("stated", "message"),
     [
-        {"quant_method": "qmoe", "format_version": 1},
-        {"quant_method": "qmoe", "scheme": "hif8"},
-        {"quant_method": "unheard-of"},
+        ({"quant_method": "qmoe", "scheme": "hif8"}, "options are malformed"),
+        ({"quant_method": "unheard-of"}, "'unheard-of' is not supported"),
     ],
 )
-def test_a_quantized_folder_is_sent_to_qmoe_load(stated, folder):
+def test_a_method_that_qmoe_cannot_read_is_refused(stated, message, folder):
     edit_config(folder, lambda c: c.update(quantization_config=stated))
-    with pytest.raises(ValueError, match=r"open it with qmoe\.load"):
+    with pytest.raises(ValueError, match=message):
         load(folder)
-    if stated["quant_method"] == "qmoe":
-        with pytest.raises(ValueError, match=r"open it with qmoe\.load"):
-            AutoModelForCausalLM.from_pretrained(folder)
 
 
 def test_save_pretrained_is_refused(tiny_folder, tmp_path):
@@ -413,7 +409,7 @@ def test_save_pretrained_is_refused(tiny_folder, tmp_path):
     qmoe.quantize(partly.model.layers[1], "w8a8")
     for model in whole, whole.model, copy.deepcopy(whole), load(tiny_folder), partly:
         assert not list(tmp_path.iterdir())
-        with pytest.raises(ValueError, match=r"Use qmoe\.save_weights"):
+        with pytest.raises(ValueError, match=r"use qmoe\.save_weights"):
             model.save_pretrained(tmp_path)
     assert not list(tmp_path.glob("*.safetensors"))
 

@@ -1,0 +1,69 @@
+"""The places where transformers has no extension point, and is wrapped instead.
+
+Its quantizers can take neither a checkpoint that names another method, nor over the reading of the
+files. Each wrapper passes on, untouched, all that does not concern qmoe.
+"""
+
+import copy
+import functools
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel, modeling_utils
+
+from qmoe.checkpoint import listing_of, weight_files
+from qmoe.hf._config import METHOD, QmoeConfig
+from qmoe.hf._quantizer import QmoeQuantizer
+
+_get_hf_quantizer = modeling_utils.get_hf_quantizer
+_load_pretrained_model = PreTrainedModel._load_pretrained_model
+
+
+@functools.wraps(_get_hf_quantizer)
+def get_hf_quantizer(config: Any, quantization_config: Any, *args: Any, **kwargs: Any) -> Any:
+    given, configs = quantization_config, (config, config.get_text_config(decoder=True))
+    if isinstance(given, dict) and given.get("quant_method") == METHOD:
+        given = QmoeConfig.from_dict(given)
+    elif given is None and any(map(_was_packed_by_qmoe, configs)):
+        given = QmoeConfig()
+    if isinstance(given, QmoeConfig):
+        for each in configs:  # qmoe reads it from the file
+            vars(each).pop("quantization_config", None)
+        _name_the_weights(config)
+        given = copy.copy(given)
+    return _get_hf_quantizer(config, given, *args, **kwargs)
+
+
+def _was_packed_by_qmoe(config: Any) -> bool:
+    stated = getattr(config, "quantization_config", None)
+    stated = stated.to_dict() if isinstance(stated, QmoeConfig) else stated
+    if not isinstance(stated, dict) or stated.get("dequantize"):
+        return False
+    # transformers passes the key on, even to what another library has quantized since.
+    ours = hasattr(config, "qmoe") and stated.get("quant_method") in ("compressed-tensors", "fp8")
+    return ours or stated.get("quant_method") == METHOD
+
+
+def _name_the_weights(config: Any) -> None:
+    """msModelSlim's files have names that transformers does not look for."""
+    folder = Path(config.name_or_path)
+    if config.name_or_path and any(folder.glob("quant_model_weight*")):
+        found = weight_files(listing_of(folder), {}, folder)
+        config.transformers_weights = found.index_name or found.shards[0]
+
+
+@functools.wraps(_load_pretrained_model)
+def load_pretrained_model(
+    model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any
+) -> Any:
+    arguments = model, state_dict, checkpoint_files, load_config, *args
+    own = functools.partial(_load_pretrained_model, *arguments, **kwargs)
+    quantizer = load_config.hf_quantizer
+    if isinstance(quantizer, QmoeQuantizer) and quantizer.is_loading:  # or it is for adapters
+        return quantizer.load(model, checkpoint_files, load_config, own)
+    return own()
+
+
+def apply() -> None:
+    modeling_utils.get_hf_quantizer = get_hf_quantizer
+    PreTrainedModel._load_pretrained_model = staticmethod(load_pretrained_model)

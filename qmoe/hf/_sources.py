@@ -1,0 +1,100 @@
+"""Finding a checkpoint's packed matrices, and the parameter that transformers would give each."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import nn
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+from qmoe.checkpoint import SPELLINGS, Checkpoint, Stored, locate
+
+_FUSED = re.compile(r"(.*experts\.(?:gate_up|up|down)_proj)(?:[._]|$)")
+_EXPERT = re.compile(r"(.*)\.\d+\.(\w+)")
+_PROJECTIONS = {part for ways in SPELLINGS.values() for parts in ways for part in parts}
+
+
+class Source(NamedTuple):
+    """A stored matrix.
+
+    Attributes:
+        converter: what transformers does to it besides renaming, and `pattern` is how it matched.
+        experts: if it is one expert's, the name on disk that all of them share.
+    """
+
+    stored: Stored
+    converter: Any = None
+    pattern: str | None = None
+    experts: str | None = None
+
+
+class Renamer:
+    """From a checkpoint's names to a model's, by transformers' own rules."""
+
+    def __init__(self, model: Any, mapping: Sequence[Any]) -> None:
+        self.state, self._root = model.state_dict(), model.base_model_prefix
+        self._renamings = [rule for rule in mapping if isinstance(rule, WeightRenaming)]
+        self._converters = [rule for rule in mapping if isinstance(rule, WeightConverter)]
+
+    def __call__(self, name: str) -> tuple[str, Any, str | None]:
+        """The model's name, which may not exist, with the converter and pattern that led there."""
+        rules = self._renamings, self._converters
+        target, pattern = rename_source_key(name, *rules, self._root, self.state)
+        if target not in self.state and name in self.state:
+            return name, None, None
+        converter = next((c for c in self._converters[::-1] if pattern in c.source_patterns), None)
+        return target, converter, pattern
+
+    def rooted(self, name: str) -> str:
+        """With or without the base model's prefix, whichever the model has."""
+        return str(rename_source_key(name, [], [], self._root, self.state)[0])
+
+
+def packed_sources(model: Any, files: Checkpoint, rename: Renamer) -> dict[str, list[Source]]:
+    """By the name of a parameter. Of a converter's several results, that is the first."""
+    found: dict[str, list[Source]] = defaultdict(list)
+    for module, key in _matrices(files):
+        target, converter, pattern = rename(key)
+        if stack := _stack_of(module, target, converter, rename):
+            found[stack].append(Source(Stored(files, module), experts=module.rsplit(".", 2)[0]))
+        elif target in rename.state and rename.state[target].ndim > 1:
+            fused = rename.state[target].ndim == 3 and not _EXPERT.fullmatch(module)
+            layer = model.get_submodule(target.rpartition(".")[0])
+            kind = "Embedding" if isinstance(layer, nn.Embedding) else "Linear"
+            found[target].append(Source(Stored(files, module, fused, kind), converter, pattern))
+    return {
+        target: sources
+        for target, sources in found.items()
+        if any(files.scheme(source.stored) for source in sources)
+    }
+
+
+def _matrices(files: Checkpoint) -> Iterator[tuple[str, str]]:
+    """Each module on disk that has a weight, and the name that this would have in float."""
+    modules: dict[str, bool] = {}
+    for name in sorted(files.unused, key=dot_natural_key):
+        fused = _FUSED.match(name)
+        modules[fused[1] if fused else name.rpartition(".")[0]] = bool(fused)
+    for module, is_fused in modules.items():
+        if locate(files, [module], fused=is_fused):
+            yield module, module if is_fused else f"{module}.weight"
+
+
+def _stack_of(module: str, target: str, converter: Any, rename: Renamer) -> str | None:
+    """The parameter that holds all experts, if `module` is a projection of one of them.
+
+    transformers has no rule for that in the families whose float checkpoints are fused.
+    """
+    if not (match := _EXPERT.fullmatch(module)) or match[2] not in _PROJECTIONS:
+        return None
+    if converter:
+        return target if len(converter.target_patterns) == 1 and target in rename.state else None
+    matrices = (m for m, ways in SPELLINGS.items() if any(match[2] in parts for parts in ways))
+    stacks = (rename.rooted(f"{target.rsplit('.', 3)[0]}.{matrix}") for matrix in matrices)
+    return next((stack for stack in stacks if stack in rename.state), None)
