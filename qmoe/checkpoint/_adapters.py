@@ -1,133 +1,122 @@
-"""One safetensors file for a model's LoRA adapters."""
+"""Saving and loading a model's LoRA adapters, and qmoe's own file for them."""
 
 import json
-import warnings
 from pathlib import Path
 
-from torch import Tensor, nn
+from torch import nn
 
 from qmoe._runtime.aliases import Json, PathLike
-from qmoe._runtime.checks import FLOATS
+from qmoe._runtime.checks import FLOATS, check_choice
 from qmoe._runtime.modules import uncompiled
-from qmoe.checkpoint._loader import Loader, Slot
-from qmoe.checkpoint._profile import differs, profile
+from qmoe.checkpoint._adapter_names import LayerNames
+from qmoe.checkpoint._peft import find_peft, read_peft, write_peft
 from qmoe.checkpoint._safetensors import write_tensors
-from qmoe.checkpoint._settings import check_settings, record_settings
+from qmoe.checkpoint._saved_adapters import (
+    SavedAdapter,
+    apply,
+    bases_of,
+    describe_bases,
+    factors_of,
+    refuse_unknown,
+    some_targets,
+)
+from qmoe.checkpoint._settings import check_settings
 from qmoe.checkpoint._source import check_format_version, parse_json
 from qmoe.checkpoint._staging import staged_file
 from qmoe.checkpoint._targets import file_target
-from qmoe.checkpoint._tensors import TensorFiles, name_some
-from qmoe.layers import Experts, LoRA, LoRAExperts, expert_projections, replace_modules
-from qmoe.lora import adaptable, adapter_for, adapters_of, install
+from qmoe.checkpoint._tensors import TensorFiles
+from qmoe.layers import LoRA, LoRARouter
+from qmoe.lora import adapters_of
 
-FORMAT_VERSION = 4  # 1 has no profiles, 2 no settings, and 3 no targets
+# 1 has no profiles, 2 no settings, 3 no targets, and 4 no routers and only the model's own names.
+FORMAT_VERSION = 5
 _KEY = "qmoe_lora"
 
 
-def save_lora(module: nn.Module, path: PathLike) -> None:
-    """Write the adapters of `module`, and nothing else. The file appears whole or not at all."""
-    target = file_target(path, _KEY, "adapters")
-    if not (adapters := adapters_of(uncompiled(module))):
+def save_lora(module: nn.Module, path: PathLike, *, format: str = "qmoe") -> None:
+    """Write the adapters of `module`, and nothing else. They appear whole or not at all.
+
+    Args:
+        format: "qmoe" makes `path` a safetensors file. "peft" makes it a folder, which
+            ``PeftModel.from_pretrained`` loads into the checkpoint's transformers model.
+    """
+    check_choice("format", format, ("qmoe", "peft"))
+    _refuse_peft_layers(module := uncompiled(module), "save them with its save_pretrained")
+    if not (adapters := adapters_of(module)):
         raise ValueError("module: has no adapters; qmoe.add_lora adds them")
-    tensors = _parameters(adapters)
-    layers = {
-        name: {"rank": layer.rank, "alpha": layer.alpha, "profile": profile(layer.base)}
-        for name, layer in adapters.items()
-    }
-    record: Json = {"format_version": 2, "layers": layers}  # the oldest that can hold them
-    bases = {name: a.base for name, a in adapters.items() if isinstance(a.base, Experts)}
-    if settings := record_settings(bases):
-        record |= {"format_version": 3, "settings": settings}
-    if targets := {name: some for name, a in adapters.items() if (some := _some_targets(a))}:
-        record |= {"format_version": FORMAT_VERSION, "targets": targets}
-    with staged_file(target) as staging:
-        write_tensors(staging, tensors, **{_KEY: json.dumps(record)})
+    (write_peft if format == "peft" else _write)(module, adapters, path)
 
 
-def load_lora(module: nn.Module, path: PathLike) -> None:
-    """Give `module` the adapters in a file from `save_lora`, and freeze all else.
+def load_lora(module: nn.Module, path: PathLike, *, revision: str | None = None) -> None:
+    """Give `module` saved adapters, and freeze all else.
 
     Layers that have an adapter of the same shape keep its parameters, so an optimizer stays valid.
     Experts must have the `activation` and `gated` of those that the adapters were trained on.
     If anything does not fit, nothing is changed.
+
+    Args:
+        path: a file from `save_lora`, a folder in PEFT's format, or the name of such a folder on
+            huggingface.co.
+        revision: a branch, a tag or a commit, for such a name.
     """
-    file, module = Path(path).expanduser(), uncompiled(module)
-    present, bare = adapters_of(module), adaptable(module)
+    _refuse_peft_layers(module := uncompiled(module), "use its load_adapter, or unload it first")
+    if folder := find_peft(path, revision):
+        apply(module, read_peft(module, folder), path)
+    else:
+        saved = _read(module, file := Path(path).expanduser())
+        # Before files had targets, one such as "*.gate_proj" did not reach the routed experts.
+        apply(module, saved, file, lacks_experts=not any(one.targets for one in saved.values()))
+
+
+def _refuse_peft_layers(module: nn.Module, advice: str) -> None:
+    if any(hasattr(type(layer), "adapter_layer_names") for layer in module.modules()):
+        raise ValueError(f"module: has PEFT's adapters; {advice}")
+
+
+def _write(module: nn.Module, own: dict[str, LoRA], path: PathLike) -> None:
+    target, names = file_target(path, _KEY, "adapters"), LayerNames(module)
+    adapters = {names.in_checkpoint(name): adapter for name, adapter in own.items()}
+    tensors = factors_of(adapters)
+    profiles, settings = describe_bases(adapters)
+    layers = {
+        name: {"rank": layer.rank, "alpha": layer.alpha, "profile": profiles[name]}
+        for name, layer in adapters.items()
+    }
+    record: Json = {"format_version": 2, "layers": layers}  # the oldest that can hold them
+    if settings:
+        record |= {"format_version": 3, "settings": settings}
+    if targets := {name: some for name, a in adapters.items() if (some := some_targets(a))}:
+        record |= {"format_version": 4, "targets": targets}
+    if adapters.keys() != own.keys() or any(isinstance(a, LoRARouter) for a in own.values()):
+        record |= {"format_version": FORMAT_VERSION}
+    with staged_file(target) as staging:
+        write_tensors(staging, tensors, **{_KEY: json.dumps(record)})
+
+
+def _read(module: nn.Module, file: Path) -> dict[str, SavedAdapter]:
+    """The adapters by the model's own names."""
+    bases, names = bases_of(module), LayerNames(module)
     with TensorFiles([file]) as files:
         if _KEY not in files.metadata:
-            raise ValueError(f"{file}: was not written by qmoe.save_lora")
+            raise ValueError(
+                f"{file}: was not written by qmoe.save_lora; for PEFT's adapter, name the folder "
+                "with its adapter_config.json"
+            )
         record = parse_json(files.metadata[_KEY], file)
         check_format_version(record, FORMAT_VERSION, file)
-        layers = record["layers"]
-        if unknown := layers.keys() - present.keys() - bare.keys():
-            raise ValueError(
-                f"{name_some(unknown)}: in the file, but not layers that the model can adapt"
+        own = {name: names.own(name) for name in record["layers"]}
+        refuse_unknown(name for name in own if own[name] not in bases)
+        saved = {}
+        for name, layer in record["layers"].items():
+            check_settings(name, bases[own[name]], record.get("settings", {}).get(name))
+            targets = record.get("targets", {}).get(name)
+            saved[own[name]] = SavedAdapter(
+                layer["rank"], layer["alpha"], targets, {}, layer.get("profile")
             )
-        # Before version 4, a target such as "*.gate_proj" did not reach the routed experts.
-        older, extra = record["format_version"] < 4, present.keys() - layers.keys()
-        idle = {name: present[name].base for name in extra if older and _is_idle(present[name])}
-        if stale := extra - idle.keys():
-            raise ValueError(
-                f"{name_some(stale)}: adapted in the model but not in the file; "
-                "call qmoe.remove_lora first"
-            )
-
-        by_base: dict[nn.Module, LoRA] = {}  # a shared layer shares its adapter
-        adapters = {}
-        for name, options in layers.items():
-            adapter = present.get(name)
-            base = bare[name] if adapter is None else adapter.base
-            check_settings(name, base, record.get("settings", {}).get(name))
-            rank, targets = options["rank"], record.get("targets", {}).get(name)
-            if adapter is None or (adapter.rank, _some_targets(adapter)) != (rank, targets):
-                adapter = adapter_for(base, rank, options["alpha"], targets)
-            adapters[name] = by_base.setdefault(base, adapter)
-        loader = Loader(module, files)
-        for name, target in _parameters(adapters).items():
-            path, _, attribute = name.rpartition(".")
-            files.claim(name, target.shape, FLOATS)
-            loader.plan_tensor(name, [Slot(adapters[path], attribute, target)])
+        for key in sorted(files.unused):
+            name, _, factor = key.rpartition(".")
+            if name in own:
+                files.claim(key, dtypes=FLOATS)
+                saved[own[name]].factors[factor] = files.read(key)
         files.check_all_used()
-
-        profiles = {name: layer["profile"] for name, layer in layers.items() if "profile" in layer}
-        if others := [name for name in profiles if differs(adapters[name].base, profiles[name])]:
-            warnings.warn(
-                f"{file}: was trained on other weights in {name_some(others)}, so results will be "
-                "wrong. Calibration rescales channels unless it has smooth=False",
-                stacklevel=2,
-            )
-        loader.run()
-    for name, adapter in adapters.items():
-        adapter.alpha = float(layers[name]["alpha"])
-    if idle:
-        warnings.warn(
-            f"{file}: has no adapters for {name_some(idle)}, whose untrained ones are removed",
-            stacklevel=2,
-        )
-        replace_modules(module, idle)
-    install(module, adapters)
-
-
-def _is_idle(adapter: LoRA) -> bool:
-    """Whether it is one of experts, and adds nothing yet."""
-    factors = adapter.named_parameters(recurse=False)
-    seconds = (factor for name, factor in factors if name.endswith("_B"))
-    return isinstance(adapter, LoRAExperts) and not any(factor.any() for factor in seconds)
-
-
-def _some_targets(adapter: LoRA) -> list[str] | None:
-    """The projections of experts that are adapted, unless all are."""
-    if isinstance(adapter, LoRAExperts) and adapter.targets != expert_projections(adapter.base):
-        return list(adapter.targets)
-    return None
-
-
-def _parameters(adapters: dict[str, LoRA]) -> dict[str, Tensor]:
-    parameters: dict[str, Tensor] = {
-        name: parameter
-        for prefix, adapter in adapters.items()
-        for name, parameter in adapter.named_parameters(prefix, recurse=False)
-    }
-    if empty := [name for name, parameter in parameters.items() if parameter.is_meta]:
-        raise ValueError(f"{name_some(empty)}: on the meta device; load the model's weights first")
-    return parameters
+    return saved

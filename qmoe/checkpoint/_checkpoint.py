@@ -68,11 +68,20 @@ def find_model(source: PathLike, revision: str | None = None) -> Path:
     return _find(source, revision, check, whole=False)
 
 
+def is_hub_name(source: PathLike) -> bool:
+    """Whether it has the form of a name on huggingface.co."""
+    return isinstance(source, str) and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source))
+
+
+def check_revision(revision: str | None) -> None:
+    if revision is not None and not (isinstance(revision, str) and revision):
+        raise ValueError(f"revision: expected a branch, a tag or a commit, got {revision!r}")
+
+
 def _find(
     source: PathLike, revision: str | None, check: Callable[[Path], object], whole: bool
 ) -> Path:
-    if revision is not None and not (isinstance(revision, str) and revision):
-        raise ValueError(f"revision: expected a branch, a tag or a commit, got {revision!r}")
+    check_revision(revision)
     path = Path(source).expanduser()
     if path.is_dir():
         if CONFIG not in listing_of(path):
@@ -82,7 +91,7 @@ def _find(
         return path
     if path.exists():
         raise NotADirectoryError(f"{source}: expected a model's folder, not a file")
-    if not (isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)):
+    if not is_hub_name(source):
         raise FileNotFoundError(f"{source}: no such folder, and not a name like 'owner/model'")
     try:
         from qmoe.checkpoint._hub import download
@@ -90,7 +99,7 @@ def _find(
         raise ImportError(
             f"{source}: no such folder, and downloading a model needs qmoe's hf extra"
         ) from error
-    return download(source, revision, check, whole)
+    return download(str(source), revision, check, whole)
 
 
 class Checkpoint(TensorFiles):

@@ -1,5 +1,6 @@
 """Downloading from huggingface.co the files that a checkpoint needs, and no others."""
 
+import contextlib
 import glob
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -41,8 +42,24 @@ class _Repository(Mapping[str, Path]):
 
 def download(name: str, revision: str | None, check: Callable[[Path], object], whole: bool) -> Path:
     """The folder in the cache. `check` gets it before the weights come, and may refuse them."""
-    try:
+    wanted = f"{CONFIG}; choose a repository in transformers' layout, not GGUF"
+    with _explained(name, revision, wanted):
         return _download(name, revision, check, whole)
+
+
+def download_files(name: str, revision: str | None, *files: str) -> Path:
+    """The folder in the cache that has just these files, all of one commit."""
+    for file in files:
+        with _explained(name, revision, file):
+            folder = Path(hub.hf_hub_download(name, file, revision=revision)).parent
+        revision = folder.name
+    return folder
+
+
+@contextlib.contextmanager
+def _explained(name: str, revision: str | None, wanted: str) -> Iterator[None]:
+    try:
+        yield
     except errors.GatedRepoError as error:
         raise FileNotFoundError(
             f"{name}: is gated; ask for access at https://huggingface.co/{name}, "
@@ -59,9 +76,7 @@ def download(name: str, revision: str | None, check: Callable[[Path], object], w
             f"see https://huggingface.co/{name}/tree/main"
         ) from error
     except errors.RemoteEntryNotFoundError as error:
-        raise FileNotFoundError(
-            f"{name}: has no {CONFIG}; choose a repository in transformers' layout, not GGUF"
-        ) from error
+        raise FileNotFoundError(f"{name}: has no {wanted}") from error
     except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
         raise _unreachable(name, error.__cause__ or error) from error
 

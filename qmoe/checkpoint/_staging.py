@@ -25,22 +25,23 @@ WORKPLACE = ".qmoe-save"
 _LOCK = "lock"
 
 
-def files_aside(folder: Path) -> dict[str, Path]:
+def files_aside(folder: Path, config: str = CONFIG) -> dict[str, Path]:
     """The checkpoint's files that are in the workplace, since a save is not done with them."""
-    if (folder / CONFIG).exists():
+    if (folder / config).exists():
         return {}
-    ready, old = (folder / WORKPLACE / name for name in ("ready", "old"))
+    ready, old = (_workplace_in(folder, config) / name for name in ("ready", "old"))
     aside = _files_in(ready if ready.exists() else old)
     return {name: path for name, path in aside.items() if not os.path.lexists(folder / name)}
 
 
 @contextlib.contextmanager
-def staged_checkpoint(folder: Path) -> Iterator[tuple[Path, list[str]]]:
+def staged_checkpoint(folder: Path, config: str = CONFIG) -> Iterator[tuple[Path, list[str]]]:
     """An empty folder to write to, and a list for the names of the files that those supersede.
 
-    One save at a time has `folder`, and finds it repaired.
+    One save at a time has `folder`, and finds it repaired. `config` takes config.json's part.
     """
-    with _workplace(folder / WORKPLACE, lambda: _move(files_aside(folder), folder)) as new:
+    hidden = _workplace_in(folder, config)
+    with _workplace(hidden, lambda: _move(files_aside(folder, config), folder, config)) as new:
         superseded: list[str] = []
         yield new, superseded
         for path in (written := _files_in(new)).values():
@@ -49,7 +50,8 @@ def staged_checkpoint(folder: Path) -> Iterator[tuple[Path, list[str]]]:
         subfolders = {(folder / name).parent for name in (*written, *superseded)} - {folder}
         if taken := taken + list(filter(_is_foreign, subfolders)):
             raise FileExistsError(f"{min(taken)}: is in the way, and is no part of the model")
-        _move({name: folder / name for name in superseded}, new.with_name("old"), config_first=True)
+        old = {name: folder / name for name in superseded}
+        _move(old, new.with_name("old"), config, config_first=True)
         new.rename(new.with_name("ready"))
 
 
@@ -115,6 +117,11 @@ def _locked(path: Path) -> Iterator[None]:
             return
 
 
+def _workplace_in(folder: Path, config: str) -> Path:
+    """A model and an adapter may share a folder."""
+    return folder / (WORKPLACE if config == CONFIG else f".{config}{WORKPLACE}")
+
+
 def _is_foreign(subfolder: Path) -> bool:
     """Behind a link may be another model's files, and nothing can be renamed into a volume."""
     return subfolder.is_symlink() or subfolder.is_file() or os.path.ismount(subfolder)
@@ -124,8 +131,8 @@ def _files_in(folder: Path) -> dict[str, Path]:
     return {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if not p.is_dir()}
 
 
-def _move(files: dict[str, Path], folder: Path, config_first: bool = False) -> None:
-    for name in sorted(files, key=lambda name: (name == CONFIG) != config_first):
+def _move(files: dict[str, Path], folder: Path, config: str, config_first: bool = False) -> None:
+    for name in sorted(files, key=lambda name: (name == config) != config_first):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         files[name].rename(folder / name)
 

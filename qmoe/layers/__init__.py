@@ -33,6 +33,7 @@ from qmoe.layers._lora import (
     check_lora_options,
     expert_projections,
 )
+from qmoe.layers._lora_router import LoRARouter
 from qmoe.layers._members import reset_submodules
 from qmoe.layers._replace import pretrained_models, replace_modules
 from qmoe.layers._rope import RopeScaling

@@ -16,8 +16,10 @@ from qmoe.layers import (
     LoRA,
     LoRAExperts,
     LoRALinear,
+    LoRARouter,
     MoEBlock,
     QuantGroupedExperts,
+    TopKRouter,
     check_lora_options,
     replace_modules,
 )
@@ -109,12 +111,31 @@ def adaptable(module: nn.Module) -> dict[str, nn.Module]:
     }
 
 
+def adaptable_routers(module: nn.Module) -> dict[str, nn.Module]:
+    """The routers inside `module` that have no adapter, other than plain linear layers."""
+    adapted = {part for adapter in adapters_of(module).values() for part in adapter.modules()}
+    return {
+        name: layer
+        for name, layer in module.named_modules(remove_duplicate=False)
+        if name and layer not in adapted and _is_router(layer)
+    }
+
+
+def _is_router(layer: nn.Module) -> bool:
+    """transformers' routers have no class in common."""
+    named = isinstance(layer, TopKRouter) or type(layer).__name__.endswith(("Router", "Gate"))
+    weight = layer._parameters.get("weight")
+    return named and weight is not None and weight.ndim == 2 and weight.is_floating_point()
+
+
 def adapter_for(
     layer: nn.Module, rank: int, alpha: float | None, targets: Iterable[str] | None = None
 ) -> LoRA:
-    """A new adapter for one of the layers that `adaptable` gives. `targets` applies to experts."""
+    """A new adapter for an adaptable layer or router. `targets` applies to experts."""
     if isinstance(layer, _EXPERTS):
         return LoRAExperts(layer, rank, alpha, targets=targets)
+    if _is_router(layer):
+        return LoRARouter(layer, rank, alpha)
     assert isinstance(layer, LinearWeightQuant | nn.Linear)
     return LoRALinear(layer, rank, alpha)
 

@@ -12,7 +12,7 @@ from qmoe.layers import Experts, LoRAExperts, QuantGroupedLinear, expert_project
 from qmoe.models import warn_of_renamed
 
 # What checkpoints and transformers call an expert's matrices -> the projections that each holds.
-_SPELLINGS = {
+SPELLINGS = {
     "gate_proj": {"gate_proj"},
     "up_proj": {"up_proj"},
     "down_proj": {"down_proj"},
@@ -21,7 +21,7 @@ _SPELLINGS = {
     "w2": {"down_proj"},
     "gate_up_proj": {"gate_proj", "up_proj"},
 }
-_SHARE = re.compile(r"\.from_\d+_to_\d+$")  # what expert parallelism adds to the experts' name
+SHARE = re.compile(r"\.from_\d+_to_\d+$")  # what expert parallelism adds to the experts' name
 
 
 def match_targets(
@@ -62,7 +62,7 @@ def _projections(pattern: str, name: str, experts: Experts) -> set[str]:
     if _is_named(pattern, name):
         return known
     found: set[str] = set()
-    for spelling, held in _SPELLINGS.items():
+    for spelling, held in SPELLINGS.items():
         if held <= known and _matches(pattern, name, spelling, experts.num_experts):
             found |= held
     return found
@@ -70,7 +70,7 @@ def _projections(pattern: str, name: str, experts: Experts) -> set[str]:
 
 def _is_named(pattern: str, name: str, suffix: str = "") -> bool:
     """A rank's share also answers to the name of all the layer's experts."""
-    return any(fnmatchcase(its + suffix, pattern) for its in (name, _SHARE.sub("", name)))
+    return any(fnmatchcase(its + suffix, pattern) for its in (name, SHARE.sub("", name)))
 
 
 def _matches(pattern: str, name: str, spelling: str, count: int) -> bool:
@@ -94,7 +94,7 @@ def _out_of_reach(module: nn.Module, pattern: str) -> str:
         if isinstance(layer, LoRAExperts):
             if _projections(pattern, name, layer.base) - set(layer.targets):
                 adapted.append(name)
-        elif _stacks_experts(layer) and any(_matches(pattern, name, s, 1) for s in _SPELLINGS):
+        elif _stacks_experts(layer) and any(_matches(pattern, name, s, 1) for s in SPELLINGS):
             foreign.append(name)
     if adapted:
         return f"the experts in {first_few(adapted)} have adapters on other projections already"
