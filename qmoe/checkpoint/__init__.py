@@ -19,6 +19,7 @@ from qmoe.checkpoint._load import open_decoder
 from qmoe.checkpoint._matrix import Fusion, Matrix
 from qmoe.checkpoint._readers import find_reader
 from qmoe.checkpoint._readers.base import Stored
+from qmoe.checkpoint._save import stamp, write_checkpoint
 from qmoe.checkpoint._schemes import (
     ACTIVATIONS,
     check_activations,
@@ -33,5 +34,6 @@ from qmoe.checkpoint._stacks import SPELLINGS, ExpertStack, locate, stacked
 from qmoe.checkpoint._summary import Part, summarize
 from qmoe.checkpoint._targets import check_target
 from qmoe.checkpoint._tensors import name_some
+from qmoe.checkpoint._writer import Writer
 
 __all__ = ["load", "load_lora", "load_weights", "save", "save_lora", "save_weights"]

@@ -2,9 +2,11 @@
 
 import json
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 
 from qmoe._runtime.aliases import Json, PathLike, Progress
@@ -61,38 +63,60 @@ def save(model: Decoder, folder: PathLike, *, progress: Progress | None = None) 
         )
     if any(isinstance(layer, ParallelExperts) for layer in model.modules()):
         raise ValueError("model: holds only this rank's experts; save one loaded without parallel")
-    target = folder_target(folder)
+    folder_target(folder)
     if empty := [name for name, tensor in model.state_dict().items() if tensor.is_meta]:
         raise ValueError(f"{name_some(empty)}: on the meta device, so there is nothing to save")
     contents = contents_of(model)
     quantized = {name: w for name, w in contents.items() if isinstance(w, QuantWeight)}
     writer = Writer(quantized, model.config.added_biases)
     config, generation = _configs(model, writer if quantized else None)
+    own = {n: d for n, d in model._side_files.items() if n not in (CONFIG, GENERATION_CONFIG)}
+    configs = {CONFIG: config, GENERATION_CONFIG: generation}
+    write_checkpoint(folder, contents, writer, configs, own, open_decoder, progress)
+
+
+def write_checkpoint(
+    folder: PathLike,
+    contents: Contents,
+    writer: Writer,
+    configs: dict[str, Json],
+    side_files: Mapping[str, bytes],
+    opener: Callable[[Path], AbstractContextManager[object]],
+    progress: Progress | None = None,
+    masks: Collection[str] = (),
+) -> None:
+    """Replace the model in `folder`, all at once.
+
+    Args:
+        configs: by their files' names. config.json has been through `stamp`.
+        opener: checks the headers of the new folder, and raises if that would not load.
+        masks: the tensors that may hold infinities.
+    """
+    target, config = folder_target(folder), configs[CONFIG]
     if writer.obstacle:
         warnings.warn(
             f"{writer.obstacle}, so {folder} is not written as compressed-tensors, "
             "and only qmoe will read it",
-            stacklevel=2,
+            stacklevel=3,
         )
     with staged_checkpoint(target) as (staging, superseded):
         own_model(target)  # to be refused before the long part
-        _write_shards(staging, contents, writer, progress)
+        _write_shards(staging, contents, writer, progress, masks)
         # The folder is looked at again, since files may have arrived while those were written.
         superseded += own_model(target)
-        own = {n: d for n, d in model._side_files.items() if n not in (CONFIG, GENERATION_CONFIG)}
-        tokenizer = change_tokenizer(target, own)
+        tokenizer = change_tokenizer(target, side_files)
         superseded += tokenizer.removed
         config["qmoe"]["files"] = tokenizer.record
-        configs = {CONFIG: _dump(config), GENERATION_CONFIG: _dump(generation)}
-        for name, data in (tokenizer.written | configs).items():
+        texts = {name: _dump(value) for name, value in configs.items()}
+        for name, data in (tokenizer.written | texts).items():
             (staging / name).parent.mkdir(exist_ok=True)
             (staging / name).write_bytes(data)
-        _check_loads(staging, target, config)
+        _check_loads(staging, target, config, opener)
         if tokenizer.in_the_way:
             warnings.warn(
                 f"{folder}: keeps your {name_some(tokenizer.in_the_way)}, though this model has "
                 "another tokenizer; to get the model's own, remove that and save again",
-                stacklevel=2,
+                stacklevel=3,
             )
 
 
@@ -105,12 +129,26 @@ def _as_decoder(model: nn.Module) -> Decoder:
     return inner
 
 
-def _check_loads(staging: Path, target: Path, config: Json) -> None:
+def _check_loads(
+    staging: Path,
+    target: Path,
+    config: Json,
+    opener: Callable[[Path], AbstractContextManager[object]],
+) -> None:
     """All that `load` checks before it reads a weight. Their values were checked on the way out."""
-    with prefixed("model: is not saved, since it would not load: "), open_decoder(staging):
+    with prefixed("model: is not saved, since it would not load: "), opener(staging):
         method = find_reader(staging, config)[0]
     if (found := find_reader(target, config)[0]) != method:
         raise FileExistsError(f"{target}: has the options of a {found} checkpoint; choose another")
+
+
+def stamp(config: Json, writer: Writer | None, dtype: torch.dtype) -> None:
+    """Mark a config as qmoe's, and take out what described the files that it came from."""
+    version = FORMAT_VERSION if writer and writer.fp8_activations else 1  # the oldest that will do
+    name = str(dtype).removeprefix("torch.")
+    config["qmoe"] = {"format_version": version, "activation_dtype": name}
+    for key in ("quantization_config", "compression_config", *_ABSENT_FILES):
+        config.pop(key, None)
 
 
 def _configs(model: Decoder, writer: Writer | None) -> tuple[Json, Json]:
@@ -119,12 +157,7 @@ def _configs(model: Decoder, writer: Writer | None) -> tuple[Json, Json]:
         parse_json(model._side_files.get(name, b"{}"), name) for name in (CONFIG, GENERATION_CONFIG)
     )
     config = family.write_config(model.config, migrated(config))
-    dtype = str(model.dtype).removeprefix("torch.")
-    version = FORMAT_VERSION if writer and writer.fp8_activations else 1  # the oldest that will do
-    config["qmoe"] = {"format_version": version, "activation_dtype": dtype}
-
-    for key in ("quantization_config", "compression_config", *_ABSENT_FILES):
-        config.pop(key, None)
+    stamp(config, writer, model.dtype)
     config |= {key: 0 for key in _ABSENT_LAYERS if key in config}
     if writer:
         linears = (n for n, m in model.named_modules() if isinstance(m, nn.Linear | TopKRouter))
@@ -157,19 +190,25 @@ def _shards(contents: Contents) -> Iterator[list[str]]:
     yield names
 
 
-def _checked_tensors(name: str, value: Tensor | QuantWeight, writer: Writer) -> dict[str, Tensor]:
+def _checked_tensors(
+    name: str, value: Tensor | QuantWeight, writer: Writer, is_mask: bool
+) -> dict[str, Tensor]:
     if isinstance(value, QuantWeight):
         with errors_in(name):
             check_values(value)
     tensors = {name: value.detach()} if isinstance(value, Tensor) else writer.tensors(name)
     for key, tensor in tensors.items():
-        if not is_finite(tensor):
+        if not (is_mask or is_finite(tensor)):
             raise ValueError(f"{key}: holds NaN or infinity")
     return tensors
 
 
 def _write_shards(
-    folder: Path, contents: Contents, writer: Writer, progress: Progress | None
+    folder: Path,
+    contents: Contents,
+    writer: Writer,
+    progress: Progress | None,
+    masks: Collection[str] = (),
 ) -> None:
     shards = list(_shards(contents))
     weight_map: dict[str, str] = {}
@@ -179,7 +218,7 @@ def _write_shards(
         tensors: dict[str, Tensor] = {}
         for name in names:
             with prefixed("model: is not saved, since "):
-                tensors |= _checked_tensors(name, contents[name], writer)
+                tensors |= _checked_tensors(name, contents[name], writer, name in masks)
         write_tensors(folder / file, tensors, writer="qmoe")
         weight_map |= dict.fromkeys(tensors, file)
         size += sum(tensor.nbytes for tensor in tensors.values())
