@@ -142,7 +142,7 @@ def sizes(**changes):
         ("gptq-v1", quantization(dynamic={"(": {}}), "options are malformed"),
         ("fp8-block", quantization(weight_block_size=[0, 32]), "two positive ints"),
         ("fp8-block", quantization(weight_block_size=[128, 128]), "scale_inv: expected shape"),
-        ("fp8-block", quantization(expert_dtype="fp4"), "expert_dtype = 'fp4'"),
+        ("fp8-block", quantization(expert_dtype="fp6"), "expert_dtype = 'fp6'"),
         ("ct-w4a16", quantization(transform_config={"a": 1}), "transform_config"),
         ("modelopt-nvfp4", quantization(quant_algo="NVFP4_AWQ"), "quant_algo = 'NVFP4_AWQ'"),
         ("gpt-oss-mxfp4", sizes(layer_types=["chunked_attention"]), "layer_types should be"),

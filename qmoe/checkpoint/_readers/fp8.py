@@ -15,8 +15,16 @@ MX_BLOCK = (1, 32)
 
 
 def scale_suffix(stored: Stored) -> str:
-    """Despite the second one's name, both multiply, unless the config says otherwise."""
+    """Despite the last one's name, all multiply, unless the config says otherwise."""
+    if stored.has_codes and stored.has("scale"):  # DeepSeek-V4's
+        return "scale"
     return "weight_scale" if stored.has("weight_scale") else "weight_scale_inv"
+
+
+def _is_fp4(stored: Stored) -> bool:
+    """DeepSeek-V4's experts are MXFP4, with two codes in each int8."""
+    packed = stored.has("weight") and stored.dtype("weight") == torch.int8
+    return packed and stored.dtype(scale_suffix(stored)) in base.EXPONENTS
 
 
 class Fp8(Reader):
@@ -26,8 +34,8 @@ class Fp8(Reader):
 
     def __init__(self, options: Json) -> None:
         option(options, "fmt", ["e4m3", "float8_e4m3fn"], "e4m3")
-        for key in ("expert_dtype", "store_dtype"):
-            option(options, key, ["fp8"], "fp8")
+        option(options, "expert_dtype", ["fp8", "fp4"], "fp8")
+        option(options, "store_dtype", ["fp8"], "fp8")
         option(options, "moe_quant_algo", [None])
         # GPTQModel's scales have the name of DeepSeek's, but are their reciprocals.
         self._divides = bool(option(options, "weight_scale_semantics", [None, "inverse"]))
@@ -43,6 +51,8 @@ class Fp8(Reader):
         suffix = scale_suffix(stored)
         if not (stored.has(suffix) or stored.has_codes):
             return None
+        if _is_fp4(stored):
+            return Scheme.parse("mxfp4")
         dtype = torch.float32 if self._divides else stored.fp8_scale_dtype(suffix)
         return Scheme(
             weights="fp8", group_size=(self.block(stored) or (0, 0))[1], scale_dtype=dtype
@@ -50,6 +60,9 @@ class Fp8(Reader):
 
     def specs(self, stored: Stored, scheme: Scheme, n: int, k: int) -> dict[str, Spec]:
         suffix, scale = scale_suffix(stored), SCALAR
+        if scheme.weights == "mxfp4":
+            scale = Spec((n, ceil_div(k, scheme.group_size)), base.EXPONENTS)
+            return {"weight": Spec((n, ceil_div(k, 2)), [torch.int8]), suffix: scale}
         shape = stored.shape(suffix)[stored.fused :]
         if block := self.block(stored):
             if stored.fused and stored.module.endswith("gate_up_proj") and n // 2 % block[0]:
@@ -68,6 +81,9 @@ class Fp8(Reader):
     def decode(
         self, stored: Stored, tensors: Tensors, scheme: Scheme, n: int, k: int
     ) -> QuantWeight:
+        if scheme.weights == "mxfp4":
+            codes, scale = (tensors[s].view(torch.uint8) for s in ("weight", scale_suffix(stored)))
+            return QuantWeight(codes, scale, None, scheme, k)
         scale = base.without_exponents(tensors[scale_suffix(stored)])
         if self._divides:
             scale = 1 / scale.float()
