@@ -10,8 +10,8 @@ __all__ = ["QmoeConfig", "from_pretrained"]
 
 _quantizer.register()
 _conversions.register()
+_patches.apply()
 if is_peft_greater_or_equal("0.22"):  # False if it is not installed
     from qmoe.hf import _peft
 
     _peft.register()
-_patches.apply()

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from qmoe.hf._trl import serve_trl
 from qmoe.layers import QuantModule, pretrained_models
 
 
@@ -15,6 +16,7 @@ def adopt(root: nn.Module) -> None:
     """
     for model in pretrained_models(root):
         _forget_broken_ties(model)
+        serve_trl(type(model))
 
 
 def _forget_broken_ties(model: Any) -> None:

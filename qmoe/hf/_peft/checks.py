@@ -19,7 +19,7 @@ from qmoe.layers import LoRA
 _INITIALIZATIONS = (True, False, "gaussian", "orthogonal", "nora", "eva")
 # What checkpoints call the experts' matrices, or what is usually meant to include them.
 _MEANS_EXPERTS = re.compile(
-    r"all-linear|\bexperts\b|\b(gate_up|gate|up|down)_proj|\bw[123]\b|put_linear|\((gate|up|down)\|"
+    r"all-linear|\bexperts\b|(\b|gate_)(gate|up|down)(_proj|\)_proj|\|)|\bw[123]\b|put_linear"
 )
 
 

@@ -19,6 +19,8 @@ from qmoe.hf._peft.checks import check_config, warn_of_misses
 from qmoe.hf._peft.files import check_not_packed, fitted, without_experts_biases
 from qmoe.hf._peft.layers import LAYERS, OnPacked, refuse_to_merge
 from qmoe.hf._peft.stand_ins import PackedExperts, packed_layers, standing_in
+from qmoe.hf._trl import serve_trl
+from qmoe.layers import pretrained_models
 
 
 def _inject_adapter(
@@ -35,6 +37,8 @@ def _inject_adapter(
         original(tuner, model, adapter_name, *args, **kwargs)
         if is_lora:
             warn_of_misses(tuner, model, adapter_name, given)
+    for each in pretrained_models(model):  # an unpickled one was not adopted in this process
+        serve_trl(type(each))
     for layer in packed.values():
         if isinstance(layer, PackedExperts):  # PEFT has not seen their biases or their norm
             layer.requires_grad_(False)

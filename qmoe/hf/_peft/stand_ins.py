@@ -38,7 +38,7 @@ class StandIn(nn.Module):
             self.register_parameter(name, nn.Parameter(zero.expand(weight.shape), False))
 
     def _with_float_weight(self, layer: nn.Module) -> nn.Module:
-        weight = self.packed.quant_weight.dequantize().to(self.get_parameter("weight").dtype)
+        weight = self.packed.quant_weight.dequantize(self.get_parameter("weight").dtype)
         layer.weight = nn.Parameter(weight)
         return layer.train(self.training)
 
@@ -64,7 +64,8 @@ class EmbeddingStandIn(StandIn, nn.Embedding):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         """As for a linear layer."""
-        return self._with_float_weight(nn.Embedding(*self.weight.shape, device="meta"))
+        layer = nn.Embedding(self.num_embeddings, self.embedding_dim, device="meta")
+        return self._with_float_weight(layer)
 
 
 class ExpertsStandIn(StandIn):
