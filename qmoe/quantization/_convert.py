@@ -57,6 +57,11 @@ def quantize(
         progress: called with the steps of calibration done so far, and their total.
     """
     plan = make_plan(module, scheme, skip, overrides)
+    if factor := next((name for name in plan.schemes if ".lora_A." in name), None):
+        raise ValueError(
+            f"{factor}: is part of a PEFT adapter; quantize the model first and add the adapter "
+            "afterwards, or use qmoe.merge_lora"
+        )
     if calibration is None:
         return carry_out(module, plan)
 

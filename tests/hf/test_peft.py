@@ -184,6 +184,9 @@ def test_adapters_on_the_embedding_and_the_head_travel_without_their_weights(tmp
     assert_same_logits(ours, PeftModel.from_pretrained(floats, tmp_path / "ours"))
     with pytest.warns(UserWarning, match=r"float copy of .*lm_head.base_layer.weight is not load"):
         assert_same_logits(PeftModel.from_pretrained(packed, tmp_path / "theirs"), theirs)
+    with pytest.warns(UserWarning, match="float copy"):
+        (packed := models()[0]).load_adapter(tmp_path / "theirs")
+    assert_same_logits(packed, theirs)
 
 
 def test_codes_are_never_saved_with_an_adapter(tmp_path):
@@ -331,6 +334,11 @@ def test_layers_that_stay_in_float_take_anything():
     model = build("granitemoe")
     qmoe.quantize(model, "w8a16", skip="*.q_proj")
     assert any("magnitude" in name for name in gradients(adapted(model, **Q, use_dora=True))[1])
+
+
+def test_an_adapter_is_not_quantized_with_its_model():
+    with pytest.raises(ValueError, match=r"q_proj\.lora_A\.default: is part of a PEFT adapter"):
+        qmoe.quantize(adapted(models()[1], **EVERYTHING), "w8a16")
 
 
 def test_peft_does_not_go_around_qmoes_own_adapters():

@@ -28,31 +28,30 @@ def check_not_packed(key: str) -> None:
         )
 
 
-def fitted(model: nn.Module, adapter_name: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """What to load of an adapter's `tensors`. PEFT alone would drop strays without a word."""
-    given = {key.removeprefix(_PREFIX): key for key in tensors}
+def check_fit(model: nn.Module, adapter_name: str, tensors: dict[str, Tensor]) -> None:
+    """PEFT alone would drop a tensor that has no place without a word."""
+    given = {key.removeprefix(_PREFIX) for key in tensors}
     places = {key.removeprefix(_PREFIX) for key in model.state_dict()}
-    if strays := sorted(given.keys() - places):
-        raise ValueError(
-            f"adapter {adapter_name!r}: the model has no place for {first_few(strays)}"
-        )
-    if missing := [name for name in _factors(model, adapter_name) if name not in given]:
-        warnings.warn(
-            f"adapter {adapter_name!r}: has no values for {first_few(missing)}", stacklevel=2
-        )
+    if strays := first_few(sorted(given - places)):
+        raise ValueError(f"adapter {adapter_name!r}: the model has no place for {strays}")
+    if missing := first_few([name for name in _factors(model, adapter_name) if name not in given]):
+        warnings.warn(f"adapter {adapter_name!r}: has no values for {missing}", stacklevel=2)
 
-    # PEFT saves a frozen embedding or head along with an adapter on it.
+
+def without_base_weights(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """PEFT saves a frozen embedding or head with an adapter on it, and would load it over codes."""
+    keys = {key.removeprefix(_PREFIX): key for key in tensors}
     layers: dict[str, Any] = packed_layers(model)
     copies = {}
     for path, layer in layers.items():
-        if key := given.get(name := f"{path.removeprefix(_PREFIX)}.weight"):
+        if key := keys.get(name := f"{path.removeprefix(_PREFIX)}.weight"):
             if (shape := tensors[key].shape) != (own := layer.quant_weight.shape):
                 raise ValueError(f"{name}: expected shape {list(own)}, got {list(shape)}")
             copies[key] = name
     if copies:
         warnings.warn(
-            f"adapter {adapter_name!r}: its float copy of {first_few([*copies.values()])} is not "
-            "loaded, since the model keeps its packed weights",
+            f"The adapter's float copy of {first_few([*copies.values()])} is not loaded, since "
+            "the model keeps its packed weights",
             stacklevel=2,
         )
     return {key: tensor for key, tensor in tensors.items() if key not in copies}

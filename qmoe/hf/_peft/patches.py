@@ -14,9 +14,16 @@ from typing import Any
 from peft import LoraModel, PeftType
 from peft.tuners.tuners_utils import BaseTuner
 from torch import nn
+from transformers import PreTrainedModel
+from transformers.modeling_utils import load_state_dict
 
 from qmoe.hf._peft.checks import check_config, warn_of_misses
-from qmoe.hf._peft.files import check_not_packed, fitted, without_experts_biases
+from qmoe.hf._peft.files import (
+    check_fit,
+    check_not_packed,
+    without_base_weights,
+    without_experts_biases,
+)
 from qmoe.hf._peft.layers import LAYERS, OnPacked, refuse_to_merge
 from qmoe.hf._peft.stand_ins import PackedExperts, packed_layers, standing_in
 from qmoe.hf._trl import serve_trl
@@ -65,20 +72,34 @@ def _remap_adapter_state_dict_for_load(
     original: Any, cls: Any, model: nn.Module, config: Any, adapter_name: str, state_dict: Any
 ) -> Any:
     tensors = original(cls, model, config, adapter_name, state_dict)
-    return fitted(model, adapter_name, tensors) if packed_layers(model) else tensors
+    if not packed_layers(model):
+        return tensors
+    check_fit(model, adapter_name, tensors)
+    return without_base_weights(model, tensors)
+
+
+def _load_pretrained_model(
+    original: Any, model: Any, state_dict: Any, checkpoint_files: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """transformers' `load_adapter` reads the tensors without PEFT, and itself reports strays."""
+    if model._hf_peft_config_loaded and packed_layers(model):
+        if state_dict is None:
+            state_dict = {k: v for f in checkpoint_files for k, v in load_state_dict(f).items()}
+        state_dict = without_base_weights(model, state_dict)
+    return original(model, state_dict, checkpoint_files, *args, **kwargs)
 
 
 def _wrap(owner: type, wrapper: Callable[..., Any], name: str | None = None) -> None:
     """Make the method of that name, by default the wrapper's, call ``wrapper(original, ...)``."""
     name = name or wrapper.__name__
     member = inspect.getattr_static(owner, name)
-    original = getattr(member, "__func__", member)
+    original = getattr(member, "__func__", member)  # within a classmethod or a staticmethod
 
     @functools.wraps(original)
     def method(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
-    setattr(owner, name, classmethod(method) if isinstance(member, classmethod) else method)
+    setattr(owner, name, method if member is original else type(member)(method))
 
 
 def register() -> None:
@@ -87,3 +108,4 @@ def register() -> None:
     _wrap(BaseTuner, _get_learnable_bias_state_dict)
     _wrap(BaseTuner, _remove_adapter_name_from_key)
     _wrap(LoraModel, _remap_adapter_state_dict_for_load)
+    _wrap(PreTrainedModel, _load_pretrained_model)
