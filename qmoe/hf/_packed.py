@@ -16,7 +16,7 @@ from qmoe.layers import GroupedExperts
 
 # Along any dimension but the last, these move whole rows, and so can move their scales with them.
 _ALONG_A_DIMENSION = (ops.Chunk, ops.Split, ops.Concatenate, ops.Interleave, ops.MergeModulelist)
-_BY_ROWS = (ops.PermuteForRope, ops.ErnieFuseAndSplitTextVisionExperts)
+_BY_ROWS = (ops.PermuteForRope, ops.ErnieFuseAndSplitTextVisionExperts, ops.Inkling2UnpadVocab)
 
 
 class Job(NamedTuple):
@@ -24,7 +24,8 @@ class Job(NamedTuple):
 
     Attributes:
         module: the name on disk of the first of those.
-        scheme: None if they must be expanded for transformers to convert them.
+        scheme: None if they must be expanded for transformers to convert them. Their values may
+            show that too, as a reordering of the inputs does.
         read: gives the values by name. Floats are arranged as the model has them, and a packed
             stack as qmoe does.
     """
@@ -113,9 +114,10 @@ def _converted_job(model: Any, files: Checkpoint, target: str, sources: list[Sou
     targets = [target.replace(patterns[0], pattern) for pattern in patterns]
     owner = model.get_submodule(target.rpartition(".")[0])
     scheme = matrices[0].scheme
-    by_rows = all(_moves_rows(op, len(shape)) for op in getattr(converter, "operations", ()))
+    steps = converter.operations if converter else []
+    by_rows = all(_moves_rows(step, len(shape)) for step in steps)
     alike = all(m.scheme == scheme for m in matrices) and fusion_of(owner) == Fusion()
-    if not (by_rows and alike and scheme and not (scheme.ordered or scheme.static)):
+    if not (by_rows and alike and scheme and not scheme.static):
         scheme = None
 
     def convert(tensors: list[Tensor]) -> dict[str, Tensor]:
@@ -129,9 +131,11 @@ def _converted_job(model: Any, files: Checkpoint, target: str, sources: list[Sou
 
     def read() -> dict[str, Weight]:
         weights = [_read_whole(matrix, shape[0]) for matrix in matrices]
-        packed = [w for w in weights if isinstance(w, QuantWeight) and not maps_input(w)]
-        if not scheme or len({w.scheme for w in packed}) != 1:
+        packed = [w for w in weights if isinstance(w, QuantWeight)]
+        if not scheme or len({w.scheme for w in packed}) != 1 or maps_input(packed[0]):
             return dict(convert([w if isinstance(w, Tensor) else w.dequantize() for w in weights]))
+        if any(isinstance(step, ops.Inkling2UnpadVocab) for step in steps):  # it would cast codes
+            return {target: packed[0].select(slice(shape[0]))}
         fields: dict[str, Any] = {
             field: convert([getattr(w, field) for w in packed]) for field in tensors_of(packed[0])
         }

@@ -1,11 +1,12 @@
 """The places where transformers has no extension point, and is wrapped instead.
 
-Its quantizers can take neither a checkpoint that names another method, nor over the reading of the
-files. Each wrapper passes on, untouched, all that does not concern qmoe.
+Its quantizers cannot take a checkpoint that names another method, nor read or write the files
+themselves. Each wrapper passes on, untouched, all that does not concern qmoe.
 """
 
 import copy
 import functools
+import inspect
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,11 @@ from transformers import PreTrainedModel, modeling_utils
 from qmoe.checkpoint import listing_of, weight_files
 from qmoe.hf._config import METHOD, QmoeConfig
 from qmoe.hf._quantizer import QmoeQuantizer
+from qmoe.hf._save import save_model
+from qmoe.layers import QuantModule
 
 _get_hf_quantizer = modeling_utils.get_hf_quantizer
+_save_pretrained = PreTrainedModel.save_pretrained
 _load_pretrained_model = PreTrainedModel._load_pretrained_model
 
 
@@ -64,6 +68,21 @@ def load_pretrained_model(
     return own()
 
 
+@functools.wraps(_save_pretrained)
+def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+    packed = any(isinstance(layer, QuantModule) for layer in model.modules())
+    if not packed or getattr(model, "_hf_peft_config_loaded", False):  # then only adapters go
+        return _save_pretrained(model, *args, **kwargs)
+    given = inspect.signature(_save_pretrained).bind(model, *args, **kwargs).arguments
+    for name in filter(given.get, ("variant", "distributed_checkpoint", "push_to_hub")):
+        advice = "; call model.push_to_hub" if name == "push_to_hub" else ""
+        raise ValueError(f"{name}: is not supported for a model on qmoe's layers{advice}")
+    if model.should_save_on_this_rank(given.get("is_main_process", True)):
+        save_model(model, given["save_directory"], given.get("state_dict"))
+    return None
+
+
 def apply() -> None:
+    PreTrainedModel.save_pretrained = save_pretrained
     modeling_utils.get_hf_quantizer = get_hf_quantizer
     PreTrainedModel._load_pretrained_model = staticmethod(load_pretrained_model)

@@ -6,6 +6,7 @@ matrix that stays packed gets a stand-in, which has its shape but takes no memor
 """
 
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -34,7 +35,7 @@ from qmoe.formats import QuantWeight, Scheme, maps_input
 from qmoe.functional import Weight
 from qmoe.hf._biases import add_stored_biases
 from qmoe.hf._packed import Job, as_the_layer_has_it, fusion_of, plan_job
-from qmoe.hf._sources import Renamer, packed_sources
+from qmoe.hf._sources import Renamer, buffer_endings, packed_sources
 from qmoe.quantization import (
     convertible,
     fused_activation,
@@ -156,8 +157,7 @@ class Reading:
         """Fill the model, and return transformers' account of what is missing or left over."""
         files, model = self._files, self._model
         self._skip_unneeded()
-        # A buffer may well be a mask of infinities.
-        buffers = tuple({"." + name.rpartition(".")[2] for name, _ in model.named_buffers()})
+        buffers = buffer_endings(model)
         tensors = {
             name: _Lazy(files.read if name.endswith(buffers) else files.read_finite, name)
             for name in files.unused
@@ -175,12 +175,26 @@ class Reading:
         wanted = {name for name in files.unused if rename(name)[0] in rename.state}
         spare = files.unused - wanted
         layers = prediction_layers(spare)
+        others = self._beside_the_text_model(spare)
         files.unused -= wanted
         for name in spare:
-            if name in files.spare or name.startswith(layers):
+            if name in files.spare or name in others or name.startswith(layers):
                 files.skip(name)
         files.skip_unneeded()
         files.unused |= wanted
+
+    def _beside_the_text_model(self, names: set[str]) -> set[str]:
+        """`AutoModelForCausalLM` takes only that from some multimodal checkpoints."""
+        model, outer = self._model, self._files.config
+        if not outer.get("text_config") or hasattr(model.config, "text_config"):
+            return set()
+        warnings.warn(
+            f"{outer.get('model_type')}: is multimodal, and {type(model).__name__} is only its "
+            "text model; AutoModelForImageTextToText gives the whole",
+            stacklevel=1,
+        )
+        parts = tuple({".".join(name.split(".")[:2]) for name in self._rename.state})
+        return {name for name in names if not self._rename(name)[0].startswith(parts)}
 
     def _place(self, job: Job, account: Any) -> None:
         for name, value in job.read().items():
@@ -192,6 +206,8 @@ class Reading:
         precise = (re.search(p.replace("*", ".*"), name) for p in self._options.dtype_plan)
         dtype, layer = torch.float32 if any(precise) else old.dtype, self._model.get_submodule(path)
         if isinstance(value, Tensor):
+            if name in self._sharers and self.schemes.pop(path, None):
+                warn_of_expansion(layer, _CONVERTED)
             return value.to(self._device, dtype)
         paths = [sharer.rpartition(".")[0] for sharer in self._sharers[name]]
         if all(path in self.schemes for path in paths):

@@ -9,15 +9,22 @@ from torch import nn
 from transformers.core_model_loading import (
     WeightConverter,
     WeightRenaming,
+    apply_renamings,
     dot_natural_key,
     rename_source_key,
 )
 
 from qmoe.checkpoint import SPELLINGS, Checkpoint, Stored, locate
 
-_FUSED = re.compile(r"(.*experts\.(?:gate_up|up|down)_proj)(?:[._]|$)")
+_FUSED = re.compile(r"(.*\bexperts\.(?:gate_up|up|down)_proj)(?:[._]|$)")
 _EXPERT = re.compile(r"(.*)\.\d+\.(\w+)")
-_PROJECTIONS = {part for ways in SPELLINGS.values() for parts in ways for part in parts}
+# An expert's projection -> the stacks that it may be part of.
+_PROJECTIONS = {
+    part: [matrix for matrix, ways in SPELLINGS.items() if any(part in parts for parts in ways)]
+    for ways in SPELLINGS.values()
+    for parts in ways
+    for part in parts
+}
 
 
 class Source(NamedTuple):
@@ -51,9 +58,18 @@ class Renamer:
         converter = next((c for c in self._converters[::-1] if pattern in c.source_patterns), None)
         return target, converter, pattern
 
-    def rooted(self, name: str) -> str:
-        """With or without the base model's prefix, whichever the model has."""
-        return str(rename_source_key(name, [], [], self._root, self.state)[0])
+    def stack_of(self, module: str) -> str | None:
+        """The parameter that holds all experts, if `module` is a projection of one of them."""
+        if not (match := _EXPERT.fullmatch(module)) or match[2] not in _PROJECTIONS:
+            return None
+        target, converter, _ = self(name := f"{module}.weight")
+        if target in self.state:
+            return target if converter and len(converter.target_patterns) == 1 else None
+        # transformers has no rule for it in the families whose float checkpoints are fused.
+        paths = (n.rsplit(".", 3)[0] for n in (apply_renamings(name, self._renamings), name))
+        names = (f"{path}.{matrix}" for path in paths for matrix in _PROJECTIONS[match[2]])
+        stacks = (rename_source_key(n, [], [], self._root, self.state)[0] for n in names)
+        return next((stack for stack in stacks if stack in self.state), None)
 
 
 def packed_sources(model: Any, files: Checkpoint, rename: Renamer) -> dict[str, list[Source]]:
@@ -61,7 +77,7 @@ def packed_sources(model: Any, files: Checkpoint, rename: Renamer) -> dict[str, 
     found: dict[str, list[Source]] = defaultdict(list)
     for module, key in _matrices(files):
         target, converter, pattern = rename(key)
-        if stack := _stack_of(module, target, converter, rename):
+        if stack := rename.stack_of(module):
             found[stack].append(Source(Stored(files, module), experts=module.rsplit(".", 2)[0]))
         elif target in rename.state and rename.state[target].ndim > 1:
             fused = rename.state[target].ndim == 3 and not _EXPERT.fullmatch(module)
@@ -86,15 +102,6 @@ def _matrices(files: Checkpoint) -> Iterator[tuple[str, str]]:
             yield module, module if is_fused else f"{module}.weight"
 
 
-def _stack_of(module: str, target: str, converter: Any, rename: Renamer) -> str | None:
-    """The parameter that holds all experts, if `module` is a projection of one of them.
-
-    transformers has no rule for that in the families whose float checkpoints are fused.
-    """
-    if not (match := _EXPERT.fullmatch(module)) or match[2] not in _PROJECTIONS:
-        return None
-    if converter:
-        return target if len(converter.target_patterns) == 1 and target in rename.state else None
-    matrices = (m for m, ways in SPELLINGS.items() if any(match[2] in parts for parts in ways))
-    stacks = (rename.rooted(f"{target.rsplit('.', 3)[0]}.{matrix}") for matrix in matrices)
-    return next((stack for stack in stacks if stack in rename.state), None)
+def buffer_endings(model: nn.Module) -> tuple[str, ...]:
+    """How the names of the tensors end that may well be masks of infinities."""
+    return tuple({"." + name.rpartition(".")[2] for name, _ in model.named_buffers()})

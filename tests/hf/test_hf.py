@@ -403,17 +403,6 @@ def test_a_method_that_qmoe_cannot_read_is_refused(stated, message, folder):
         load(folder)
 
 
-def test_save_pretrained_is_refused(tiny_folder, tmp_path):
-    whole, partly = reference_model(), reference_model()
-    qmoe.quantize(whole, "w8a8")
-    qmoe.quantize(partly.model.layers[1], "w8a8")
-    for model in whole, whole.model, copy.deepcopy(whole), load(tiny_folder), partly:
-        assert not list(tmp_path.iterdir())
-        with pytest.raises(ValueError, match=r"use qmoe\.save_weights"):
-            model.save_pretrained(tmp_path)
-    assert not list(tmp_path.glob("*.safetensors"))
-
-
 def test_transformers_reads_the_granite_that_qmoe_saves(tiny_folder, tmp_path):
     model = qmoe.load(tiny_folder, "w4a16-fp32")
     qmoe.save(model, tmp_path)
@@ -455,8 +444,6 @@ def test_save_weights_round_trips(family, tmp_path):
     ids = token_ids(2, 9)
     assert torch.equal(other(ids).logits, model(ids).logits)
     assert other.dtype == torch.bfloat16
-    with pytest.raises(ValueError, match="save_weights"):
-        other.save_pretrained(tmp_path)
 
 
 def test_a_refused_file_leaves_the_model_able_to_save(tmp_path):

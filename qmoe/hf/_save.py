@@ -1,0 +1,124 @@
+"""Saving a transformers model that is on qmoe's layers, as `qmoe.save` does the decoder."""
+
+import contextlib
+import copy
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.dynamic_module_utils import custom_object_save
+
+from qmoe._runtime.aliases import Json, PathLike, Progress
+from qmoe.checkpoint import (
+    CONFIG,
+    GENERATION_CONFIG,
+    Checkpoint,
+    Writer,
+    name_some,
+    stamp,
+    write_checkpoint,
+)
+from qmoe.formats import QuantWeight
+from qmoe.hf._biases import add_stored_biases
+from qmoe.hf._contents import contents_of
+from qmoe.hf._packed import plan_job
+from qmoe.hf._sources import Renamer, buffer_endings, packed_sources
+from qmoe.layers import QuantEmbedding
+from qmoe.lora import adapters_of
+
+
+def save_model(
+    model: Any,
+    folder: PathLike,
+    state: Mapping[str, Tensor] | None = None,
+    side_files: Mapping[str, bytes] | None = None,
+    progress: Progress | None = None,
+) -> None:
+    """What `save_pretrained` does for such a model.
+
+    Args:
+        state: values to write in place of the model's own.
+        side_files: a tokenizer's, by name.
+    """
+    if adapters_of(model):
+        raise ValueError(
+            "model: has adapters, which a checkpoint cannot hold; save them with qmoe.save_lora, "
+            "and the model after qmoe.remove_lora"
+        )
+    if any(hasattr(layer, "base_layer") for layer in model.modules()):
+        raise ValueError(
+            "model: has PEFT's adapters, which a checkpoint cannot hold; save them with the "
+            "PeftModel's save_pretrained, and the model after its unload"
+        )
+    state = model.state_dict() if state is None else state
+    if empty := [name for name, tensor in state.items() if tensor.is_meta]:
+        raise ValueError(f"{name_some(empty)}: on the meta device, so there is nothing to save")
+    config = _float_config(model)
+    with torch.device("meta"):
+        blank = type(model)(copy.deepcopy(config))
+    weights, float_layers, added_biases = contents_of(model, blank, state)
+    quantized = {name: w for name, w in weights.items() if isinstance(w, QuantWeight)}
+    writer = Writer(quantized, added_biases)
+
+    code = _remote_code(model, config)
+    described = json.loads(config.to_json_string())
+    classes = {"auto_map": described["auto_map"]} if code and "auto_map" in described else {}
+    stamp(described, writer, config.dtype)
+    described |= classes | {"quantization_config": writer.config(float_layers)}
+    if isinstance(text := described.get("text_config"), dict):
+        text["qmoe"] = dict(described["qmoe"])  # AutoModelForCausalLM may pass on this part alone
+    configs: dict[str, Json] = {CONFIG: described}
+    if model.can_generate():
+        generation = model.generation_config.to_json_string(keys_to_pop=["compile_config"])
+        configs[GENERATION_CONFIG] = json.loads(generation)
+
+    @contextlib.contextmanager
+    def opened(staging: Path) -> Iterator[None]:
+        with Checkpoint(staging, whole=True) as files:
+            rename = Renamer(blank, get_model_conversion_mapping(blank))
+            if added_biases:
+                add_stored_biases(blank, files, rename)
+            for target, sources in packed_sources(blank, files, rename).items():
+                plan_job(blank, files, target, sources)
+            if lost := [name for name in files.unused if name.rpartition(".")[0] in quantized]:
+                raise ValueError(f"{name_some(lost)}: in the checkpoint but not in the model")
+            yield
+
+    endings = buffer_endings(model)
+    masks = {name for name in weights if name.endswith(endings)}
+    others = code | dict(side_files or {})
+    write_checkpoint(folder, weights, writer, configs, others, opened, progress, masks)
+
+
+def _float_config(model: Any) -> Any:
+    """A copy of the config, without what it says of the checkpoint that was loaded."""
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], _activation_dtype(model)
+    for each in config, *filter(None, (getattr(config, key, None) for key in config.sub_configs)):
+        each.dtype = config.dtype
+        for key in "quantization_config", "_is_quantized", "expert_dtype":
+            vars(each).pop(key, None)
+    return config
+
+
+def _activation_dtype(model: Any) -> torch.dtype:
+    """`model.dtype` may be that of a norm which is kept in fp32."""
+    for layer in model.modules():
+        if isinstance(layer, QuantEmbedding | nn.Embedding):
+            return layer.dtype if isinstance(layer, QuantEmbedding) else layer.weight.dtype
+    return model.dtype
+
+
+def _remote_code(model: Any, config: Any) -> dict[str, bytes]:
+    """The source files of a model that is not in transformers. `config` is told of them."""
+    if not model.is_remote_code():
+        return {}
+    with tempfile.TemporaryDirectory() as folder:
+        for owner in model, config:
+            custom_object_save(owner, folder, config=config)
+        return {path.name: path.read_bytes() for path in Path(folder).glob("*.py")}
