@@ -18,7 +18,9 @@ from qmoe.models import generate
 from qmoe.quantization import (
     Calibration,
     CalibrationReport,
+    MergeReport,
     QuantizeReport,
+    merge_lora,
     quantize,
 )
 
@@ -33,6 +35,7 @@ __all__ = [
     "Evaluation",
     "KVCache",
     "LayerError",
+    "MergeReport",
     "PagedKVCache",
     "QuantizeReport",
     "Scheme",
@@ -52,6 +55,7 @@ __all__ = [
     "load_lora",
     "load_weights",
     "lora",
+    "merge_lora",
     "models",
     "npu",
     "quantize",

@@ -3,6 +3,8 @@
 from qmoe.lora import add_lora, remove_lora
 from qmoe.quantization._calibration.data import Calibration
 from qmoe.quantization._convert import quantize
+from qmoe.quantization._merge.merge import merge_lora
+from qmoe.quantization._merge.report import MergeReport
 from qmoe.quantization._report import CalibrationReport, QuantizeReport
 
 # isort: split
@@ -35,8 +37,10 @@ from qmoe.quantization._report import format_bytes
 __all__ = [
     "Calibration",
     "CalibrationReport",
+    "MergeReport",
     "QuantizeReport",
     "add_lora",
+    "merge_lora",
     "quantize",
     "remove_lora",
 ]

@@ -51,37 +51,47 @@ def as_calibration(calibration: Calibration | Text) -> Calibration:
     return calibration if isinstance(calibration, Calibration) else Calibration(calibration)
 
 
-def token_windows(model: Decoder, options: Calibration) -> tuple[list[Tensor], int]:
-    """Windows ``[1, S]`` of the text and then of random tokens, and how many tokens are text."""
+def text_windows(model: Decoder, options: Calibration, name: str = "calibration") -> list[Tensor]:
+    """Windows ``[1, S]``, spread over the text. `name` is that of the argument, for errors."""
     length = min(options.window, options.tokens)
-    wanted, vocab = options.tokens // length, model.config.vocab_size
+    wanted = options.tokens // length
     most = wanted * _LOOK_AHEAD
-    with Windows("calibration", options.data, model, length, options.field, most) as text:
+    with Windows(name, options.data, model, length, options.field, most) as text:
         count = min(wanted, len(text))
         windows = [text.read(i * len(text) // count) for i in range(count)]
         if count < wanted and (rest := text.read(count)).numel():
             windows.append(rest)
         if (tokens := sum(window.numel() for window in windows)) < FEWEST_TOKENS:
             raise ValueError(
-                f"{text.origin}: gives {tokens} tokens, and calibration needs at least "
+                f"{text.origin}: gives {tokens} tokens, and {name} needs at least "
                 f"{FEWEST_TOKENS}; thousands are better"
             )
-    random = torch.Generator().manual_seed(0)
-    shape = count // _TEXT_PER_RANDOM_WINDOW, 1, length
-    return [*windows, *torch.randint(vocab, shape, generator=random, device="cpu")], tokens
+    return windows
 
 
-def batches(data: Any) -> list[Any]:
+def token_windows(model: Decoder, options: Calibration) -> tuple[list[Tensor], int]:
+    """Windows ``[1, S]`` of the text and then of random tokens, and how many tokens are text."""
+    windows, length = text_windows(model, options), min(options.window, options.tokens)
+    whole = sum(window.numel() == length for window in windows)
+    shape, seeded = (whole // _TEXT_PER_RANDOM_WINDOW, 1, length), torch.Generator().manual_seed(0)
+    random = torch.randint(model.config.vocab_size, shape, generator=seeded, device="cpu")
+    return [*windows, *random], sum(window.numel() for window in windows)
+
+
+def module_batches(options: Calibration, name: str = "calibration") -> list[Any]:
     """For a module that is not a `Decoder`."""
+    if any(getattr(options, o) != getattr(Calibration, o) for o in ("tokens", "window", "field")):
+        raise ValueError(f"{name}: tokens, window and field apply only to qmoe's Decoder")
+    data: Any = options.data
     found = [data] if isinstance(data, Tensor | Mapping | str | os.PathLike) else data
     if not isinstance(found, Iterable):
-        raise TypeError(f"calibration: expected batches of inputs, got {type(data).__name__}")
+        raise TypeError(f"{name}: expected batches of inputs, got {type(data).__name__}")
     if not (found := list(found)):
-        raise ValueError("calibration: expected at least one batch")
+        raise ValueError(f"{name}: expected at least one batch")
     for batch in found:
         if not isinstance(batch, Tensor | Mapping | tuple | list):
             raise TypeError(
-                "calibration: expected batches to call the module with, each a tensor, a tuple or "
+                f"{name}: expected batches to call the module with, each a tensor, a tuple or "
                 f"a dict, got {type(batch).__name__}; only qmoe's Decoder reads text itself"
             )
     return [row for batch in found for row in _unpadded(batch)]
@@ -102,12 +112,11 @@ def _unpadded(batch: Any) -> list[Any]:
     ]
 
 
-def call(module: nn.Module, batch: Any) -> None:
+def call(module: nn.Module, batch: Any) -> Any:
     if isinstance(batch, list) and all(isinstance(token, int) for token in batch):
         batch = torch.tensor(batch)
     if isinstance(batch, Mapping):
-        module(**batch)
-    elif not isinstance(batch, Tensor):
-        module(*batch)
-    else:
-        module(batch[None] if batch.ndim == 1 and not batch.is_floating_point() else batch)
+        return module(**batch)
+    if not isinstance(batch, Tensor):
+        return module(*batch)
+    return module(batch[None] if batch.ndim == 1 and not batch.is_floating_point() else batch)

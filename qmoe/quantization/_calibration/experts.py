@@ -40,7 +40,7 @@ def fit_experts(
     stacks = [laid_out(layer, name, getattr(layer, name).detach()) for name in names]
     results = [blank(name, stack, scheme) for name, stack in zip(names, stacks, strict=True)]
     bias, activation = biases_of(layer)[0], activation_of(layer)
-    between = _function_of(layer, activation)
+    between = function_of(layer, activation)
     (count, hidden, inner), device = stacks[1].shape, stacks[1].device
     # A bias on the rows that are scaled would have to be scaled too.
     degree = _degree_in_up(activation) if smooth and bias is None else None
@@ -91,7 +91,7 @@ def _degree_in_up(activation: Activation | None) -> int | None:
     return 2 if activation.name == "relu2" else None
 
 
-def _function_of(layer: Any, activation: Activation | None) -> Callable[[Tensor], Tensor]:
+def function_of(layer: Any, activation: Activation | None) -> Callable[[Tensor], Tensor]:
     """What lies between the two projections."""
     if activation is None:
         return layer._apply_gate if layer.has_gate else layer.act_fn

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from qmoe import functional
 from qmoe._runtime.checks import prefixed
+from qmoe.formats import Moments
+from qmoe.layers import LinearWeightQuant
 
 _SAMPLE = 512  # rows that are kept whole
 _GOLDEN = 0.5 * (5**0.5 - 1)  # its multiples stand in for random fractions
@@ -79,17 +81,24 @@ class Inputs:
         """Each channel's mean square."""
         return self._lower.diagonal() / max(self.tokens, 1)
 
-    def hessian(self, smoothing: Tensor | None) -> Tensor:
-        """Of the inputs divided by `smoothing`, in any unit. Fewer tokens are trusted less."""
+    def moments(self, damping: float) -> Moments:
+        """In any unit. `damping` is a share of a typical entry, and grows when tokens are few."""
         width, energy = len(self._lower), self._lower.diagonal()
         if not energy.any():
-            return torch.eye(width, dtype=energy.dtype, device=energy.device)
+            return Moments(torch.zeros_like(self._lower), torch.ones_like(energy))
         lower = self._lower.tril() / energy.max()
         hessian = lower + lower.tril(-1).T
-        damping = _DAMPING * (1 + width / self.tokens) * typical(hessian.diagonal())
+        added = damping * (1 + width / self.tokens) * typical(hessian.diagonal())
         # The second term outweighs fp32's errors in the sums, which could make it indefinite.
-        hessian.diagonal().add_(damping + 1e-3 * hessian.diagonal())
-        return hessian if smoothing is None else hessian / smoothing / smoothing[:, None]
+        return Moments(hessian, added + 1e-3 * hessian.diagonal())
+
+    def hessian(self, smoothing: Tensor | None) -> Tensor:
+        """Of the inputs divided by `smoothing`, damped."""
+        hessian, damping = self.moments(_DAMPING)
+        hessian.diagonal().add_(damping)
+        if smoothing is None or not self.energy.any():
+            return hessian
+        return hessian / smoothing / smoothing[:, None]
 
 
 def _check_finite(tensor: Tensor) -> None:
@@ -144,7 +153,7 @@ def recording(layers: Iterable[tuple[str, nn.Module]]) -> Iterator[dict[nn.Modul
             if layer not in records:
                 records[layer] = (
                     Inputs(layer.in_features, layer.weight.device)
-                    if isinstance(layer, nn.Linear)
+                    if isinstance(layer, nn.Linear | LinearWeightQuant)
                     else RoutedInputs()
                 )
                 hook = _hook(name, records[layer])

@@ -14,7 +14,7 @@ from qmoe._runtime.modules import evaluating
 from qmoe.formats import Scheme
 from qmoe.layers import LatentAttention
 from qmoe.models import Decoder, Relay, part_of
-from qmoe.quantization._calibration.data import Calibration, batches, call, token_windows
+from qmoe.quantization._calibration.data import Calibration, call, module_batches, token_windows
 from qmoe.quantization._calibration.fit import Fit, fit_layers
 from qmoe.quantization._calibration.inputs import recording
 from qmoe.quantization._calibration.links import Link, find_links
@@ -29,10 +29,8 @@ def fit_module(
     root: nn.Module, schemes: Schemes, options: Calibration, progress: Progress | None
 ) -> Fit:
     """Any module, as a whole."""
-    if any(getattr(options, o) != getattr(Calibration, o) for o in ("tokens", "window", "field")):
-        raise ValueError("calibration: tokens, window and field apply only to qmoe's Decoder")
-    data, layers = batches(options.data), _fittable(root, schemes)
-    step, links = _counter(progress, len(data) + len(layers)), _links(root, options)
+    data, layers = module_batches(options), _fittable(root, schemes)
+    step, links = counter(progress, len(data) + len(layers)), _links(root, options)
     with evaluating(root), recording(layers.items()) as records:
         for batch in data:
             call(root, batch)
@@ -53,7 +51,7 @@ def fit_decoder(
         fill: called with that prefix before a part's values are needed.
     """
     (windows, tokens), count = token_windows(model, options), len(model.layers)
-    report, step = CalibrationReport(tokens=tokens), _counter(progress, 2 * count + 2)
+    report, step = CalibrationReport(tokens=tokens), counter(progress, 2 * count + 2)
     fill("")
     with evaluating(model):
         states = [model._embed(ids.to(model.norm.weight.device)) for ids in windows]
@@ -98,6 +96,6 @@ def _fittable(root: nn.Module, schemes: Schemes) -> dict[str, nn.Module]:
     }
 
 
-def _counter(progress: Progress | None, total: int) -> Callable[[], None]:
+def counter(progress: Progress | None, total: int) -> Callable[[], None]:
     counts = itertools.count(1)
     return lambda: progress(next(counts), total) if progress else None

@@ -1,0 +1,215 @@
+"""Adding a small update to a weight that is quantized already.
+
+The weight lies on its grid, so rounding to the nearest code would undo any update of less than half
+a step, and a new grid would add a second quantization's error. Here the grid stays, and a few codes
+move by a whole step in place of many by a fraction.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from qmoe.formats._rounding import fit_grid
+from qmoe.formats._weight import (
+    QuantWeight,
+    channel_scales,
+    group_width,
+    map_tensors,
+    per_channel,
+    restacked,
+)
+
+_CHUNK = 1 << 17  # weights that are searched at once, in cache
+_MOST_WEIGHTS = 1 << 23  # of each matrix at once, which bounds the temporaries of a large head
+_BLOCK = 32  # columns whose errors are passed on in one matmul
+_BISECTIONS, _LARGEST_GAIN = 7, 256
+_BETTER = 0.75  # a group gets a new grid if that leaves less than this share of the squared error
+
+
+class Moments(NamedTuple):
+    """What is known of the inputs that a stack of matrices will meet.
+
+    Attributes:
+        hessian: ``[B, K, K]``, their second moments.
+        damping: ``[B, K]``, positive: how much it costs to depart from the data-free codes.
+    """
+
+    hessian: Tensor
+    damping: Tensor
+
+
+def with_update(
+    weight: QuantWeight,
+    update: Tensor,
+    moments: Moments | None = None,
+    *,
+    parts: int = 1,
+    amplify: bool = True,
+) -> QuantWeight:
+    """``weight + update``, both ``[B, N, K]``, in new tensors of the same scheme.
+
+    Args:
+        parts: the rows are this many matrices, such as gate and up, which share no scale.
+        amplify: False rounds to the nearest code.
+    """
+    result = map_tensors(weight, lambda t: t.clone(memory_format=torch.contiguous_format))
+    plain = replace(weight.scheme, static=False, ordered=False)
+    stored = result._replace(scheme=plain, order=None, input_scale=None, input_offset=None)
+    if (
+        result.order is not None
+    ):  # each part is taken by itself, with its columns as they are stored
+        orders, count = result.order.flatten(0, 1).long(), result.order.shape[1]
+        stored, parts = restacked(stored, len(orders)), max(parts // count, 1)
+        update = update.reshape(stored.shape).take_along_dim(orders[:, None], 2)
+        if moments:
+            moments = _reordered(Moments(*(t.repeat_interleave(count, 0) for t in moments)), orders)
+
+    target = torch.empty_like(update)
+    for rows in _chunks(stored, parts):
+        chunk, change = stored.select(rows), update[rows]
+        old = chunk.dequantize()
+        target[rows] = wanted = old + change
+        _refit_groups(chunk, wanted)
+        grid = _Grid.of(chunk)
+        gain = _gains(grid.nearest, old, change) if amplify else 1
+        _store(chunk, grid.encode(old + gain * change))
+    if moments:
+        _compensate(stored, target, moments)
+    return result
+
+
+class _Grid(NamedTuple):
+    """The values that each single weight can take. A file's offsets may be fractions."""
+
+    weight: QuantWeight
+    step: Tensor
+    offset: Tensor | None
+
+    @staticmethod
+    def of(weight: QuantWeight) -> "_Grid":
+        offset = None if weight.offset is None else per_channel(weight, weight.offset)
+        return _Grid(weight, channel_scales(weight), offset)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "_Grid":
+        offset = None if self.offset is None else change(self.offset)
+        return _Grid(self.weight, change(self.step), offset)
+
+    def encode(self, values: Tensor) -> Tensor:
+        units = (values / self.step).nan_to_num_()  # a pruned group may have a scale of zero
+        return self.weight.scheme.coding.encode(
+            units if self.offset is None else units - self.offset
+        )
+
+    def nearest(self, values: Tensor) -> Tensor:
+        units = self.weight.scheme.coding.decode(self.encode(values))
+        return (units if self.offset is None else units + self.offset) * self.step
+
+
+def _store(weight: QuantWeight, codes: Tensor) -> None:
+    weight.codes.copy_(weight.scheme.coding.pack(codes).view(weight.codes.dtype))
+
+
+def _chunks(weight: QuantWeight, parts: int) -> Iterator[tuple[int, slice]]:
+    count, n, k = weight.shape
+    step, height = max(1, _CHUNK // k), n // parts
+    if weight.scheme.coding.square_groups:
+        step = weight.scheme.group_size or step  # a row of squares at a time
+    for matrix in range(count):
+        for top in range(0, n, height):
+            for first in range(top, top + height, step):
+                yield matrix, slice(first, min(first + step, top + height))
+
+
+def _refit_groups(weight: QuantWeight, wanted: Tensor) -> None:
+    """Give new scales to the groups that have outgrown theirs, or that held only zeros."""
+    scheme, size = weight.scheme, group_width(weight)
+
+    def grouped(values: Tensor) -> Tensor:
+        return pad(values, (0, -values.shape[1] % size)).unflatten(1, (-1, size))
+
+    def errors(candidate: QuantWeight) -> Tensor:
+        error = grouped(_Grid.of(candidate).nearest(wanted) - wanted).square().sum(2)
+        return error.sum(0) if scheme.coding.square_groups and scheme.group_size else error
+
+    grid = fit_grid(
+        grouped(wanted if weight.row_scale is None else wanted / weight.row_scale), scheme
+    )
+    scale = grid.scale[..., 0]
+    if scheme.coding.peak_codes and not (weight.scale < 0).any():  # as some engines need them
+        scale = torch.where(scale < 0, scale * -8 / 7, scale)
+    fresh = weight._replace(scale=scale.to(weight.scale.dtype))
+    if weight.offset is not None and grid.offset is not None:
+        fresh = fresh._replace(offset=grid.offset[..., 0].to(weight.offset.dtype))
+    better = errors(fresh) < _BETTER * errors(weight)
+    for own, new in (weight.scale, fresh.scale), (weight.offset, fresh.offset):
+        if own is not None and new is not None:
+            own.copy_(torch.where(better, new.float(), own.float()))
+
+
+def _gains(nearest: Callable[[Tensor], Tensor], old: Tensor, update: Tensor) -> Tensor:
+    """For each row, the factor on `update` with which rounding keeps just all of it.
+
+    Of all the changes whose projection on the update is the update, that gives the smallest: it is
+    what a Lagrange multiplier on the projection leads to. Stochastic rounding adds twice the error.
+    """
+    size = update.square().sum(1, keepdim=True)
+    place, best, least = torch.full_like(size, 0.5), torch.ones_like(size), size * torch.inf
+    for i in range(_BISECTIONS):
+        gain = _LARGEST_GAIN ** place.square()  # finest near 1, for updates of many steps
+        change = nearest(old.addcmul(gain, update)).sub_(old)
+        excess = change.mul_(update).sum(1, keepdim=True) - size
+        best = torch.where(excess.abs() <= least, gain, best)
+        least = torch.minimum(least, excess.abs())
+        place -= excess.sign() / 2 ** (i + 2)
+    return best
+
+
+def _reordered(moments: Moments, orders: Tensor) -> Moments:
+    hessian = torch.stack([h[o][:, o] for h, o in zip(moments.hessian, orders, strict=True)])
+    return Moments(hessian, moments.damping.gather(1, orders))
+
+
+def _compensate(weight: QuantWeight, target: Tensor, moments: Moments) -> None:
+    """Lower ``(Q - target) H (Q - target).T + damping * (Q - weight) ** 2`` over Q on the grid.
+
+    This is GPTQ in the form that needs no inverse (LDLQ; Chee et al., 2023). GPTQ's damping would
+    pull towards `target`, and so round the update away wherever the sample of inputs is silent.
+    """
+    orders = moments.hessian.diagonal(dim1=1, dim2=2).argsort(descending=True, stable=True)
+    hessian, damping = _reordered(moments, orders)
+    hessian.diagonal(dim1=1, dim2=2).add_(damping)
+    root = torch.linalg.cholesky(hessian.flip(1, 2).double()).flip(1, 2).float()
+    diagonal = root.diagonal(dim1=1, dim2=2)[..., None]
+    feedback = (root.mT / diagonal).contiguous()  # [j, i]: what column j takes of i's error
+
+    def columns(values: Tensor, order: Tensor = orders) -> Tensor:
+        values = values.expand(-1, -1, order.shape[1])
+        return torch.stack([matrix.T[o] for matrix, o in zip(values, order, strict=True)])
+
+    step = max(1, _MOST_WEIGHTS // weight.in_features)
+    for first in range(0, target.shape[1], step):
+        rows = slice(None), slice(first, first + step)
+        chunk, wanted = weight.select(rows), columns(target[rows])
+        pull = (columns(chunk.dequantize()) - wanted) * damping[..., None]
+        aims = wanted + torch.linalg.solve_triangular(root, pull, upper=True) / diagonal
+        grid = _Grid.of(chunk)
+        rounded = _round_in_turn(grid.map(columns), wanted, aims, feedback)
+        back = torch.stack([m[o].T for m, o in zip(rounded, orders.argsort(), strict=True)])
+        _store(chunk, grid.encode(back))
+
+
+def _round_in_turn(grid: _Grid, wanted: Tensor, aims: Tensor, feedback: Tensor) -> Tensor:
+    """Round the columns `aims`, ``[B, K, N]``, each after adding the earlier ones' errors."""
+    errors = wanted.clone()
+    for first in range(0, aims.shape[1], _BLOCK):
+        block = slice(first, first + _BLOCK)
+        aims[:, block] += feedback[:, block, :first] @ errors[:, :first]
+        for j in range(aims.shape[1])[block]:
+            aim = aims[:, j, None].baddbmm(feedback[:, j, None, first:j], errors[:, first:j])
+            aims[:, j] = grid.map(lambda t, j=j: t[:, j]).nearest(aim[:, 0])  # type: ignore[misc]
+            errors[:, j] -= aims[:, j]
+    return aims

@@ -1,0 +1,1 @@
+"""Folding LoRA adapters into the weights that they adapt."""
