@@ -229,3 +229,19 @@ def test_what_cannot_load_is_refused_before_its_weights_come(hub, tmp_path, monk
     for name in (NAME, "owner/other"):
         with pytest.raises(FileNotFoundError, match=r"could not be fetched .*(?i:offline)"):
             qmoe.load(name)
+
+
+def test_an_adapter_loads_by_its_name(hub, tmp_path, monkeypatch):
+    trained, model = qmoe.load(FIXTURES / "awq"), qmoe.load(FIXTURES / "awq")
+    qmoe.add_lora(trained, 2)[1].data.normal_()
+    qmoe.save_lora(trained, folder := tmp_path / "adapter", format="peft")
+    add(folder, "checkpoint-1/adapter_model.safetensors", "training_args.bin")
+    hub.branches |= {"main": FIXTURES / "awq", "tuned": folder}
+    with pytest.raises(FileNotFoundError, match=r"has no adapter_config\.json"):
+        qmoe.load_lora(model, NAME)
+    for offline in (False, True):
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
+        qmoe.remove_lora(model)
+        qmoe.load_lora(model, NAME, revision="tuned")
+        assert model(ids := torch.tensor([[1, 2]])).equal(trained(ids))
+    assert hub.asked == {"adapter_config.json", "adapter_model.safetensors"}

@@ -163,7 +163,8 @@ def _joined(base: Experts, parts: dict[str, _Factors]) -> SavedAdapter:
         (gate_a, gate_b), (up_a, up_b) = pairs.pop("gate"), pairs.pop("up")
         diagonal = pad(gate_b, (0, up_a.shape[1])), pad(up_b, (gate_a.shape[1], 0))
         pairs["gate_up"] = torch.cat([gate_a, up_a], 1), torch.cat(diagonal, 1)
-    rank, factors = max(a.shape[1] for a, _ in pairs.values()), {}
+    rank = max(a.shape[1] for a, _ in pairs.values())
+    factors: dict[str, Tensor] = {}
     for name, (a, b) in pairs.items():
         lack = rank - a.shape[1]
         factors |= {f"{name}_A": pad(a, (0, 0, 0, lack)), f"{name}_B": pad(b, (0, lack))}

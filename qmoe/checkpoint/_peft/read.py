@@ -36,7 +36,9 @@ def read_peft(module: nn.Module, folder: PeftFolder) -> dict[str, SavedAdapter]:
             inside = _IN_EXPERTS.fullmatch(names.current(theirs))
             if isinstance(base := bases.get(name := names.own(theirs)), Experts):
                 experts.add_wrapper(name, base, update, depth)
-            elif base is not None and not depth and name not in saved:
+            elif base is not None and not depth:
+                if name in saved:
+                    raise ValueError(f"{update.key}: adapts the same layer as another tensor")
                 saved[name] = _of_matrix(update, options)
             elif inside and isinstance(base := bases.get(name := names.own(inside[1])), Experts):
                 experts.add_module(name, base, update, inside["matrix"], inside["expert"])
@@ -77,7 +79,7 @@ def _of_matrix(update: Update, options: Options) -> SavedAdapter:
 
 def _advice(module: nn.Module, names: LayerNames, unknown: list[str]) -> str:
     """For layers that the checkpoint does have, since then the adapter is not another model's."""
-    layers = dict(module.named_modules(remove_duplicate=False))
+    layers = {"lm_head", *dict(module.named_modules(remove_duplicate=False))}  # even if tied
     if all(names.own(name) in layers for name in unknown):
         return "; PEFT itself can, on a model from qmoe.hf.from_pretrained"
     return ""
