@@ -172,6 +172,14 @@ def test_adapters_on_some_projections_open_whole(backend):
     torch.testing.assert_close(model(INPUT_IDS), load_file(folder / "outputs.safetensors")["lora"])
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["lora.safetensors", "peft"])
+def test_adapters_under_the_checkpoints_names_open_whole(name, backend):
+    folder, model = SAMPLES / "v6/adapters", qmoe.load(SAMPLES / "v1/folder")
+    qmoe.load_lora(model, folder / name)
+    torch.testing.assert_close(model(INPUT_IDS), load_file(folder / "outputs.safetensors")["lora"])
+
+
 def test_files_with_fp8_activations_open_whole(backend):
     folder = SAMPLES / "v4/fp8"
     model, expected = qmoe.load(folder / "folder"), load_file(folder / "outputs.safetensors")

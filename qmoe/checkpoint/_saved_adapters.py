@@ -95,6 +95,13 @@ def apply(
             "wrong. Calibration rescales channels unless it has smooth=False",
             stacklevel=3,
         )
+    if _is_smoothed(module) and not all(one.profile for one in saved.values()):
+        warnings.warn(
+            f"{origin}: does not record the weights that it was trained on, and calibration has "
+            "rescaled this model's channels. Unless it was trained on these, results will be "
+            "wrong; calibrate with smooth=False",
+            stacklevel=3,
+        )
     if idle:
         warnings.warn(
             f"{origin}: has no adapters for {name_some(idle)}, whose untrained ones are removed",
@@ -132,6 +139,12 @@ def _copies(factors: dict[str, Tensor], values: dict[str, Tensor]) -> dict[Tenso
     if unused := values.keys() - factors.keys():
         raise ValueError(f"{name_some(unused)}: in the checkpoint but not in the model")
     return copies
+
+
+def _is_smoothed(module: nn.Module) -> bool:
+    """Only a model that was calibrated in this process can tell."""
+    holder = getattr(getattr(module, "hf_quantizer", None), "report", module)
+    return bool(getattr(getattr(holder, "calibration", None), "smooth_scales", None))
 
 
 def _is_idle(adapter: LoRA) -> bool:

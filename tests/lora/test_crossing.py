@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from pathlib import Path
 
 import peft
 import pytest
@@ -70,7 +71,8 @@ def test_both_loaders_write_the_same_file_and_read_it(case, format, tmp_path):
     packed = AutoModelForCausalLM.from_pretrained(base, quantization_config=QmoeConfig("w8a16"))
     plain, apart = logits(decoder), relative_error(logits(packed), logits(decoder))
     qmoe.save_lora(trained_by_qmoe(decoder, 2), first := tmp_path / "first", format=format)
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         qmoe.load_lora(packed, first)
     # The two loaders may leave different layers in float.
     assert relative_error(logits(packed), logits(decoder)) < 3 * apart + 1e-4
@@ -101,11 +103,12 @@ def test_all_linear_with_its_routers_generates_trains_and_is_saved_again(case, t
     qmoe.load_lora(decoder, tmp_path / "theirs")
     assert_same_logits(decoder, theirs, plain)
     expected = theirs.generate(IDS[:1], max_new_tokens=8, do_sample=False)[0, IDS.shape[1] :]
-    assert qmoe.generate(decoder, IDS[0].tolist(), max_new_tokens=8) == expected.tolist()
+    assert torch.cat([*qmoe.generate(decoder, IDS[:1], max_new_tokens=8)]).equal(expected)
 
     decoder(IDS).square().mean().backward()
     router = decoder.layers[0].mlp.router
-    assert router.lora_A.grad.any() and router.lora_B.grad.any() and router.base.weight.grad is None
+    assert all(factor.grad.any() for factor in (router.lora_A, router.lora_B))
+    assert router.base.weight.grad is None
 
     qmoe.save_lora(decoder, tmp_path / "ours", format="peft")
     again = loaded_by_peft(AutoModelForCausalLM.from_pretrained(base), tmp_path / "ours")
@@ -139,8 +142,13 @@ def test_a_multimodal_checkpoint_has_the_names_of_its_whole_model(tmp_path):
     plain = logits(decoder := qmoe.load(tmp_path, dtype=torch.float32))
     qmoe.save_lora(trained_by_qmoe(decoder), tmp_path / "ours", format="peft")
     assert_same_logits(decoder, theirs := loaded_by_peft(whole, tmp_path / "ours"), plain)
-    text_alone = AutoModelForCausalLM.from_pretrained(tmp_path)
-    assert_same_logits(decoder, loaded_by_peft(text_alone, tmp_path / "ours"), plain)
+    packed = qmoe.hf.from_pretrained(tmp_path, "w8a16")
+    qmoe.load_lora(packed, tmp_path / "ours")
+    assert (
+        relative_error(logits(packed), logits(decoder))
+        < 0.1
+        < relative_error(plain, logits(decoder))
+    )
 
     theirs.save_pretrained(tmp_path / "theirs")
     qmoe.load_lora(again := qmoe.load(tmp_path, dtype=torch.float32), tmp_path / "theirs")
@@ -168,3 +176,11 @@ def test_a_model_of_ones_own(tmp_path):
     assert_same_logits(ours, theirs, plain)
     qmoe.save_lora(ours, tmp_path / "ours", format="peft")
     assert_same_logits(ours, loaded_by_peft(theirs.unload(), tmp_path / "ours"), plain)
+
+
+def test_an_earlier_file_of_the_decoders_loads_into_transformers():
+    samples = Path(__file__).parents[1] / "samples"
+    packed = qmoe.hf.from_pretrained(samples / "v1/folder", dtype=torch.float32)
+    qmoe.load_lora(packed, samples / "v5/targets/lora.safetensors")
+    expected = load_file(samples / "v5/targets/outputs.safetensors")["lora"]
+    assert relative_error(packed(torch.tensor([[3, 1, 4, 1, 5, 9]])).logits, expected) < 1e-4

@@ -56,14 +56,14 @@ def assert_refused(model, folder, match, error=ValueError):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`", "ignore:.*alpha_pattern")
 @pytest.mark.parametrize(
     "options",
     [
         {"target_parameters": STACKS[:1]},
         {"target_parameters": STACKS[1:]},
         {"target_modules": ["q_proj"], "target_parameters": STACKS, "use_rslora": True},
-        {
+        {  # "proj" is only the end of a name's last part, and so matches none
             "target_modules": ["q_proj", "v_proj"],
             "target_parameters": [*STACKS, "gate.weight"],
             "rank_pattern": {"down_proj": 5, r"1\.self_attn\.q_proj": 1, "gate.weight": 2},
@@ -214,14 +214,18 @@ def test_a_saved_embedding_is_known_in_its_packed_form(tmp_path):
     qmoe.load_lora(packed, write_folder(tmp_path, tensors))
     tensors[names[1]][7] += 0.01
     assert_refused(packed, write_folder(tmp_path, tensors), "embed_tokens.weight: saved whole")
-    tensors = pair(Q, 64, 64) | pair("base_model.model.lm_head", 257, 64)
-    assert_refused(packed, write_folder(tmp_path, tensors), "lm_head: in the file.*qmoe.hf")
 
 
-def test_layers_that_the_decoder_cannot_adapt_are_named(tmp_path):
-    model, decoder = both_models("deepseek_v3", tmp_path / "base")
-    trained_by_peft(model, tmp_path, target_modules="all-linear")
-    assert_refused(decoder, tmp_path, r"0\.self_attn\.kv_b_proj.*PEFT itself can")
+@pytest.mark.filterwarnings("ignore:Model has `tie_word", "ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize("target", ["kv_b_proj", "wq_b", "lm_head"])
+def test_what_the_decoder_cannot_adapt_goes_into_transformers_model(target, tmp_path):
+    options = {"tie_word_embeddings": True, "index_topk": 2}
+    model, decoder = both_models("deepseek_v32", tmp_path / "base", **options)
+    ours, plain = deepcopy(model), logits(model)
+    theirs = trained_by_peft(model, tmp_path, target_modules=[target], lora_alpha=30)
+    assert_refused(decoder, tmp_path, f"{target}: in the file, but not.*PEFT itself can")
+    qmoe.load_lora(ours, tmp_path)
+    assert_same_logits(ours, theirs, plain)
 
 
 def test_an_option_from_the_future_is_not_ignored_in_silence(models, tmp_path):
@@ -303,3 +307,10 @@ def test_what_peft_would_refuse_is_not_written(tmp_path):
     with pytest.raises(ValueError, match=r"mamba\.out_proj.*PEFT takes no adapter"):
         qmoe.save_lora(decoder, tmp_path / "ours", format="peft")
     assert not (tmp_path / "ours").exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*too few tokens")
+def test_a_smoothed_model_warns_of_a_folder_without_a_record(models, tmp_path):
+    qmoe.quantize(decoder := models[1], "w8a8", calibration=[torch.randint(257, (4, 64))])
+    with pytest.warns(UserWarning, match="calibration has rescaled this model's channels"):
+        qmoe.load_lora(decoder, write_folder(tmp_path, pair(Q, 64, 64)))

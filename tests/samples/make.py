@@ -1,4 +1,4 @@
-"""Writes the samples of a new format version: python tests/samples/make.py tests/samples/v6
+"""Writes the samples of a new format version: python tests/samples/make.py tests/samples/v7
 
 Samples of earlier versions are what users have on disk. They are never written again.
 """
@@ -110,6 +110,22 @@ def write_some_projections(folder):
     save_file({"lora": model(INPUT_IDS).detach()}, folder / "outputs.safetensors")
 
 
+def write_travelling_adapters(folder):
+    """Adapters under the checkpoint's names, one of them on a router, in both formats."""
+    folder.mkdir(parents=True)
+    torch.manual_seed(0)
+    model = qmoe.load(Path(__file__).parent / "v1/folder")
+    qmoe.add_lora(model, 1, targets=["*.q_proj", "*.experts"])
+    block = model.layers[0].mlp
+    block.router = layers.LoRARouter(block.router, 2, 3.0)
+    for name, parameter in model.named_parameters():
+        if name.endswith(("_A", "_B")):
+            parameter.data.normal_(std=0.3)
+    qmoe.save_lora(model, folder / "lora.safetensors")
+    qmoe.save_lora(model, folder / "peft", format="peft")
+    save_file({"lora": model(INPUT_IDS).detach()}, folder / "outputs.safetensors")
+
+
 def write_fp8_activations(folder):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 8, "num_layers": 1, "num_heads": 2}
@@ -152,6 +168,7 @@ def main(folder):
     write_other_experts(folder / "experts")
     write_fp8_activations(folder / "fp8")
     write_some_projections(folder / "targets")
+    write_travelling_adapters(folder / "adapters")
 
 
 def write_folders(folder):
