@@ -8,6 +8,7 @@ import pytest
 import torch
 from peft import (
     AdaLoraConfig,
+    AutoPeftModelForCausalLM,
     IA3Config,
     LoHaConfig,
     LoraConfig,
@@ -22,6 +23,7 @@ from safetensors.torch import load_file, save_file
 from support.helpers import relative_error
 from support.tiny import token_ids
 from test_hf import build, experts_with, quantize_with_twin
+from transformers import AutoModelForCausalLM
 
 import qmoe.hf
 from qmoe.layers import QuantStepwiseExperts
@@ -339,6 +341,21 @@ def test_layers_that_stay_in_float_take_anything():
 def test_an_adapter_is_not_quantized_with_its_model():
     with pytest.raises(ValueError, match=r"q_proj\.lora_A\.default: is part of a PEFT adapter"):
         qmoe.quantize(adapted(models()[1], **EVERYTHING), "w8a16")
+
+
+def test_the_decoder_is_sent_to_qmoes_own_adapters(tiny_folder):
+    with pytest.raises(ValueError, match=r"qmoe\.add_lora"):
+        adapted(qmoe.load(tiny_folder, scheme="w8a8"), **EVERYTHING)
+
+
+def test_an_adapter_finds_the_packed_folder_that_it_was_trained_on(tmp_path):
+    packed, floats = models("gpt_oss")
+    packed.save_pretrained(tmp_path / "base")
+    options = EVERYTHING | {"task_type": "CAUSAL_LM"}
+    adapted(qmoe.hf.from_pretrained(tmp_path / "base"), **options).save_pretrained(tmp_path / "a")
+    theirs = adapted(floats, **options)
+    for loader in AutoPeftModelForCausalLM, AutoModelForCausalLM:
+        assert_same_logits(loader.from_pretrained(tmp_path / "a"), theirs)
 
 
 def test_peft_does_not_go_around_qmoes_own_adapters():

@@ -14,6 +14,7 @@ from torch import nn
 from qmoe.hf._peft.layers import ParamWrapper
 from qmoe.hf._peft.stand_ins import EmbeddingStandIn, ExpertsStandIn, StandIn
 from qmoe.layers import LoRA
+from qmoe.models import Decoder
 
 # The values of `init_lora_weights` that neither read nor change the base's weights.
 _INITIALIZATIONS = (True, False, "gaussian", "orthogonal", "nora", "eva")
@@ -27,6 +28,11 @@ def check_config(tuner: Any, model: nn.Module, config: Any, state_dict: Any) -> 
     """Raise before PEFT changes anything in `model`, which holds stand-ins."""
     if any(isinstance(module, LoRA) for module in model.modules()):
         raise ValueError("model: has qmoe's own adapters; call qmoe.remove_lora before using PEFT")
+    if isinstance(model, Decoder):  # its names and its row order are not the float model's
+        raise ValueError(
+            "model: PEFT's adapters on a Decoder would fit no other model; open it with "
+            "qmoe.hf.from_pretrained, or use qmoe.add_lora"
+        )
     config = copy.deepcopy(config)
     convert_peft_config_for_transformers(config, model, None)
     config = tuner._prepare_adapter_config(config, tuner.get_model_config(model))
