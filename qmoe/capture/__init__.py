@@ -5,6 +5,8 @@ from qmoe.capture._replayer import CaptureStatus
 
 # isort: split
 # For qmoe's other packages. Only `__all__` is public.
+from qmoe.capture._reach import CONSTANTS
 from qmoe.capture._replayer import Replayer
+from qmoe.capture._trace import called_again
 
 __all__ = ["CaptureStatus", "Captured", "capture"]

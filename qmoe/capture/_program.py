@@ -13,13 +13,11 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from qmoe._runtime.checks import FLOATS
 from qmoe._runtime.devices import on_gpu
+from qmoe.capture._substitutes import as_add_scaled, as_elementwise
 from qmoe.capture._trace import Call, Slot, Tracer, outputs_of, substitute
 from qmoe.functional import kernel_of
 from qmoe.kernels import GpuTape, Tape
-
-aten = torch.ops.aten
 
 Action = Callable[[], object]
 _Part = Action | Tape | GpuTape
@@ -57,7 +55,11 @@ class Program:
         )
 
     def _prepare(self, call: Call) -> _Part:
-        call = _as_kernel_call(call)
+        if not isinstance(call.op, OpOverload):
+            return lambda: call.results[0].copy_(call.op(*call.args))
+        call = as_add_scaled(call)
+        if not on_gpu(self._device) and (small := as_elementwise(call)):
+            return small
         if call.kwargs or (kernel := kernel_of(call.op, call.args, self._device)) is None:
             return _torch_action(call)
         results = tuple(call.results.values())
@@ -91,28 +93,6 @@ def _joined(parts: Sequence[_Part]) -> list[Action]:
             steps.append((tape := type(part)()).play)
         tape.extend(part)
     return steps
-
-
-def _as_kernel_call(call: Call) -> Call:
-    """A residual sum or a scaling as qmoe's kernel, which gives torch's bits and spares a break."""
-    op, args = call.op, call.args
-    if call.kwargs or len(args) != 2:
-        return call
-    x, y = args
-    if op in (aten.add.Tensor, aten.add_.Tensor) and isinstance(y, Tensor):
-        tensors, operands = [x, y], [x, y, 1.0]
-    elif op in (aten.mul.Tensor, aten.mul_.Tensor) and type(y) is float:
-        tensors, operands = [x], [None, x, y]
-    else:
-        return call
-    out = call.results.get(0, x)
-    alike = all(
-        isinstance(t, Tensor) and (t.shape, t.dtype) == (out.shape, out.dtype) and t.is_contiguous()
-        for t in (*tensors, out)
-    )
-    if not alike or out.dtype not in FLOATS or any(t.is_neg() for t in tensors):
-        return call
-    return Call(torch.ops.qmoe.add_scaled.default, operands, {}, {0: out})
 
 
 @functools.cache

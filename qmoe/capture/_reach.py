@@ -23,8 +23,15 @@ CONSTANTS = type(None), bool, int, float, str, torch.dtype, torch.device
 _REGISTRIES = "_parameters", "_buffers", "_modules"
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 _LIBRARIES = {"torch", "einops", "numpy", "qmoe", *sys.stdlib_module_names}
-_KNOWN_MODULES = nn.ModuleList, nn.Embedding, nn.LayerNorm, nn.Linear
-_KNOWN_PACKAGES = "qmoe.layers.", "qmoe.models."  # not those that talk to other processes
+_KNOWN_MODULES = (
+    *(nn.ModuleList, nn.ModuleDict, nn.ParameterDict, nn.Identity, nn.Dropout, nn.SiLU),
+    *(nn.Embedding, nn.LayerNorm, nn.Linear),
+)
+_KNOWN_PACKAGES = (
+    "qmoe.layers.",
+    "qmoe.models.",
+    "qmoe.hf.",
+)  # none talks to other processes
 _HOLDERS = SimpleNamespace, ChainMap, UserDict, UserList  # a library's, but of a user's values
 _LARGEST = 4096  # entries; of a larger container, such as a vocabulary, only the length counts
 _DEEPEST = 6  # steps from a module, through containers, objects and functions
@@ -54,8 +61,8 @@ class _Live:
         return iter(self._read())
 
 
-def _in_library(module_name: object) -> bool:
-    return str(module_name).partition(".")[0] in _LIBRARIES
+def _package(module_name: object) -> str:
+    return str(module_name).partition(".")[0]
 
 
 def _attribute(owner: object, name: str) -> Any:
@@ -77,12 +84,16 @@ class Reach:
 
     Of a function it follows the closure and the globals that it names. It stops at libraries.
 
+    Args:
+        trusted: further packages whose code is taken like qmoe's own.
+
     Attributes:
         objects: all that it met, by id, with their names.
         foreign: names something that qmoe did not write, and so cannot vouch for.
     """
 
-    def __init__(self, parts: Sequence[object]) -> None:
+    def __init__(self, parts: Sequence[object], trusted: Sequence[str] = ()) -> None:
+        self._trusted = trusted
         self.views: list[View] = []
         self.objects: dict[int, tuple[Any, str]] = {}
         self.hooks = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
@@ -93,6 +104,12 @@ class Reach:
         self._mapping(vars(nn.Module), "Module")
         for part in parts:
             self._visit(part, part.__name__ if isinstance(part, type) else type(part).__name__, 0)
+
+    def _is_trusted(self, value: object) -> bool:
+        return _package(getattr(value, "__module__", None)) in self._trusted
+
+    def _in_library(self, module_name: object) -> bool:
+        return (package := _package(module_name)) in _LIBRARIES or package in self._trusted
 
     def _visit(self, value: Any, name: str, depth: int) -> None:
         """An object is visited again if a shorter way leads to it, since more is then in reach."""
@@ -158,7 +175,9 @@ class Reach:
         own = vars(module)
         self.hooks += module._forward_hooks, module._forward_pre_hooks
         found = self._mapping(own, name, skip=_BOOKKEEPING)
-        if patched := [its_name for value, its_name in found if callable(value)]:
+        # A trusted layer may hold a function of torch as its activation.
+        patched = [its_name for value, its_name in found if callable(value)]
+        if patched and ("forward" in own or not self._is_trusted(type(module))):
             self.foreign = self.foreign or patched[0]
         for registry in _REGISTRIES:
             found += self._mapping(own[registry], name)
@@ -166,21 +185,24 @@ class Reach:
 
     def _class(self, cls: type) -> Found:
         is_module, found = issubclass(cls, nn.Module), []
-        if is_module and not (cls in _KNOWN_MODULES or cls.__module__.startswith(_KNOWN_PACKAGES)):
+        known = cls in _KNOWN_MODULES or cls.__module__.startswith(_KNOWN_PACKAGES)
+        if is_module and not (known or self._is_trusted(cls)):
             self.foreign = self.foreign or cls.__qualname__
         for base in cls.__mro__:
-            if base not in (nn.Module, object) and (is_module or not _in_library(base.__module__)):
+            if base not in (nn.Module, object) and (
+                is_module or not self._in_library(base.__module__)
+            ):
                 members = vars(base)
                 special = [k for k in members if k[:2] == "__" and not callable(members[k])]
                 found += self._mapping(members, base.__qualname__, skip=special)
         for member, name in found:
-            if callable(member) and not _in_library(type(member).__module__):
+            if callable(member) and not self._in_library(type(member).__module__):
                 self.foreign = self.foreign or name
         return found
 
     def _function(self, function: FunctionType) -> Found:
         name, scope = function.__qualname__, function.__globals__
-        if _in_library(scope.get("__name__")):
+        if self._in_library(scope.get("__name__")):
             return [(getattr(function, "__wrapped__", None), name)]  # under torch.no_grad, say
         self.foreign = self.foreign or name
         found = self._slots(function, ["__code__", "__defaults__", "__kwdefaults__"], name)
@@ -208,7 +230,7 @@ class Reach:
             if getattr(value, "size", 0) <= _LARGEST:
                 self.views.append(View(_Live(lambda: [value.tobytes()]), name))
             return []
-        package = kind.__module__.partition(".")[0]
+        package = _package(kind.__module__)
         namespace = isinstance(value, _HOLDERS) or package == "argparse"
         if package in _LIBRARIES and package != "qmoe" and not namespace:
             return []

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from qmoe.cache import Step
 from qmoe.capture._program import Program
 from qmoe.capture._reach import CONSTANTS
+from qmoe.capture._stepping import Stepping
 from qmoe.capture._trace import HostReads, Tracer
 
 # Entering a dispatch mode sets flags of the whole process, which two threads would leave wrong.
@@ -33,7 +33,7 @@ class Recording:
         self.externals: list[Tensor] = []
 
     def record(
-        self, run: Callable[[Sequence[Tensor]], Any], inputs: Sequence[Tensor], step: Step
+        self, run: Callable[[Sequence[Tensor]], Any], inputs: Sequence[Tensor], step: Stepping
     ) -> Any:
         """``run(inputs)``, after ``step.prepare``."""
         device = inputs[0].device
@@ -71,7 +71,7 @@ class Recording:
                 return "its result has a gradient"
         return None
 
-    def replay(self, inputs: Sequence[Tensor], step: Step) -> Any:
+    def replay(self, inputs: Sequence[Tensor], step: Stepping) -> Any:
         """The step again, after ``step.prepare``. The caller counts its token."""
         # The recorded ops are those that autocast had already chosen.
         with torch.inference_mode(), torch._C._DisableAutocast():

@@ -14,6 +14,7 @@ from qmoe.cache import Arena, Cache, Step
 from qmoe.capture._arguments import GRADIENTS, Arguments, settings, stream, why_not_here
 from qmoe.capture._reach import Unwatched
 from qmoe.capture._recording import Recording
+from qmoe.capture._stepping import Stepping
 from qmoe.capture._watch import Watch
 
 _MOST_FORMS = 8  # of calls, whose recordings each hold a step's activations
@@ -70,16 +71,18 @@ class Replayer(Unwatched):
 
     Args:
         only_ours: record only what qmoe itself wrote, for a user who has not asked for it.
+        trusted: further packages, whose code then counts as qmoe's.
     """
 
-    def __init__(self, only_ours: bool = False) -> None:
+    def __init__(self, only_ours: bool = False, trusted: tuple[str, ...] = ()) -> None:
+        self._trusted = trusted
         self.only_ours, self.status = only_ours, CaptureStatus("plain", "it has not been called")
         self._pause = self._waste = self._replays = 0
         self._why_new = "it is the first recording of this shape"
         self.forget()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Replayer, (self.only_ours,)
+        return Replayer, (self.only_ours, self._trusted)
 
     def forget(self) -> None:
         self._watch: Watch | None = None
@@ -140,20 +143,22 @@ class Replayer(Unwatched):
         args: Sequence[Any],
         kwargs: dict[str, Any],
         otherwise: Callable[[], Any] | None = None,
+        step: Stepping | None = None,
     ) -> Any:
         """``run(*args, **kwargs)``, which must depend on nothing but `parts`.
 
         Args:
             otherwise: does the same, and is called instead if the fault lies with a part.
+            step: for a cache that is not qmoe's, and not among the arguments.
         """
         arguments, plain = Arguments(args, kwargs), functools.partial(run, *args, **kwargs)
         if capturing():
             return self._plain(plain, "a CUDA graph is being captured")
         if not torch._C._len_torch_dispatch_stack():  # a tracer would take it for the step's
             self._check(parts)  # at any call, so that replaced weights are let go
-        if not arguments.caches:
+        if not (step or arguments.caches):
             return self._plain(plain, "the call has no cache")
-        step = Step(arguments.caches[0])
+        step = step or Step(arguments.caches[0])
         if why := (
             arguments.why_not()
             or why_not_here(arguments.tensors[0].device)
@@ -186,14 +191,14 @@ class Replayer(Unwatched):
         self.forget()
         return change
 
-    def _why_not_cache(self, step: Step) -> str | None:
+    def _why_not_cache(self, step: Stepping) -> str | None:
         return None if self.only_ours else step.why_not_ours()  # qmoe's code reads no additions
 
     def _why_not_model(self, parts: Sequence[object]) -> str | None:
         if self._pause:
             self._pause -= 1
             return f"the model keeps changing: {self._why_new}"
-        watch = self._watch = self._watch or Watch(parts)
+        watch = self._watch = self._watch or Watch(parts, self._trusted)
         if watch.hooked():
             return "a module has a forward hook"
         if self.only_ours and watch.foreign:
@@ -201,7 +206,7 @@ class Replayer(Unwatched):
         return GRADIENTS if watch.wants_gradient() else None
 
     @staticmethod
-    def _key(arguments: Arguments, step: Step) -> Hashable:
+    def _key(arguments: Arguments, step: Stepping) -> Hashable:
         """Prepare the step, and give its key in `_forms`."""
         device = arguments.tensors[0].device
         return arguments.form(), settings(device), step.prepare(device)
@@ -211,7 +216,7 @@ class Replayer(Unwatched):
         run: Callable[..., Any],
         parts: Sequence[object],
         arguments: Arguments,
-        step: Step,
+        step: Stepping,
         plain: Callable[[], Any],
     ) -> Any:
         forms, key = self._forms, self._key(arguments, step)
@@ -238,7 +243,7 @@ class Replayer(Unwatched):
         run: Callable[..., Any],
         parts: Sequence[object],
         arguments: Arguments,
-        step: Step,
+        step: Stepping,
         form: _Form,
     ) -> Any:
         recording, watch = Recording(), self._watch

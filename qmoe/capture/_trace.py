@@ -11,7 +11,11 @@ from torch import Tensor, nn
 from torch._C import DispatchKey
 from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+)
 from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
@@ -38,12 +42,13 @@ class Call(NamedTuple):
     """One operation, on memory that stays in place.
 
     Attributes:
+        op: an `OpOverload`, or a function that was given to `called_again`.
         results: the new tensors that it filled, by their place among its outputs.
         views: or the slots that its outputs define, if they are views of a cache's tensor.
         on_cache: whether its arguments include a `Slot`.
     """
 
-    op: OpOverload
+    op: Any
     args: Sequence[Any]
     kwargs: dict[str, Any]
     results: dict[int, Tensor]
@@ -135,6 +140,23 @@ class Tracer(TorchDispatchMode):
         result = op(*args, **kwargs)
         with torch._C.DisableTorchFunction():  # or `HostReads` would report the tracer itself
             self._note(op, traits, args, kwargs, outputs_of(result))
+        return result
+
+    def call_again(self, function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Tensor:
+        inference = torch.is_inference_mode_enabled()
+
+        def call(*given: Tensor) -> Tensor:
+            # A replay is in inference mode, which would mark the tensors that the function keeps.
+            with torch._C._InferenceMode(inference):
+                torch._C._set_grad_enabled(False)  # until the end of that block
+                return function(*given)
+
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            result = call(*tensors).clone()
+            self._own.add(_memory(result))
+            self._alive.append(result)
+            kept = substitute(tensors, Tensor, self._kept)
+            self.calls.append(Call(call, kept, {}, {0: result.detach()}))
         return result
 
     def _note(
@@ -231,6 +253,16 @@ class Tracer(TorchDispatchMode):
         if id(tensor) not in self._slots:
             self.refuse("it reaches into the cache")
         return self._slots.get(id(tensor), tensor)
+
+
+def called_again(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """In a trace on a CPU: ``function(*tensors)``, whose Python each replay runs again.
+
+    Only the result's shape must stay the same.
+    """
+    tracer = _get_current_dispatch_mode()
+    assert isinstance(tracer, Tracer)
+    return tracer.call_again(function, tensors)
 
 
 def _lists_a_tensor(values: Iterable[Any]) -> bool:

@@ -49,8 +49,8 @@ class Watch:
         foreign: names something that qmoe did not write, and so cannot vouch for.
     """
 
-    def __init__(self, parts: Sequence[object]) -> None:
-        reach = Reach(parts)
+    def __init__(self, parts: Sequence[object], trusted: Sequence[str] = ()) -> None:
+        reach = Reach(parts, trusted)
         self.foreign, self._parts, self._hooks = reach.foreign, parts, reach.hooks
         self._views, self._before = reach.views, [list(view.items) for view in reach.views]
         self._dicts = [view.mapping for view in self._views if _lists_quickly(view.mapping)]

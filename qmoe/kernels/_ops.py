@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 from qmoe._runtime.devices import on_gpu
 from qmoe.kernels._arguments import general_only
 from qmoe.kernels._deferred import KernelCall, deferring
-from qmoe.kernels.cpu import _matmuls, _ops
+from qmoe.kernels.cpu import _elementwise, _matmuls, _ops
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., None])
 
@@ -54,6 +54,7 @@ sparse_attention = _on_either(_ops.sparse_attention)
 sliced_linear = _on_either(_matmuls.sliced_linear)
 
 # The PyTorch definitions of these serve the other device as they are.
+elementwise = _elementwise.elementwise
 map_input = _matmuls.map_input
 round_weight = _matmuls.round_weight
 mix = _on_gpu("mix")

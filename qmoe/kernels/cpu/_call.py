@@ -55,6 +55,11 @@ class Call:
             self._point_to(tensor, tensor.dtype)
             self.fields.append(pitch)
 
+    def stepped(self, tensor: Tensor, steps: Sequence[int]) -> None:
+        """The struct Stepped."""
+        self._point_to(tensor, tensor.dtype)
+        self.fields += steps
+
     def _point_to(self, tensor: Tensor, dtype: torch.dtype | str) -> None:
         self.tensors.append(tensor)
         if not (address := tensor.data_ptr()) and tensor.numel():

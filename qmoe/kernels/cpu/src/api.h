@@ -170,6 +170,21 @@ struct AddArgs {
   double alpha;
 };
 
+enum class Elementwise : Index { copy, add, sub, mul, div, rsqrt };
+
+// An array of four dimensions, with the elements in a step along each. The last step is 1 or 0.
+struct Stepped {
+  Array array;
+  Index steps[4];
+};
+
+struct ElementwiseArgs {
+  Stepped out, x, y;
+  Index sizes[4];
+  Elementwise operation;
+  double constant;  // stands for y, if that is absent
+};
+
 struct GateArgs {
   Array out;        // [rows, width]: out = x * activation(gate), where x may be absent
   Strided x, gate;  // the gate's rows have one value if `per_row`
@@ -279,6 +294,7 @@ QMOE_EXPORT Status qmoe_round_weight(const void*);
 QMOE_EXPORT Status qmoe_quantize(const void*);
 QMOE_EXPORT Status qmoe_rms_norm(const void*);
 QMOE_EXPORT Status qmoe_add_scaled(const void*);
+QMOE_EXPORT Status qmoe_elementwise(const void*);
 QMOE_EXPORT Status qmoe_gate(const void*);
 QMOE_EXPORT Status qmoe_causal_conv(const void*);
 QMOE_EXPORT Status qmoe_scan(const void*);
