@@ -42,7 +42,7 @@ PUBLIC = {
         PagedKVCache PagedLayerCache QuantIndexerAttention SwiGLUClamp YaRN
         LatentAttention LatentAttentionConfig LinearScaling Llama3Scaling ProportionalScaling
         CausalConv1d GatedDeltaNet LatentMoEBlock MLP Mamba2 ShortConv""",
-    "qmoe.hf": "QmoeConfig",
+    "qmoe.hf": "QmoeConfig capture_status from_pretrained",
     "qmoe.lora": "add_lora remove_lora",
     "qmoe.models": """Decoder DecoderConfig generate GenerationStep AttentionConfig LayerConfig
         DeltaNetConfig Mamba2Config ShortConvConfig""",

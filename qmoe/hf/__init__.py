@@ -2,13 +2,16 @@
 
 from transformers.utils import is_peft_greater_or_equal
 
-from qmoe.hf import _conversions, _patches, _quantizer
+from qmoe.hf import _attention, _conversions, _decoding, _patches, _quantizer
 from qmoe.hf._config import QmoeConfig
+from qmoe.hf._decoding import capture_status
 from qmoe.hf._load import from_pretrained
 
-__all__ = ["QmoeConfig", "from_pretrained"]
+__all__ = ["QmoeConfig", "capture_status", "from_pretrained"]
 
 _quantizer.register()
+_attention.register()
+_decoding.register()
 _conversions.register()
 _patches.apply()
 if is_peft_greater_or_equal("0.22"):  # False if it is not installed

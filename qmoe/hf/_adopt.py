@@ -3,7 +3,10 @@
 from typing import Any
 
 from torch import nn
+from transformers import GenerationMixin
 
+from qmoe.hf._attention import use_fp32_attention
+from qmoe.hf._decoding import capture_decoding
 from qmoe.hf._trl import serve_trl
 from qmoe.layers import QuantModule, pretrained_models
 
@@ -17,6 +20,9 @@ def adopt(root: nn.Module) -> None:
     for model in pretrained_models(root):
         _forget_broken_ties(model)
         serve_trl(type(model))
+        use_fp32_attention(model)
+        if isinstance(model, GenerationMixin):
+            capture_decoding(model)
 
 
 def _forget_broken_ties(model: Any) -> None:

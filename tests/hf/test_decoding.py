@@ -1,0 +1,136 @@
+"""`generate` replays a model's steps, and gives the very bits of transformers' own loop."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import peft
+import pytest
+import torch
+from support import families
+from support.helpers import needs_kernels, relative_error
+from torch import nn
+from transformers import DynamicCache
+
+import qmoe
+from qmoe.hf import capture_status
+
+pytestmark = needs_kernels
+
+PROMPT = torch.tensor([[5, 6, 7], [9, 9, 8]])
+PADDED = {"attention_mask": torch.tensor([[1, 1, 1], [0, 1, 1]])}
+
+
+def packed(case="granitemoe", attention="sdpa", dtype=torch.float32, **changes):
+    model = families.reference_model(case, **changes).to(dtype)
+    model.set_attn_implementation(attention)
+    qmoe.quantize(model, "w4a8")
+    return model
+
+
+def generated(model, prompt=PROMPT, tokens=6, **options):
+    fixed = {"output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
+    return model.generate(prompt, max_new_tokens=tokens, **fixed | options)
+
+
+def status_of_same(model, **options):
+    expected = generated(model, disable_compile=True, **options)
+    assert capture_status(model) == ("plain", "disable_compile is set")
+    found = generated(model, **options)
+    assert torch.equal(torch.stack(found.logits), torch.stack(expected.logits))
+    for ours, theirs in zip(found.cache.layers, expected.cache.layers, strict=True):
+        assert torch.equal(ours.keys, theirs.keys)
+        assert not ours.keys.is_inference()
+    return capture_status(model)
+
+
+@pytest.mark.parametrize(
+    ("case", "attention", "dtype"),
+    [
+        ("granitemoe", "sdpa", torch.bfloat16),
+        ("mixtral sliding", "sdpa", torch.float32),
+        ("qwen2_moe sliding", "eager", torch.float16),
+        ("gpt_oss", "eager", torch.bfloat16),
+    ],
+)
+def test_steps_are_replayed_with_and_without_padding(case, attention, dtype):
+    model = packed(case, attention, dtype)
+    assert status_of_same(model) == status_of_same(model, **PADDED) == ("replayed", None)
+
+
+def test_what_a_replay_cannot_follow_runs_as_it_is():
+    assert "cached keys or values" in status_of_same(packed("deepseek_v3")).why
+    dynamic = {"rope_type": "dynamic", "rope_theta": 300.0, "factor": 2.0}
+    model = packed("mixtral", rope_parameters=dynamic, max_position_embeddings=6, head_dim=16)
+    assert status_of_same(model).how == "plain"
+
+
+def test_changes_to_the_model_take_effect():
+    model = packed()
+    status_of_same(model)
+    model.config.logits_scaling = model.logits_scaling = 3.0
+    model.model.layers[1].self_attn.scaling = 0.7
+    assert status_of_same(model).how == "replayed"
+    model.model.norm.weight.mul_(2)
+    assert status_of_same(model).how == "replayed"
+    for module in (model, model.model.layers[0]):
+        calls = []
+        with module.register_forward_hook(lambda *_, calls=calls: calls.append(1)):
+            assert "hook" in status_of_same(model).why
+        assert len(calls) == 12
+
+    class Own(nn.Identity):
+        pass
+
+    model.model.norm = Own()
+    assert "Own is not qmoe's own" in status_of_same(model).why
+
+
+def test_adapters_are_replayed_and_can_be_switched_off():
+    options = {"target_parameters": ["experts.down_proj"], "init_lora_weights": False}
+    model = peft.get_peft_model(packed(), peft.LoraConfig(target_modules=["q_proj"], **options))
+    assert status_of_same(model.eval()).how == "replayed"
+    adapted = generated(model).logits[-1]
+    with model.disable_adapter():
+        status_of_same(model)
+        assert not torch.equal(generated(model).logits[-1], adapted)
+
+
+def test_a_cache_goes_on_in_a_later_call():
+    model = packed("mixtral sliding")
+    whole = generated(model, tokens=8, disable_compile=True)
+    first = generated(model, tokens=5, cache=(cache := DynamicCache(config=model.config)))
+    rest = generated(model, first.sequences, 3, cache=cache, **{"attention_mask": torch.ones(2, 8)})
+    assert torch.equal(torch.stack(first.logits + rest.logits), torch.stack(whole.logits))
+
+
+def test_a_copy_records_anew_and_a_dropped_model_is_freed_at_once():
+    model = packed()
+    status_of_same(model)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        twin.model.norm.weight.zero_()
+        assert not generated(twin).logits[-1].any()
+        assert capture_status(twin).how == "replayed"
+    gc.collect()
+    codes = weakref.ref(model.lm_head.weight)
+    del model
+    assert codes() is None
+
+
+def test_a_float_model_is_left_alone():
+    model = families.reference_model("mixtral")
+    generated(model)
+    assert capture_status(model).why == "it is not a transformers model on qmoe's layers"
+
+
+@pytest.mark.parametrize("length", [1, 9])
+def test_attention_of_a_bf16_model_is_as_close_to_fp32_as_eager_attention(length):
+    ids, mask = torch.randint(50, (2, length)), torch.ones(2, length)
+    mask[1, : length // 2] = 0
+    forms = ("sdpa", torch.float32), ("sdpa", torch.bfloat16), ("eager", torch.bfloat16)
+    exact, ours, eager = (
+        packed("mixtral", *form, num_hidden_layers=1)(ids, mask).logits[:, -1] for form in forms
+    )
+    assert ours.dtype == torch.bfloat16
+    assert relative_error(ours, exact) < 1.5 * relative_error(eager, exact)
