@@ -11,6 +11,8 @@ from qmoe.hf._sources import Renamer
 
 def add_stored_biases(model: Any, files: Checkpoint, rename: Renamer) -> None:
     """Give linear layers and norms an empty bias, where the checkpoint has one that is not zero."""
+    if not (files.reader and files.reader.adds_biases):
+        return
     for name in [name for name in files.unused if name.endswith(".bias")]:
         weight, converter, _ = rename(name.removesuffix("bias") + "weight")
         if converter or weight not in rename.state or rename(name)[0] in rename.state:
@@ -23,6 +25,7 @@ def add_stored_biases(model: Any, files: Checkpoint, rename: Renamer) -> None:
             layer.bias = nn.Parameter(torch.empty(len(like), dtype=like.dtype, device="meta"))
         if is_norm:
             layer.register_forward_hook(_add_bias)
+    rename.state = model.state_dict()
 
 
 def _add_bias(norm: Any, inputs: Any, output: Tensor) -> Tensor:

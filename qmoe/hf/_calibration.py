@@ -1,13 +1,56 @@
-"""Calibrating a transformers model that has just been loaded."""
+"""Calibrating a transformers model on text, as `qmoe.load` does the decoder."""
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 from qmoe._runtime.aliases import Progress
-from qmoe.quantization import Calibration, Plan, QuantizeReport, quantize
+from qmoe.checkpoint import read_side_files, with_activations
+from qmoe.formats import Scheme
+from qmoe.hf._config import QmoeConfig
+from qmoe.hf._files import fetch
+from qmoe.quantization import Calibration, QuantizeReport, quantize, token_windows
+from qmoe.text import TOKENIZER_FILES
+
+_BESIDE_A_TOKENIZER = ("tokenizer_config.json", "merges.txt", "chat_template.jinja")
 
 
-def calibrated(
-    model: Any, plan: Plan, options: Calibration, progress: Progress | None
+class Batches(NamedTuple):
+    """What to call the model with, and how many tokens of text that holds if it was text."""
+
+    calibration: Calibration
+    tokens: int | None = None
+
+
+def as_batches(model: Any, calibration: Calibration, folder: Path, options: Any) -> Batches:
+    """Dicts of keyword arguments pass as they are. `options` are as for `fetch`."""
+    data = calibration.data
+    if isinstance(data[0] if isinstance(data, Sequence) and data else data, Mapping):
+        return Batches(calibration)
+    fetch(TOKENIZER_FILES + _BESIDE_A_TOKENIZER, options)
+    vocab_size = model.config.get_text_config().vocab_size
+    config = SimpleNamespace(vocab_size=vocab_size, model_type=model.config.model_type)
+    reader: Any = SimpleNamespace(config=config, _side_files=read_side_files(folder))
+    windows, tokens = token_windows(reader, calibration)
+    device = next(iter((options.device_map or {"": "cpu"}).values()))
+    batches: Any = [{"input_ids": ids.to(device), "use_cache": False} for ids in windows]
+    return Batches(Calibration(batches, smooth=calibration.smooth), tokens)
+
+
+def calibrate(
+    model: Any, config: QmoeConfig, batches: Batches, progress: Progress | None
 ) -> QuantizeReport:
-    """Carry out `plan`, with the rounding fitted to the data."""
-    return quantize(model, None, overrides=plan.schemes, calibration=options, progress=progress)
+    """Quantize a model that was loaded in float."""
+
+    def parsed(name: str | None) -> Scheme | None:
+        return None if name is None else with_activations(Scheme.parse(name), config.activations)
+
+    overrides: Any = {pattern: parsed(name) for pattern, name in config.overrides}
+    options: Any = {"calibration": batches.calibration, "progress": progress}
+    report = quantize(
+        model, parsed(config.scheme), skip=config.skip, overrides=overrides, **options
+    )
+    assert report.calibration is not None
+    return replace(report, calibration=replace(report.calibration, tokens=batches.tokens))

@@ -26,21 +26,24 @@ _load_pretrained_model = PreTrainedModel._load_pretrained_model
 @functools.wraps(_get_hf_quantizer)
 def get_hf_quantizer(config: Any, quantization_config: Any, *args: Any, **kwargs: Any) -> Any:
     given, configs = quantization_config, (config, config.get_text_config(decoder=True))
+    stated = next(filter(None, (getattr(c, "quantization_config", None) for c in configs)), None)
     if isinstance(given, dict) and given.get("quant_method") == METHOD:
         given = QmoeConfig.from_dict(given)
-    elif given is None and any(map(_was_packed_by_qmoe, configs)):
+    elif given is None and isinstance(stated, QmoeConfig):  # another model's config
+        given = stated
+    elif given is None and _was_packed_by_qmoe(config, stated):
         given = QmoeConfig()
-    if isinstance(given, QmoeConfig):
-        for each in configs:  # qmoe reads it from the file
-            vars(each).pop("quantization_config", None)
-        _name_the_weights(config)
-        given = copy.copy(given)
-    return _get_hf_quantizer(config, given, *args, **kwargs)
+    if not isinstance(given, QmoeConfig):
+        return _get_hf_quantizer(config, given, *args, **kwargs)
+    for each in configs:  # qmoe reads it from the file
+        vars(each).pop("quantization_config", None)
+    _name_the_weights(config)
+    quantizer, *rest = _get_hf_quantizer(config, copy.copy(given), *args, **kwargs)
+    quantizer.expects_packed = isinstance(stated, dict)
+    return quantizer, *rest
 
 
-def _was_packed_by_qmoe(config: Any) -> bool:
-    stated = getattr(config, "quantization_config", None)
-    stated = stated.to_dict() if isinstance(stated, QmoeConfig) else stated
+def _was_packed_by_qmoe(config: Any, stated: Any) -> bool:
     if not isinstance(stated, dict) or stated.get("dequantize"):
         return False
     # transformers passes the key on, even to what another library has quantized since.

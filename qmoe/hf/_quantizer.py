@@ -9,16 +9,14 @@ from torch import Tensor
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 
 from qmoe.checkpoint import (
-    CONFIG,
     check_activations,
-    find_reader,
     name_some,
-    read_config,
     with_activations,
 )
-from qmoe.hf._calibration import calibrated
-from qmoe.hf._config import METHOD, QmoeConfig
-from qmoe.hf._reading import Reading, folder_of, open_checkpoint
+from qmoe.hf._calibration import Batches, as_batches, calibrate
+from qmoe.hf._config import METHOD, QmoeConfig, Request
+from qmoe.hf._files import folder_of, is_packed, open_checkpoint
+from qmoe.hf._reading import Reading
 from qmoe.hf._rounding import RoundOnArrival
 from qmoe.layers import replace_modules
 from qmoe.quantization import REQUESTED, Plan, QuantizeReport, carry_out, make_plan
@@ -30,19 +28,24 @@ class QmoeQuantizer(HfQuantizer):  # type: ignore[misc]
     Attributes:
         report: what is quantized and what is not, once the model is loaded.
         is_loading: whether its model's weights are still to be read.
+        expects_packed: whether the model's config came with a method of quantization.
     """
 
     requires_calibration = False
     is_trainable = True  # through adapters; Trainer refuses a quantized model that has none
     report: QuantizeReport
 
+    # What lasts only while a model loads.
+    is_loading = expects_packed = False
+    _request: Request | None = None
+    _rounding: RoundOnArrival | None = None
+    _reading: Reading | None = None
+    _batches: Batches | None = None
+    _account: Any = None
+
     def __init__(self, quantization_config: QmoeConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
-        self._request = vars(quantization_config).pop("_request", None)
-        self._rounding: RoundOnArrival | None = None
-        self._reading: Reading | None = None
-        self._account: Any = None
-        self.is_loading = True
+        self._request, self.is_loading = vars(quantization_config).pop("_request", None), True
 
     def update_device_map(self, device_map: Any) -> Any:
         """transformers would spread the model by its size in float."""
@@ -66,11 +69,17 @@ class QmoeQuantizer(HfQuantizer):  # type: ignore[misc]
         elif config.skip:
             raise ValueError("skip: expected together with a scheme to quantize to")
         folder = folder_of(paths, options) if paths else None
-        described = read_config(folder) if folder and (folder / CONFIG).is_file() else {}
-        if not (paths and folder and (request or find_reader(folder, described)[0])):
+        packed = bool(folder and is_packed(folder))
+        if self.expects_packed and not packed:
+            raise ValueError("config: says that the weights are quantized, but no config.json does")
+        if not (paths and folder and (request or packed)):  # as lenient as transformers
             self._plan_rounding(model, plan)
             return own()
 
+        if request and request.calibration:
+            if packed:
+                raise ValueError("calibration: expected a float checkpoint, and this is quantized")
+            self._batches = as_batches(model, request.calibration, folder, options)
         progress = request.progress if request and not request.calibration else None
         with open_checkpoint(folder, paths, options, progress) as files:
             self._reading = Reading(model, files, options, config.activations)
@@ -93,9 +102,7 @@ class QmoeQuantizer(HfQuantizer):  # type: ignore[misc]
         }
         check_activations(activations, [*packed.values(), *floats.values()])
         self._rounding = RoundOnArrival(model, plan._replace(schemes=floats))
-        if self._request and self._request.calibration:
-            if packed:
-                raise ValueError("calibration: expected a float checkpoint, and this is quantized")
+        if self._batches:
             self._rounding.pending.clear()
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
@@ -106,11 +113,12 @@ class QmoeQuantizer(HfQuantizer):  # type: ignore[misc]
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> None:
         """Put the quantized layers in place. A model that gets none is an ordinary one."""
-        rounding, reading, request = self._rounding, self._reading, self._request
+        rounding, reading = self._rounding, self._reading
+        request, batches = self._request, self._batches
         assert rounding is not None
         if reading:
             _check_complete(model, self._account)
-        self._rounding = self._reading = self._request = self._account = None
+        self._rounding = self._reading = self._request = self._batches = self._account = None
         packed = reading.schemes if reading else {}
         if not (packed or rounding.plan.schemes):
             conversions = model._weight_conversions
@@ -118,8 +126,8 @@ class QmoeQuantizer(HfQuantizer):  # type: ignore[misc]
             model._weight_conversions = conversions
             return
         super().postprocess_model(model, **kwargs)
-        if request and request.calibration:
-            self.report = calibrated(model, rounding.plan, request.calibration, request.progress)
+        if batches and request:
+            self.report = calibrate(model, self.quantization_config, batches, request.progress)
             return
         floats = sum(p.nbytes for p in model.parameters())
         replace_modules(model, reading.layers() if reading else {})

@@ -6,10 +6,8 @@ matrix that stays packed gets a stand-in, which has its shape but takes no memor
 """
 
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -18,16 +16,11 @@ from transformers.core_model_loading import (
     convert_and_load_state_dict_in_model,
     set_param_for_module,
 )
-from transformers.utils import cached_file
 
-from qmoe._runtime.aliases import Progress
 from qmoe.checkpoint import (
-    CONFIG,
-    QUANTIZATION_FILES,
     Checkpoint,
     check_as_wanted,
     finished,
-    prediction_layers,
     warn_of_expansion,
     with_activations,
 )
@@ -36,6 +29,7 @@ from qmoe.functional import Weight
 from qmoe.hf._biases import add_stored_biases
 from qmoe.hf._packed import Job, as_the_layer_has_it, fusion_of, plan_job
 from qmoe.hf._sources import Renamer, buffer_endings, packed_sources
+from qmoe.hf._spare import skip_spare
 from qmoe.quantization import (
     convertible,
     fused_activation,
@@ -51,26 +45,6 @@ _PARTLY_PACKED = "only one projection of the experts is quantized"
 
 def stand_in(shape: torch.Size, dtype: torch.dtype, device: Any) -> nn.Parameter:
     return nn.Parameter(torch.full((), torch.nan, dtype=dtype, device=device).expand(shape))
-
-
-def folder_of(paths: list[str], options: Any) -> Path:
-    """Where the checkpoint is, with the small files that transformers does not download."""
-    quiet = {
-        f"_raise_exceptions_for_{kind}": False for kind in ("missing_entries", "connection_errors")
-    }
-    names = CONFIG, *(pattern.replace("*", "") for pattern in QUANTIZATION_FILES)
-    source = options.pretrained_model_name_or_path
-    config, *_ = [cached_file(source, name, **options.download_kwargs, **quiet) for name in names]
-    return Path(config or paths[0]).parent
-
-
-def open_checkpoint(
-    folder: Path, paths: list[str], options: Any, progress: Progress | None
-) -> Checkpoint:
-    """The very files that transformers has chosen."""
-    index = (options.sharded_metadata or {}).get("weight_map", {})
-    places = {tensor: folder / shard for tensor, shard in index.items()}
-    return Checkpoint(folder, list(map(Path, paths)), progress, places=places)
 
 
 class _Lazy(NamedTuple):
@@ -103,9 +77,7 @@ class Reading:
         self._ready: dict[Tensor, QuantWeight] = {}
 
         self._rename = Renamer(model, options.weight_mapping)
-        if files.reader and files.reader.adds_biases:
-            add_stored_biases(model, files, self._rename)
-            self._rename = Renamer(model, options.weight_mapping)
+        add_stored_biases(model, files, self._rename)
         self.reasons = reasons_to_leave(model)
         sources = packed_sources(model, files, self._rename)
         self._jobs = [plan_job(model, files, *item) for item in sources.items()]
@@ -156,7 +128,7 @@ class Reading:
     def run(self) -> Any:
         """Fill the model, and return transformers' account of what is missing or left over."""
         files, model = self._files, self._model
-        self._skip_unneeded()
+        skip_spare(model, files, self._rename)
         buffers = buffer_endings(model)
         tensors = {
             name: _Lazy(files.read if name.endswith(buffers) else files.read_finite, name)
@@ -168,33 +140,6 @@ class Reading:
         for name in list(files.unused):
             files.skip(name)  # the account has them
         return account
-
-    def _skip_unneeded(self) -> None:
-        """Of the tensors that the model has no place for."""
-        files, rename = self._files, self._rename
-        wanted = {name for name in files.unused if rename(name)[0] in rename.state}
-        spare = files.unused - wanted
-        layers = prediction_layers(spare)
-        others = self._beside_the_text_model(spare)
-        files.unused -= wanted
-        for name in spare:
-            if name in files.spare or name in others or name.startswith(layers):
-                files.skip(name)
-        files.skip_unneeded()
-        files.unused |= wanted
-
-    def _beside_the_text_model(self, names: set[str]) -> set[str]:
-        """`AutoModelForCausalLM` takes only that from some multimodal checkpoints."""
-        model, outer = self._model, self._files.config
-        if not outer.get("text_config") or hasattr(model.config, "text_config"):
-            return set()
-        warnings.warn(
-            f"{outer.get('model_type')}: is multimodal, and {type(model).__name__} is only its "
-            "text model; AutoModelForImageTextToText gives the whole",
-            stacklevel=1,
-        )
-        parts = tuple({".".join(name.split(".")[:2]) for name in self._rename.state})
-        return {name for name in names if not self._rename(name)[0].startswith(parts)}
 
     def _place(self, job: Job, account: Any) -> None:
         for name, value in job.read().items():

@@ -67,6 +67,7 @@ def save_model(
 
     code = _remote_code(model, config)
     described = json.loads(config.to_json_string())
+    described["model_type"] = config.model_type  # a family may borrow another's classes
     classes = {"auto_map": described["auto_map"]} if code and "auto_map" in described else {}
     stamp(described, writer, config.dtype)
     described |= classes | {"quantization_config": writer.config(float_layers)}
@@ -81,11 +82,10 @@ def save_model(
     def opened(staging: Path) -> Iterator[None]:
         with Checkpoint(staging, whole=True) as files:
             rename = Renamer(blank, get_model_conversion_mapping(blank))
-            if added_biases:
-                add_stored_biases(blank, files, rename)
+            add_stored_biases(blank, files, rename)
             for target, sources in packed_sources(blank, files, rename).items():
                 plan_job(blank, files, target, sources)
-            if lost := [name for name in files.unused if name.rpartition(".")[0] in quantized]:
+            if lost := [name for name in files.unused if rename(name)[0] not in rename.state]:
                 raise ValueError(f"{name_some(lost)}: in the checkpoint but not in the model")
             yield
 

@@ -98,7 +98,7 @@ def _matrices(files: Checkpoint) -> Iterator[tuple[str, str]]:
         fused = _FUSED.match(name)
         modules[fused[1] if fused else name.rpartition(".")[0]] = bool(fused)
     for module, is_fused in modules.items():
-        if locate(files, [module], fused=is_fused):
+        if locate(files, [module], fused=is_fused) and f"{module}.shard_0" not in modules:
             yield module, module if is_fused else f"{module}.weight"
 
 

@@ -9,7 +9,7 @@ from qmoe.quantization._report import CalibrationReport, QuantizeReport
 
 # isort: split
 # For qmoe's other packages. Only `__all__` is public.
-from qmoe.quantization._calibration.data import as_calibration
+from qmoe.quantization._calibration.data import as_calibration, token_windows
 from qmoe.quantization._calibration.passes import fit_decoder
 from qmoe.quantization._convert import (
     carry_out,

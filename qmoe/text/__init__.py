@@ -5,7 +5,7 @@
 from qmoe.text._files import is_json_lines
 from qmoe.text._reasoning import ANSWER, Marks, Piece, find_marks, split_reply
 from qmoe.text._stop_strings import StopStrings
-from qmoe.text._tokenizer import Messages, Tokenizer
+from qmoe.text._tokenizer import TOKENIZER_FILES, Messages, Tokenizer
 from qmoe.text._windows import Text, Windows, check_same_tokens
 
 __all__: list[str] = []

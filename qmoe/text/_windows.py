@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 
 from qmoe._runtime.checks import INDICES, check_dtype
-from qmoe.models import Decoder
 from qmoe.text._files import join_documents, read_text
 from qmoe.text._tokenizer import TOKENIZER_FILES, Tokenizer
 
@@ -102,13 +101,14 @@ def _tokenize(
 
 
 def tokenizer_of(model: nn.Module, name: str) -> Tokenizer:
-    if not (isinstance(model, Decoder) and _tokenizer_files(model)):
+    if not _tokenizer_files(model):
         raise ValueError(f"{name}: the model has no tokenizer files, so it takes only token ids")
-    return Tokenizer.from_files(model._side_files, model.config.model_type)
+    owner: Any = model
+    return Tokenizer.from_files(owner._side_files, owner.config.model_type)
 
 
 def _tokenizer_files(model: nn.Module) -> dict[str, bytes]:
-    files = model._side_files if isinstance(model, Decoder) else {}
+    files = getattr(model, "_side_files", {})
     return {name: files[name] for name in TOKENIZER_FILES if name in files}
 
 

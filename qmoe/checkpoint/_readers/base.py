@@ -31,6 +31,9 @@ class Stored:
 
     def name(self, suffix: str) -> str:
         usual = f"{self.module}.{suffix}".lstrip(".")  # a file may hold one layer, without a name
+        table, is_shard, _ = self.module.rpartition(".shard_")
+        if is_shard and suffix == "weight_scale" and usual not in self.files:
+            return f"{table}.{suffix}"  # the shards of Qwen4's n-gram table have one among them
         if not self.fused or usual in self.files:
             return usual
         if suffix == "weight":

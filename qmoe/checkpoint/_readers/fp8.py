@@ -44,6 +44,8 @@ class Fp8(Reader):
 
     def block(self, stored: Stored) -> tuple[int, int] | None:
         """The rows and columns that share a scale; None for a whole tensor or channel."""
+        if stored.kind == "Embedding" and math.prod(stored.shape(scale_suffix(stored))) == 1:
+            return None
         exponents = stored.dtype(scale_suffix(stored)) in base.EXPONENTS
         return self._declared or (MX_BLOCK if exponents else None)
 
