@@ -44,7 +44,7 @@ def calibrate(
 ) -> QuantizeReport:
     """Quantize a model that was loaded in float."""
 
-    def parsed(name: str | None) -> Scheme | None:
+    def parsed(name: Any) -> Scheme | None:
         return None if name is None else with_activations(Scheme.parse(name), config.activations)
 
     overrides: Any = {pattern: parsed(name) for pattern, name in config.overrides}

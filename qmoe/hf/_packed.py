@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from transformers import core_model_loading as ops
+from transformers.pytorch_utils import Conv1D
 
 from qmoe.checkpoint import Checkpoint, ExpertStack, Fusion, Matrix, stacked
 from qmoe.formats import QuantWeight, Scheme, maps_input, tensors_of
@@ -69,6 +70,8 @@ def as_the_layer_has_it(layer: Any, matrix: str, value: Tensor) -> Tensor:
 
 
 def _matrix_job(layer: Any, files: Checkpoint, path: str, source: Source) -> Job:
+    if isinstance(layer, Conv1D):  # a square one would come out transposed
+        raise ValueError(f"{source.stored.module}: is a quantized Conv1D, which qmoe does not read")
     has_bias = getattr(layer, "bias", None) is not None
     matrix = Matrix(files, source.stored, tuple(layer.weight.shape), has_bias)
 

@@ -45,7 +45,8 @@ class QmoeQuantizer(HfQuantizer):  # type: ignore[misc]
 
     def __init__(self, quantization_config: QmoeConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
-        self._request, self.is_loading = vars(quantization_config).pop("_request", None), True
+        self._request, quantization_config._request = quantization_config._request, None
+        self.is_loading = True
 
     def update_device_map(self, device_map: Any) -> Any:
         """transformers would spread the model by its size in float."""

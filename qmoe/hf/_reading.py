@@ -28,7 +28,7 @@ from qmoe.formats import QuantWeight, Scheme, maps_input
 from qmoe.functional import Weight
 from qmoe.hf._biases import add_stored_biases
 from qmoe.hf._packed import Job, as_the_layer_has_it, fusion_of, plan_job
-from qmoe.hf._sources import Renamer, buffer_endings, packed_sources
+from qmoe.hf._sources import Renamer, buffer_endings, is_coded, packed_sources
 from qmoe.hf._spare import skip_spare
 from qmoe.quantization import (
     convertible,
@@ -81,22 +81,29 @@ class Reading:
         self.reasons = reasons_to_leave(model)
         sources = packed_sources(model, files, self._rename)
         self._jobs = [plan_job(model, files, *item) for item in sources.items()]
-        self._job_of = {target: job for job in self._jobs for target in job.targets}
+        packed = (
+            job
+            for job, its in zip(self._jobs, sources.values(), strict=True)
+            if is_coded(files, its)
+        )
+        self._job_of = {target: job for job in packed for target in job.targets}
         self._sharers = self._follow_ties()
         self.schemes = self._packed_layers()
 
     def _follow_ties(self) -> dict[str, list[str]]:
         """For each packed matrix, the parameters that will have it. A stored one keeps its own."""
         ties = self._model.all_tied_weights_keys
-        stored = {self._rename(name)[0] for name in self._files.unused} if ties else set()
-        stored |= self._job_of.keys()
+        stored = {self._rename(name)[0] for name in self._files.unused if ties} | set(self._job_of)
         sharers = {name: [name] for name in self._job_of}
-        for target, source in list(ties.items()):
-            for packed, other in (source, target), (target, source):
-                if packed in sharers and other in stored:
-                    ties.pop(target, None)
-                elif packed in sharers:
-                    sharers[packed].append(other)
+        for source in set(ties.values()):
+            group = [source, *(target for target in ties if ties[target] == source)]
+            if not sharers.keys() & group:
+                continue
+            first, *others = (name for name in group if name in stored)
+            for name in others:
+                del ties[name]
+            if first in sharers:
+                sharers[first] += [name for name in group if name not in stored]
         return sharers
 
     def _packed_layers(self) -> dict[str, Scheme]:
@@ -151,7 +158,8 @@ class Reading:
         precise = (re.search(p.replace("*", ".*"), name) for p in self._options.dtype_plan)
         dtype, layer = torch.float32 if any(precise) else old.dtype, self._model.get_submodule(path)
         if isinstance(value, Tensor):
-            if name in self._sharers and self.schemes.pop(path, None):
+            if name in self._sharers and path in self.schemes:
+                del self.schemes[path]
                 warn_of_expansion(layer, _CONVERTED)
             return value.to(self._device, dtype)
         paths = [sharer.rpartition(".")[0] for sharer in self._sharers[name]]

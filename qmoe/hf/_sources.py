@@ -73,7 +73,10 @@ class Renamer:
 
 
 def packed_sources(model: Any, files: Checkpoint, rename: Renamer) -> dict[str, list[Source]]:
-    """By the name of a parameter. Of a converter's several results, that is the first."""
+    """By the name of a parameter. Of a converter's several results, that is the first.
+
+    Float experts are among them, if they are stored in a way that transformers has no rule for.
+    """
     found: dict[str, list[Source]] = defaultdict(list)
     for module, key in _matrices(files):
         target, converter, pattern = rename(key)
@@ -87,8 +90,12 @@ def packed_sources(model: Any, files: Checkpoint, rename: Renamer) -> dict[str, 
     return {
         target: sources
         for target, sources in found.items()
-        if any(files.scheme(source.stored) for source in sources)
+        if is_coded(files, sources) or rename(sources[0].stored.name("weight"))[0] != target
     }
+
+
+def is_coded(files: Checkpoint, sources: list[Source]) -> bool:
+    return any(files.scheme(source.stored) for source in sources)
 
 
 def _matrices(files: Checkpoint) -> Iterator[tuple[str, str]]:

@@ -18,6 +18,8 @@ def skip_spare(model: Any, files: Checkpoint, rename: Renamer) -> None:
         is_spare = name in files.spare or name.startswith(layers) or target.startswith(tuple(idle))
         if is_spare or not target.startswith(text):
             files.skip(name)
+        elif name.endswith("proj.bias") and files.read_finite(name).any():
+            files.unused.add(name)  # some producers write zeros where the model has no bias
     wanted = targets.keys() - left.keys()
     files.unused -= wanted
     files.skip_unneeded()

@@ -127,6 +127,27 @@ def test_a_family_that_only_transformers_knows(family, stays_packed, tmp_path, r
         assert torch.equal(logits(again), logits(each))
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float32])
+def test_experts_one_by_one_where_transformers_knows_only_stacks(dtype, tmp_path):
+    def apart(name, stack):
+        if not name.endswith("_proj"):
+            return {name: stack}
+        stack, (path, _, matrix) = stack.mT, name.rpartition(".")
+        parts, found = ("gate", "up") if matrix == "gate_up_proj" else ("down",), {}
+        for e, expert in enumerate(stack):
+            for part, weight in zip(parts, expert.chunk(len(parts)), strict=True):
+                found[key := f"{path}.{e}.{part}_proj.weight"] = weight.to(dtype)
+                found |= {f"{key}_scale": torch.ones(1)} if dtype.itemsize == 1 else {}
+        return found
+
+    for parameter in (model := build("llama4_text")).parameters():
+        parameter.copy_(parameter.to(dtype))
+    model.save_pretrained(tmp_path, save_original_format=False)
+    rewrite(tmp_path, apart)
+    edit_config(tmp_path, lambda c: c.update(quantization_config={"quant_method": "fp8"}))
+    assert relative_error(logits(from_pretrained(tmp_path)), logits(model)) < 1e-6
+
+
 def test_a_multimodal_checkpoint_may_load_as_its_text_model(tmp_path):
     qmoe.quantize(whole := build("qwen4_exp"), "w8a16")
     whole.save_pretrained(tmp_path)
@@ -222,10 +243,12 @@ def test_a_tensor_that_does_not_fit_is_named(changes, message, packed):
         from_pretrained(packed)
 
 
-def test_a_prediction_layer_is_left_out(packed):
-    expected = logits(from_pretrained(packed))
+def test_a_prediction_layer_and_a_bias_of_zeros_are_left_out(packed):
+    expected = logits(model := from_pretrained(packed))
+    width = model.model.layers[0].self_attn.q_proj.out_features
     names = "eh_proj.weight", "mlp.experts.0.up_proj.weight_packed"
     edit_tensors(packed, {f"model.layers.7.{name}": torch.ones(2, 2) for name in names})
+    edit_tensors(packed, {"model.layers.0.self_attn.q_proj.bias": torch.zeros(width)})
     assert torch.equal(logits(from_pretrained(packed)), expected)
 
 
