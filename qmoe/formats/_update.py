@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from qmoe.formats._codings import Coding
 from qmoe.formats._rounding import fit_grid
 from qmoe.formats._weight import (
     QuantWeight,
@@ -23,10 +24,10 @@ from qmoe.formats._weight import (
     restacked,
 )
 
-_CHUNK = 1 << 17  # weights that are searched at once, in cache
+_CHUNK = 1 << 17  # weights that are rounded at once, in cache
 _MOST_WEIGHTS = 1 << 23  # of each matrix at once, which bounds the temporaries of a large head
 _BLOCK = 32  # columns whose errors are passed on in one matmul
-_BISECTIONS, _LARGEST_GAIN = 7, 256
+_ENOUGH = 0.97  # of a row's update, for the nearest codes to be taken
 _BETTER = 0.75  # a group gets a new grid if that leaves less than this share of the squared error
 
 
@@ -45,16 +46,16 @@ class Moments(NamedTuple):
 def with_update(
     weight: QuantWeight,
     update: Tensor,
+    random: torch.Generator | None,
     moments: Moments | None = None,
     *,
     parts: int = 1,
-    amplify: bool = True,
 ) -> QuantWeight:
     """``weight + update``, both ``[B, N, K]``, in new tensors of the same scheme.
 
     Args:
+        random: a generator on the CPU, or None to take the nearest codes.
         parts: the rows are this many matrices, such as gate and up, which share no scale.
-        amplify: False rounds to the nearest code.
     """
     result = map_tensors(weight, lambda t: t.clone(memory_format=torch.contiguous_format))
     plain = replace(weight.scheme, static=False, ordered=False)
@@ -75,8 +76,9 @@ def with_update(
         target[rows] = wanted = old + change
         _refit_groups(chunk, wanted)
         grid = _Grid.of(chunk)
-        gain = _gains(grid.nearest, old, change) if amplify else 1
-        _store(chunk, grid.encode(old + gain * change))
+        _store(
+            chunk, grid.encode(wanted if random is None else _rounded(grid, old, change, random))
+        )
     if moments:
         _compensate(stored, target, moments)
     return result
@@ -85,28 +87,42 @@ def with_update(
 class _Grid(NamedTuple):
     """The values that each single weight can take. A file's offsets may be fractions."""
 
-    weight: QuantWeight
+    coding: Coding
     step: Tensor
     offset: Tensor | None
 
     @staticmethod
     def of(weight: QuantWeight) -> "_Grid":
         offset = None if weight.offset is None else per_channel(weight, weight.offset)
-        return _Grid(weight, channel_scales(weight), offset)
+        return _Grid(weight.scheme.coding, channel_scales(weight), offset)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "_Grid":
         offset = None if self.offset is None else change(self.offset)
-        return _Grid(self.weight, change(self.step), offset)
+        return _Grid(self.coding, change(self.step), offset)
+
+    def _units(self, values: Tensor) -> Tensor:
+        units = (values / self.step).nan_to_num_()  # a pruned group may have a scale of zero
+        return units if self.offset is None else units - self.offset
+
+    def _values(self, units: Tensor) -> Tensor:
+        return (units if self.offset is None else units + self.offset) * self.step
 
     def encode(self, values: Tensor) -> Tensor:
-        units = (values / self.step).nan_to_num_()  # a pruned group may have a scale of zero
-        return self.weight.scheme.coding.encode(
-            units if self.offset is None else units - self.offset
-        )
+        return self.coding.encode(self._units(values))
 
     def nearest(self, values: Tensor) -> Tensor:
-        units = self.weight.scheme.coding.decode(self.encode(values))
-        return (units if self.offset is None else units + self.offset) * self.step
+        return self._values(self.coding.decode(self.encode(values)))
+
+    def either_side(self, values: Tensor, chance: Tensor) -> Tensor:
+        """The value below or above, so that the mean over a uniform `chance` is `values`."""
+        if self.coding.integer:
+            return self._values(self.coding.encode(self._units(values).add_(chance - 0.5)))
+        codes = torch.arange(256, dtype=torch.uint8, device=values.device)
+        levels = self.coding.decode(self.coding.unpack(codes.view(self.coding.storage), 512))
+        levels, units = levels[levels.isfinite()].unique(), self._units(values)
+        place = torch.bucketize(units, levels[1:-1])
+        below, above = levels[place], levels[place + 1]
+        return self._values(torch.where(chance * (above - below) < units - below, above, below))
 
 
 def _store(weight: QuantWeight, codes: Tensor) -> None:
@@ -150,26 +166,23 @@ def _refit_groups(weight: QuantWeight, wanted: Tensor) -> None:
             own.copy_(torch.where(better, new.float(), own.float()))
 
 
-def _gains(nearest: Callable[[Tensor], Tensor], old: Tensor, update: Tensor) -> Tensor:
-    """For each row, the factor on `update` with which rounding keeps just all of it.
+def _rounded(grid: _Grid, old: Tensor, update: Tensor, random: torch.Generator) -> Tensor:
+    """The sum at the nearest values, or stochastically in the rows where that would lose some.
 
-    Of all the changes whose projection on the update is the update, that gives the smallest: it is
-    what a Lagrange multiplier on the projection leads to. Stochastic rounding adds twice the error.
+    Moving the codes whose update is largest would leave half the squared error, but that error is
+    the same for every token, and adds up over the layers.
     """
-    size = update.square().sum(1, keepdim=True)
-    place, best, least = torch.full_like(size, 0.5), torch.ones_like(size), size * torch.inf
-    for i in range(_BISECTIONS):
-        gain = _LARGEST_GAIN ** place.square()  # finest near 1, for updates of many steps
-        change = nearest(old.addcmul(gain, update)).sub_(old)
-        excess = change.mul_(update).sum(1, keepdim=True) - size
-        best = torch.where(excess.abs() <= least, gain, best)
-        least = torch.minimum(least, excess.abs())
-        place -= excess.sign() / 2 ** (i + 2)
-    return best
+    wanted = old + update
+    nearest = grid.nearest(wanted)
+    kept, size = ((change * update).sum(1, keepdim=True) for change in (nearest - old, update))
+    chance = torch.rand(old.shape, generator=random, dtype=old.dtype, device="cpu").to(old.device)
+    return torch.where(kept >= _ENOUGH * size, nearest, grid.either_side(wanted, chance))
 
 
 def _reordered(moments: Moments, orders: Tensor) -> Moments:
-    hessian = torch.stack([h[o][:, o] for h, o in zip(moments.hessian, orders, strict=True)])
+    hessian = torch.stack(
+        [h[o].index_select(1, o) for h, o in zip(moments.hessian, orders, strict=True)]
+    )
     return Moments(hessian, moments.damping.gather(1, orders))
 
 
@@ -186,9 +199,11 @@ def _compensate(weight: QuantWeight, target: Tensor, moments: Moments) -> None:
     diagonal = root.diagonal(dim1=1, dim2=2)[..., None]
     feedback = (root.mT / diagonal).contiguous()  # [j, i]: what column j takes of i's error
 
-    def columns(values: Tensor, order: Tensor = orders) -> Tensor:
-        values = values.expand(-1, -1, order.shape[1])
-        return torch.stack([matrix.T[o] for matrix, o in zip(values, order, strict=True)])
+    def columns(values: Tensor) -> Tensor:
+        values = values.expand(-1, -1, orders.shape[1])
+        return torch.stack(
+            [matrix.T.contiguous()[o] for matrix, o in zip(values, orders, strict=True)]
+        )
 
     step = max(1, _MOST_WEIGHTS // weight.in_features)
     for first in range(0, target.shape[1], step):

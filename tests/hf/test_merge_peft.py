@@ -50,7 +50,7 @@ def test_experts_attention_and_routers_are_merged(family, scheme):
 
 
 @pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
-@pytest.mark.parametrize("scheme", [None])
+@pytest.mark.parametrize("scheme", [None, "w8a16"])
 @pytest.mark.parametrize(
     "options",
     [

@@ -20,11 +20,16 @@ SCHEMES = ["w4a8", "w4a16-g64-asym", "w4a16-channel", "w8a8", "w8a16-asym", "fp8
 SCHEMES += ["mxfp4", "nvfp4"]
 
 
+def merged(weight, update, moments=None, nearest=False, parts=1):
+    random = None if nearest else torch.Generator().manual_seed(7)
+    return with_update(weight, update, random, moments, parts=parts)
+
+
 def share(change, update):
     return float((change * update).sum() / update.square().sum())
 
 
-def weight_and_update(scheme, steps, shape=(2, 48, 200)):
+def weight_and_update(scheme, steps, shape=(2, 128, 200)):
     """An update of rank 4, whose typical entry is this share of the grid's step."""
     floats = torch.randn(shape)
     weight = quantize_weight(floats, scheme)
@@ -87,11 +92,12 @@ def test_a_small_update_survives_where_plain_rounding_loses_it(scheme):
     weight, update = weight_and_update(scheme, 0.08)
     old, x = weight.dequantize(), correlated(2, 400, 200)
     plain, free, fitted = (
-        with_update(weight, update, **options).dequantize() - old
-        for options in ({"amplify": False}, {}, {"moments": moments_of(x)})
+        merged(weight, update, **options).dequantize() - old
+        for options in ({"nearest": True}, {}, {"moments": moments_of(x)})
     )
     assert share(plain, update) < 0.5
-    assert share(free, update) == pytest.approx(1, abs=0.05)
+    # A code at the end of its range cannot move outwards, and fp4 has many of those.
+    assert share(free, update) == pytest.approx(0.92 if "fp4" in scheme else 1, abs=0.06)
     unseen = correlated(2, 400, 200)
     errors = [relative_error(unseen @ c.mT, unseen @ update.mT) for c in (fitted, free)]
     assert errors[0] < 0.5 * errors[1]
@@ -105,12 +111,12 @@ def test_a_large_update_gets_new_scales(scheme):
     update[:, :, :64] += weight.dequantize()[:, :, :64] / 4
     wanted = weight.dequantize() + update
     afresh = relative_error(quantize_weight(wanted, scheme).dequantize(), wanted)
-    assert relative_error(with_update(weight, update).dequantize(), wanted) < 1.2 * afresh
+    assert relative_error(merged(weight, update).dequantize(), wanted) < 1.2 * afresh
 
 
 def test_data_that_is_unlike_the_adapters_does_not_lose_the_update():
     weight, update = weight_and_update("w4a8", 0.08)
-    change = with_update(weight, update, moments_of(correlated(2, 400, 200))).dequantize()
+    change = merged(weight, update, moments_of(correlated(2, 400, 200))).dequantize()
     assert share(change - weight.dequantize(), update) > 0.85
 
 
@@ -118,22 +124,22 @@ def test_data_that_is_unlike_the_adapters_does_not_lose_the_update():
 def test_groups_of_zeros_take_an_update_and_positive_scales_stay_so(scale):
     weight, update = QuantWeight.zeros((1, 8, 64), "w4a16"), 1e-3 * torch.randn(1, 8, 64)
     weight.scale.fill_(scale)
-    merged = with_update(weight, update)
-    assert relative_error(merged.dequantize(), update) < 0.15
-    assert (merged.scale > 0).all()
+    result = merged(weight, update)
+    assert relative_error(result.dequantize(), update) < 0.15
+    assert (result.scale > 0).all()
 
 
 def test_fractional_offsets_keep_their_codes():
     weight = quantize_weight(torch.randn(1, 8, 64), "w4a16-asym")
     weight = weight._replace(offset=weight.offset + torch.rand(weight.offset.shape) - 0.5)
-    merged = with_update(weight, torch.zeros(1, 8, 64), moments_of(correlated(1, 99, 64)))
-    assert torch.equal(merged.dequantize(), weight.dequantize())
+    result = merged(weight, torch.zeros(1, 8, 64), moments_of(correlated(1, 99, 64)))
+    assert torch.equal(result.dequantize(), weight.dequantize())
 
 
 def test_fp8_keeps_its_squares_and_gate_and_up_apart():
     weight = quantize_gate_up(torch.randn(1, 2 * 160, 128), "fp8")
     update = torch.randn(1, 320, 128) * torch.linspace(1, 9, 320)[:, None]
-    scale = with_update(weight, update, parts=2).scale.flatten()
+    scale = merged(weight, update, parts=2).scale.flatten()
     assert scale.unique_consecutive(return_counts=True)[1].tolist() == [128, 32, 128, 32]
 
 
@@ -147,8 +153,8 @@ def test_an_order_and_a_static_scale_are_kept():
         input_offset=torch.rand(2, 2, 1),
     )
     x = correlated(2, 400, 64)
-    free, fitted = (with_update(weight, update, m, parts=2) for m in (None, moments_of(x)))
-    changes = [merged.dequantize() - weight.dequantize() for merged in (free, fitted)]
+    free, fitted = (merged(weight, update, m, parts=2) for m in (None, moments_of(x)))
+    changes = [w.dequantize() - weight.dequantize() for w in (free, fitted)]
     assert share(changes[0], update) == pytest.approx(1, abs=0.1)
     errors = [relative_error(x @ change.mT, x @ update.mT) for change in changes]
     assert errors[1] < 0.7 * errors[0]
@@ -197,10 +203,15 @@ def test_the_report_gives_what_is_measured(options):
 
     with pytest.warns(UserWarning, match="only .*% of the adapters' effect"):
         assert qmoe.merge_lora(plain, held_out=x, rounding="nearest").kept < report.kept / 4
+    factors = list(free[1].experts.parameters(recurse=False))
+    updates = [2 * b.detach() @ a.detach() for a, b in (factors[:2], factors[2:])]
+    olds = [weight.dequantize() for weight in free[1].experts.base._weights()]
     report = qmoe.merge_lora(free)
     assert report.kept is None
     assert "not measured" in str(report)
-    assert report.weights_kept == pytest.approx(1, abs=0.05)
+    changes = (w.dequantize() - o for w, o in zip(free[1].experts._weights(), olds, strict=True))
+    found = share(*(torch.cat([t.flatten() for t in ts]) for ts in (changes, updates)))
+    assert report.weights_kept == pytest.approx(found, abs=1e-4)
 
 
 def test_held_out_data_is_not_fitted_to():

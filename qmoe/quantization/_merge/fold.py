@@ -16,7 +16,7 @@ from qmoe.quantization._experts import activation_of
 from qmoe.quantization._merge.adapters import Adapted, Update, added_biases
 from qmoe.quantization._merge.journal import Journal
 
-_BATCH = 1 << 23  # weights of the experts that are rounded together, which shares Python's cost
+_BATCH = 1 << 22  # weights of the experts that are rounded together, which shares Python's cost
 # Less fits the sample more closely, and moves more codes, which costs on other kinds of text.
 _DAMPING = 0.02
 
@@ -45,13 +45,13 @@ class LayerMerge:
 
     Attributes:
         record: the inputs that the layer met, if there was data.
-        amplify: False rounds to the nearest code.
+        random: for stochastic rounding, or None to take the nearest codes.
     """
 
     layer: Adapted
     journal: Journal
     record: Record | None
-    amplify: bool
+    random: torch.Generator | None
     tally: Tally = field(default_factory=Tally)
 
     def run(self) -> Tally:
@@ -124,7 +124,7 @@ class LayerMerge:
             merged = old
             if update.any():
                 moments = self._moments(matrix, range(count)[batch])
-                merged = with_update(old, update, moments, parts=parts, amplify=self.amplify)
+                merged = with_update(old, update, self.random, moments, parts=parts)
             for i in range(len(update)):
                 result = merged.select(i) if update[i].any() else old.select(i)
                 self.tally.add(update[i], result.dequantize() - old.select(i).dequantize())

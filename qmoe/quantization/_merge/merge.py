@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import astuple, replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from qmoe._runtime.aliases import Progress
@@ -22,6 +23,8 @@ from qmoe.quantization._merge.journal import all_or_nothing
 from qmoe.quantization._merge.measure import Reference
 from qmoe.quantization._merge.report import MergeReport
 from qmoe.text import Text
+
+_SEED = 0x10FA  # not a usual one, or the draws could be those that made the weights
 
 
 def merge_lora(
@@ -56,6 +59,7 @@ def merge_lora(
     layers = find_adapters(root)
     fitted, unseen = read_batches(root, calibration, held_out)
     step = counter(progress, len(groups_of(layers, fitted)) * len(fitted) + len(layers))
+    random = None if rounding == "nearest" else torch.Generator().manual_seed(_SEED)
     untied = _losing_their_tie(root, layers)
     if idle := idle_adapters(layers):
         warnings.warn(f"module: the adapters {idle} are not active, and are dropped", stacklevel=2)
@@ -68,9 +72,7 @@ def merge_lora(
         tallies = {}
         for layer, record in with_records(root, layers, fitted, step):
             with prefixed(f"{layer.name}: "):
-                tallies[layer.name] = LayerMerge(
-                    layer, journal, record, rounding != "nearest"
-                ).run()
+                tallies[layer.name] = LayerMerge(layer, journal, record, random).run()
             step()
         report = _report(tallies, count_tokens(fitted))
         if unseen:
