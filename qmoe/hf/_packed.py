@@ -102,6 +102,8 @@ def _experts_job(layer: Any, files: Checkpoint, target: str, source: Source, tur
 
     def read() -> dict[str, Weight]:
         weight, bias = stack.read(None)
+        if isinstance(weight, Tensor):
+            weight = as_the_layer_has_it(layer, matrix, weight)
         if bias is None:
             return {target: weight}
         return {target: weight, f"{target}_bias": as_the_layer_has_it(layer, matrix, bias)}
