@@ -144,6 +144,15 @@ def test_finetune_lora(tiny_folder, tmp_path):
     assert float(losses[-1]) < float(losses[0])
 
 
+def test_finetune_peft(tiny_folder, tmp_path, monkeypatch, capsys):
+    options = "--steps", 4, "--learning-rate", 0.01, "--output", tmp_path
+    monkeypatch.setattr(sys, "argv", list(map(str, ["", tiny_folder, *options])))
+    with pytest.warns(UserWarning, match="only part of the update"):  # by plain rounding
+        runpy.run_path(str(ROOT / "examples" / "finetune_peft.py"))
+    ours, plain = map(float, re.findall(r"keeps ([\d.]+)%", capsys.readouterr().out))
+    assert ours > 80 > plain
+
+
 def test_the_operator_benchmark():
     assert "decode step" in run("benchmarks/operators.py", "--small", "--rounds", 1)
 

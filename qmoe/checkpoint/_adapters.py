@@ -68,6 +68,12 @@ def load_lora(module: nn.Module, path: PathLike, *, revision: str | None = None)
         apply(module, saved, file, lacks_experts=not any(one.targets for one in saved.values()))
 
 
+def read_adapters(module: nn.Module, path: PathLike) -> dict[str, SavedAdapter]:
+    """What `load_lora` would give `module`, which may still be on the meta device."""
+    folder = find_peft(path, None)
+    return read_peft(module, folder) if folder else _read(module, Path(path).expanduser())
+
+
 def _refuse_peft_layers(module: nn.Module, advice: str) -> None:
     if any(hasattr(type(layer), "adapter_layer_names") for layer in module.modules()):
         raise ValueError(f"module: has PEFT's adapters; {advice}")

@@ -17,6 +17,7 @@ from qmoe._runtime.memory import Device
 from qmoe.checkpoint._amendments import amended_config
 from qmoe.checkpoint._checkpoint import Checkpoint, find_model, read_config, read_side_files
 from qmoe.checkpoint._importer import Importer
+from qmoe.checkpoint._merging import merging
 from qmoe.checkpoint._schemes import with_activations
 from qmoe.checkpoint._source import CONFIG
 from qmoe.checkpoint._stacks import locate
@@ -31,6 +32,7 @@ from qmoe.quantization import (
     Overrides,
     Plan,
     as_calibration,
+    carry_out,
     carry_out_fit,
     check_roundable,
     convertible,
@@ -50,6 +52,7 @@ def load(
     revision: str | None = None,
     overrides: Overrides | None = None,
     calibration: Calibration | Text | None = None,
+    merge_lora: PathLike | None = None,
     activations: str | None = None,
     dtype: torch.dtype | None = None,
     device: Device = None,
@@ -65,6 +68,8 @@ def load(
         revision: a branch, tag or commit of a model on huggingface.co; its main one by default.
         scheme, overrides, calibration: quantize a float checkpoint on the way in, as `quantize`
             would. Only a tensor is in float at a time, or with calibration a layer.
+        merge_lora: adapters, as `load_lora` takes them, to merge into each layer as it is read,
+            before it is quantized. Weights that are packed already take them without data.
         activations: "int8" runs a weight-only or static file on the faster kernels, which round
             activations as they arrive. "fp8" rounds those of FP8 weights to FP8, for a GPU's 8-bit
             products. "float" rounds none. By default it runs as it was written, but FP8 weights
@@ -72,7 +77,7 @@ def load(
         dtype: of the activations: fp32 by default, or what the model had when `save` wrote it.
             Float matrices keep the dtype they are stored in.
         device: such as "cuda". Each layer goes there once it has been read and quantized, so the
-            host never holds the model; but calibration runs on the CPU, and keeps it until the end.
+            host never holds the model; but calibration and merging keep it there until the end.
         parallel: read only this rank's share of the experts. All ranks must call it together.
         progress: called with the bytes read so far and their total, or with steps of calibration.
     """
@@ -90,20 +95,28 @@ def load(
                 check_dtype("dtype", dtype, FLOATS)
             if calibrating and parallel:
                 raise ValueError("calibration: runs in one process; save that model, and load it")
-            options = activations, dtype, None if calibrating else progress, calibrating
+            if merge_lora is not None and parallel:
+                raise ValueError("merge_lora: runs in one process; save that model, and load it")
+            by_layer = calibrating or merge_lora is not None
+            options = activations, dtype, None if calibrating else progress, by_layer
             share = parallel.share if parallel else range
             folder = find_model(name_or_folder, revision)
             opened = stack.enter_context(open_decoder(folder, plan, *options, share))
             model = opened.model
             _warn_if_wrapped(read_config(folder))
+            if merge_lora is not None:
+                fill = merging(opened.fill, model, opened.schemes, merge_lora)
+                opened = opened._replace(fill=fill)
             if parallel:
                 facts |= vars(model.config) | opened.describe_experts()
                 facts |= {"activations": activations, "stop_tokens": model.stop_tokens}
         with _on_all_ranks(parallel) as facts:
-            if calibration is None:
-                opened.fill(None, device)
-            else:
+            if calibration is not None:
                 _fill_calibrated(opened, as_calibration(calibration), progress)
+            elif by_layer:
+                _fill_by_layer(opened)
+            else:
+                opened.fill(None, device)
             facts |= describe(model, with_experts=False) if parallel else {}
     if parallel:
         parallel._wrap(model, lambda layer: (model.config.num_experts, layer))
@@ -197,13 +210,25 @@ def open_decoder(
         yield OpenDecoder(model, schemes, fill, importer.describe_experts)
 
 
+def _floats_of(opened: OpenDecoder, prefix: str) -> Plan:
+    """For what is still in float, in one part."""
+    model, schemes, *_ = opened
+    own = (name for name in schemes if part_of(name) == prefix)
+    return Plan({name: schemes[name] for name in own if convertible(model.get_submodule(name))}, {})
+
+
+def _fill_by_layer(opened: OpenDecoder) -> None:
+    check_roundable(opened.schemes)
+    for prefix in ("", *(f"layers.{i}." for i in range(len(opened.model.layers)))):
+        opened.fill(prefix)
+        carry_out(opened.model, _floats_of(opened, prefix))
+
+
 def _fill_calibrated(opened: OpenDecoder, options: Calibration, progress: Progress | None) -> None:
     model, schemes, fill, _ = opened
     check_roundable(schemes)
     for prefix, fit in fit_decoder(model, schemes, options, progress, fill):
-        own = (name for name in schemes if part_of(name) == prefix)
-        floats = {name: schemes[name] for name in own if convertible(model.get_submodule(name))}
-        carry_out_fit(model, Plan(floats, {}), fit)
+        carry_out_fit(model, _floats_of(opened, prefix), fit)
         fit.ready.clear()  # its keys are the float weights
     fit.report._check_some_calibrated()
     if fit.report.starved:

@@ -58,8 +58,8 @@ def save(model: Decoder, folder: PathLike, *, progress: Progress | None = None) 
     model = _as_decoder(model)
     if adapters_of(model):
         raise ValueError(
-            "model: has adapters, which a checkpoint cannot hold; save them with qmoe.save_lora, "
-            "and the model after qmoe.remove_lora"
+            "model: has adapters, which a checkpoint cannot hold; fold them in with "
+            "qmoe.merge_lora, or use qmoe.save_lora and then qmoe.remove_lora"
         )
     if any(isinstance(layer, ParallelExperts) for layer in model.modules()):
         raise ValueError("model: holds only this rank's experts; save one loaded without parallel")

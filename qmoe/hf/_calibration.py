@@ -10,7 +10,7 @@ from qmoe._runtime.aliases import Progress
 from qmoe.checkpoint import read_side_files, with_activations
 from qmoe.formats import Scheme
 from qmoe.hf._config import QmoeConfig
-from qmoe.hf._files import fetch
+from qmoe.hf._files import fetch, folder_of
 from qmoe.quantization import Calibration, QuantizeReport, quantize, token_windows
 from qmoe.text import TOKENIZER_FILES
 
@@ -30,13 +30,29 @@ def as_batches(model: Any, calibration: Calibration, folder: Path, options: Any)
     if isinstance(data[0] if isinstance(data, Sequence) and data else data, Mapping):
         return Batches(calibration)
     fetch(TOKENIZER_FILES + _BESIDE_A_TOKENIZER, options)
-    vocab_size = model.config.get_text_config().vocab_size
-    config = SimpleNamespace(vocab_size=vocab_size, model_type=model.config.model_type)
-    reader: Any = SimpleNamespace(config=config, _side_files=read_side_files(folder))
-    windows, tokens = token_windows(reader, calibration)
+    windows, tokens = token_windows(_reader(model, folder), calibration)
     device = next(iter((options.device_map or {"": "cpu"}).values()))
     batches: Any = [{"input_ids": ids.to(device), "use_cache": False} for ids in windows]
     return Batches(Calibration(batches, smooth=calibration.smooth), tokens)
+
+
+def text_reader(model: Any) -> Any:
+    """As `_reader`, for a model that has been loaded."""
+    source, revision = model.name_or_path, getattr(model.config, "_commit_hash", None)
+    if not source:
+        raise ValueError("module: came from no checkpoint, so it has no tokenizer; give it batches")
+    options = SimpleNamespace(
+        pretrained_model_name_or_path=source, download_kwargs={"revision": revision}
+    )
+    fetch(TOKENIZER_FILES + _BESIDE_A_TOKENIZER, options)
+    return _reader(model, folder_of([source], options))
+
+
+def _reader(model: Any, folder: Path) -> Any:
+    """What stands for a `Decoder` when text is cut into windows."""
+    vocab_size = model.config.get_text_config().vocab_size
+    config = SimpleNamespace(vocab_size=vocab_size, model_type=model.config.model_type)
+    return SimpleNamespace(config=config, _side_files=read_side_files(folder))
 
 
 def calibrate(

@@ -73,6 +73,16 @@ def test_a_tie_is_cut_and_stays_so_in_the_folder(options, scheme, tiny_folder, t
     assert relative_error(logits(qmoe.hf.from_pretrained(tmp_path)), merged) < 1e-5
 
 
+def test_qmoes_adapters_on_a_transformers_model_are_fitted_to_text(tiny_folder):
+    model = qmoe.hf.from_pretrained(tiny_folder, "w4a16")
+    for parameter in qmoe.add_lora(model):
+        parameter.data.normal_(0, 0.05)
+    text = qmoe.Calibration(["Some words to merge by. " * 20], tokens=384, window=128)
+    report = qmoe.merge_lora(model, calibration=text)
+    assert (report.tokens, report.held_out_tokens) == (256, 128)
+    assert report.kept > 0.8
+
+
 def test_dora_is_merged_into_float_layers_and_a_failure_undoes_it(tiny_folder):
     tuned = adapted(qmoe.hf.from_pretrained(tiny_folder), target_modules=["q_proj"], use_dora=True)
     expected = logits(tuned)

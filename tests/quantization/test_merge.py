@@ -269,6 +269,29 @@ def test_a_decoder_learns_is_merged_and_is_saved(tiny_folder, tmp_path):
     assert before - loss(plain) < 0.2 * fall
 
 
+@pytest.mark.parametrize(
+    ("form", "scheme", "calibrated"),
+    [("qmoe", None, False), ("peft", "w4a8", False), ("qmoe", "w4a8", True)],
+)
+def test_load_merges_before_it_quantizes(form, scheme, calibrated, tiny_folder, tmp_path):
+    options = {"calibration": token_ids(1, 200)} if calibrated else {}
+    qmoe.save_lora(model := nudged(qmoe.load(tiny_folder)), tmp_path / "lora", format=form)
+    qmoe.merge_lora(model)
+    if scheme:
+        qmoe.quantize(model, scheme, **options)
+    loaded = qmoe.load(tiny_folder, scheme, merge_lora=tmp_path / "lora", **options)
+    torch.testing.assert_close(snapshot(loaded)[1], snapshot(model)[1], rtol=0, atol=0)
+
+
+def test_load_merges_into_a_packed_checkpoint(tiny_folder, tmp_path):
+    qmoe.save(model := qmoe.load(tiny_folder, "w8a16"), tmp_path / "packed")
+    base = model(ids := token_ids(1, 20))
+    qmoe.save_lora(nudged(model, 0.05), tmp_path / "lora")
+    loaded = qmoe.load(tmp_path / "packed", merge_lora=tmp_path / "lora")
+    assert schemes_of(loaded) == schemes_of(model)
+    assert relative_error(loaded(ids) - base, model(ids) - base) < 0.3
+
+
 @pytest.mark.parametrize("scheme", [None, "w8a16"])
 def test_a_tied_head_leaves_the_embedding_as_it_is(scheme):
     model = nn.Sequential(nn.Embedding(40, 64), nn.Linear(64, 40, bias=False))

@@ -1,12 +1,14 @@
 """The batches that a merge is fitted to and measured on, and the inputs that layers meet."""
 
+import importlib
+import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from qmoe.distributed import ParallelExperts
-from qmoe.layers import LinearWeightQuant, QuantEmbedding
+from qmoe.layers import LinearWeightQuant, QuantEmbedding, pretrained_models
 from qmoe.models import Decoder
 from qmoe.quantization._calibration.data import (
     Calibration,
@@ -46,7 +48,15 @@ def _read(root: nn.Module, name: str, data: Calibration | Text | None) -> list[A
     options = as_calibration(data)
     if isinstance(root, Decoder):
         return [ids.to(root.norm.weight.device) for ids in text_windows(root, options, name)]
+    if root in pretrained_models(root) and _is_text(options.data):
+        reader = importlib.import_module("qmoe.hf._calibration").text_reader(root)
+        return [{"input_ids": ids.to(root.device)} for ids in text_windows(reader, options, name)]
     return module_batches(options, name)
+
+
+def _is_text(data: Text) -> bool:
+    first = data[0] if isinstance(data, list | tuple) and data else data
+    return isinstance(first, str | os.PathLike)
 
 
 def _divided(batch: Any) -> tuple[list[Any], list[Any]]:
