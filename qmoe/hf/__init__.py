@@ -1,4 +1,4 @@
-"""The transformers integration. Importing it registers the quantizer and rules for experts."""
+"""transformers' models on qmoe's layers. Importing it lets transformers open qmoe's folders."""
 
 from transformers.utils import is_peft_greater_or_equal
 

@@ -8,11 +8,7 @@ import torch
 from torch import Tensor
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 
-from qmoe.checkpoint import (
-    check_activations,
-    name_some,
-    with_activations,
-)
+from qmoe.checkpoint import check_activations, name_some, with_activations
 from qmoe.hf._calibration import Batches, as_batches, calibrate
 from qmoe.hf._config import METHOD, QmoeConfig, Request
 from qmoe.hf._files import folder_of, is_packed, open_checkpoint
@@ -88,9 +84,7 @@ class QmoeQuantizer(HfQuantizer):  # type: ignore[misc]
             self._reading.check_as_wanted(skipped | plan.schemes)
             self._plan_rounding(model, plan)
             self._account = self._reading.run()
-        if (misfits := self._account.mismatched_keys) and not options.ignore_mismatched_sizes:
-            name, found, expected = min(misfits)
-            raise ValueError(f"{name}: expected shape {list(expected)}, got {list(found)}")
+        _check_shapes(self._account, options.ignore_mismatched_sizes)
         return self._account, None
 
     def _plan_rounding(self, model: Any, plan: Plan) -> None:
@@ -141,6 +135,16 @@ class QmoeQuantizer(HfQuantizer):  # type: ignore[misc]
 
     def is_serializable(self) -> bool:
         return True
+
+
+def _check_shapes(account: Any, lenient: bool) -> None:
+    """transformers' own errors for these name no tensor."""
+    if account.conversion_errors:
+        name, error = min(account.conversion_errors.items())
+        raise ValueError(f"{name}: could not be put together from the checkpoint\n{error}")
+    if account.mismatched_keys and not lenient:
+        name, found, expected = min(account.mismatched_keys)
+        raise ValueError(f"{name}: expected shape {list(expected)}, got {list(found)}")
 
 
 def _check_complete(model: Any, account: Any) -> None:

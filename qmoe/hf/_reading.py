@@ -21,6 +21,7 @@ from qmoe.checkpoint import (
     Checkpoint,
     check_as_wanted,
     finished,
+    name_some,
     warn_of_expansion,
     with_activations,
 )
@@ -80,20 +81,19 @@ class Reading:
         add_stored_biases(model, files, self._rename)
         self.reasons = reasons_to_leave(model)
         sources = packed_sources(model, files, self._rename)
-        self._jobs = [plan_job(model, files, *item) for item in sources.items()]
-        packed = (
-            job
-            for job, its in zip(self._jobs, sources.values(), strict=True)
-            if is_coded(files, its)
-        )
+        self._jobs = {name: plan_job(model, files, name, its) for name, its in sources.items()}
+        packed = (job for name, job in self._jobs.items() if is_coded(files, sources[name]))
         self._job_of = {target: job for job in packed for target in job.targets}
+        self._rest = {name: self._rename(name)[0] for name in files.unused}
+        if twice := [name for name, target in self._rest.items() if target in self._job_of]:
+            raise ValueError(f"{name_some(twice)}: in the checkpoint beside its quantized form")
         self._sharers = self._follow_ties()
         self.schemes = self._packed_layers()
 
     def _follow_ties(self) -> dict[str, list[str]]:
         """For each packed matrix, the parameters that will have it. A stored one keeps its own."""
         ties = self._model.all_tied_weights_keys
-        stored = {self._rename(name)[0] for name in self._files.unused if ties} | set(self._job_of)
+        stored = {*self._rest.values(), *self._job_of}
         sharers = {name: [name] for name in self._job_of}
         for source in set(ties.values()):
             group = [source, *(target for target in ties if ties[target] == source)]
@@ -135,14 +135,14 @@ class Reading:
     def run(self) -> Any:
         """Fill the model, and return transformers' account of what is missing or left over."""
         files, model = self._files, self._model
-        skip_spare(model, files, self._rename)
+        skip_spare(model, files, self._rest)
         buffers = buffer_endings(model)
         tensors = {
             name: _Lazy(files.read if name.endswith(buffers) else files.read_finite, name)
             for name in files.unused
         }
         account, _ = convert_and_load_state_dict_in_model(model, tensors, self._options)
-        for job in self._jobs:
+        for job in self._jobs.values():
             self._place(job, account)
         for name in list(files.unused):
             files.skip(name)  # the account has them
@@ -164,10 +164,8 @@ class Reading:
             return value.to(self._device, dtype)
         paths = [sharer.rpartition(".")[0] for sharer in self._sharers[name]]
         if all(path in self.schemes for path in paths):
-            shape = as_the_layer_has_it(
-                layer, matrix, torch.empty(value.shape, device="meta")
-            ).shape
-            parameter = stand_in(shape, dtype, self._device)
+            empty = as_the_layer_has_it(layer, matrix, torch.empty(value.shape, device="meta"))
+            parameter = stand_in(empty.shape, dtype, self._device)
         else:
             floats = as_the_layer_has_it(layer, matrix, value.dequantize(dtype))
             parameter = nn.Parameter(floats.to(self._device))

@@ -1,19 +1,23 @@
 """The tensors of a checkpoint that a transformers model leaves out on purpose."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from qmoe.checkpoint import Checkpoint, prediction_layers
-from qmoe.hf._sources import Renamer
 
 
-def skip_spare(model: Any, files: Checkpoint, rename: Renamer) -> None:
-    """Skip them. Those that the model's class lists itself are left to transformers."""
-    targets = {name: rename(name)[0] for name in files.unused}
-    left = {name: target for name, target in targets.items() if target not in rename.state}
+def skip_spare(model: Any, files: Checkpoint, targets: Mapping[str, str]) -> None:
+    """Skip them. Those that the model's class lists itself are left to transformers.
+
+    Args:
+        targets: for each unclaimed tensor, the name that it would have in the model.
+    """
+    state = model.state_dict()
+    left = {name: target for name, target in targets.items() if target not in state}
     # A layer may be set to share another's indexer after training.
     idle = [f"{n}.indexer." for n, m in model.named_modules() if getattr(m, "indexer", 0) is None]
-    layers, text = prediction_layers(left), _text_parts(model, files, rename)
+    layers, text = prediction_layers(left), _text_parts(model, files)
     for name, target in left.items():
         is_spare = name in files.spare or name.startswith(layers) or target.startswith(tuple(idle))
         if is_spare or not target.startswith(text):
@@ -26,7 +30,7 @@ def skip_spare(model: Any, files: Checkpoint, rename: Renamer) -> None:
     files.unused |= wanted
 
 
-def _text_parts(model: Any, files: Checkpoint, rename: Renamer) -> tuple[str, ...]:
+def _text_parts(model: Any, files: Checkpoint) -> tuple[str, ...]:
     """How the wanted names begin, if `model` is only the text model of a multimodal checkpoint."""
     if not files.config.get("text_config") or hasattr(model.config, "text_config"):
         return ("",)
@@ -35,5 +39,5 @@ def _text_parts(model: Any, files: Checkpoint, rename: Renamer) -> tuple[str, ..
         "text model; AutoModelForImageTextToText gives the whole",
         stacklevel=1,
     )
-    names = (name.rpartition(".")[0] or name for name in rename.state)
+    names = (name.rpartition(".")[0] or name for name in model.state_dict())
     return tuple({".".join(name.split(".")[:2]) for name in names})

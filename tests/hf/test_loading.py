@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from support.fixtures import EXPERTS, NAMES
+from support.fixtures import ATTENTION, EXPERTS, NAMES
 from support.helpers import FIXTURES, edit_config, edit_tensors, relative_error
 from support.tiny import reference_model, token_ids
 from transformers import (
@@ -241,6 +241,20 @@ def test_a_tensor_that_does_not_fit_is_named(changes, message, packed):
     edit_tensors(packed, changes)
     with pytest.raises(ValueError, match=message):
         from_pretrained(packed)
+
+
+def test_a_matrix_that_is_there_twice_is_refused(tmp_path):
+    folder, name = shutil.copytree(FIXTURES / "awq", tmp_path / "awq"), f"{ATTENTION}.q_proj.weight"
+    edit_tensors(folder, {name: torch.ones(2, 2)})
+    with pytest.raises(ValueError, match=f"{name}: in the checkpoint beside"):
+        from_pretrained(folder)
+
+
+def test_a_float_expert_that_is_missing_is_named(tmp_path):
+    build("sarvam_moe").save_pretrained(tmp_path)
+    edit_tensors(tmp_path, {"model.layers.1.mlp.experts.2.up_proj.weight": None})
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.experts\.gate_up_proj: could not be"):
+        from_pretrained(tmp_path, "w4a8")
 
 
 def test_a_prediction_layer_and_a_bias_of_zeros_are_left_out(packed):
