@@ -7,7 +7,7 @@ LIBRARIES := qmoe/kernels/cpu/*.so
 INSTALLED := $(VENV)/.installed
 
 .PHONY: demo test test-backends test-clang test-gpu old-triton old-triton-run compile-models
-.PHONY: matrices test-recipes test-real test-slow lint format sanitize install clean
+.PHONY: matrices test-recipes test-real test-slow test-vllm lint format sanitize install clean
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/generate.py
@@ -76,6 +76,15 @@ test-real: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow
+
+# Saved folders, loaded by vLLM's own Python. It needs no GPU, and so none of CUDA's packages.
+VLLM := build/vllm
+test-vllm: $(VLLM)
+	PYTHONPATH=$(VLLM) $(BIN)/pytest tests/checkpoint/test_in_vllm.py -m vllm --numprocesses 2
+
+$(VLLM): tests/checkpoint/vllm-requirements.txt | $(INSTALLED)
+	rm -rf $@
+	$(BIN)/python -m pip install --no-deps --target $@ --requirement $<
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -34,6 +34,7 @@ from qmoe.checkpoint._stacks import SPELLINGS, ExpertStack, locate, stacked
 from qmoe.checkpoint._summary import Part, summarize
 from qmoe.checkpoint._targets import check_target
 from qmoe.checkpoint._tensors import name_some
+from qmoe.checkpoint._vllm import overrides_for_target
 from qmoe.checkpoint._writer import Writer
 
 __all__ = ["load", "load_lora", "load_weights", "save", "save_lora", "save_weights"]

@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from qmoe._runtime.aliases import Json, PathLike, Progress
 from qmoe._runtime.checks import prefixed
 from qmoe._runtime.modules import uncompiled
+from qmoe.checkpoint._caveats import misreading
 from qmoe.checkpoint._checkpoint import FORMAT_VERSION
 from qmoe.checkpoint._contents import Contents, contents_of, expert_names
 from qmoe.checkpoint._folder import INDEX, SINGLE
@@ -24,7 +25,8 @@ from qmoe.checkpoint._source import CONFIG, GENERATION_CONFIG, parse_json
 from qmoe.checkpoint._staging import staged_checkpoint
 from qmoe.checkpoint._targets import change_tokenizer, folder_target, own_model
 from qmoe.checkpoint._tensors import is_finite, name_some
-from qmoe.checkpoint._writer import Writer
+from qmoe.checkpoint._vllm import export_for_vllm, is_vllm
+from qmoe.checkpoint._writer import Writer, is_embedding
 from qmoe.distributed import ParallelExperts
 from qmoe.formats import QuantWeight
 from qmoe.layers import GroupedExperts, TopKRouter
@@ -43,18 +45,32 @@ _ABSENT_LAYERS = (
 )
 
 
-def save(model: Decoder, folder: PathLike, *, progress: Progress | None = None) -> None:
+def save(
+    model: nn.Module,
+    folder: PathLike,
+    *,
+    target: str | None = None,
+    progress: Progress | None = None,
+) -> None:
     """Write `model` in the compressed-tensors layout, with its config and tokenizer files.
 
     Weights that this layout cannot hold exactly get a format that only qmoe reads, and a warning.
+    There is one too if transformers, without `qmoe.hf`, would misread the folder and raise nothing.
 
     The folder must hold no model, or one that `save` wrote. Only qmoe's own files are replaced,
     and a failure or a kill leaves the old model or the new one whole. A model that `qmoe.load`
     would refuse, such as one with a NaN, is not saved.
 
     Args:
+        model: a `Decoder`; or, once `qmoe.hf` is imported, a transformers model on qmoe's layers,
+            whose tokenizer is saved apart.
+        target: "vllm" writes the same weights in the forms that vLLM takes, with the embedding and
+            the head in float. If it takes none, the error names the nearest scheme that it does.
         progress: called with the weights and tensors written so far, and their total.
     """
+    if save_itself := getattr(uncompiled(model), "_qmoe_save", None):
+        save_itself(folder, target=target, progress=progress)
+        return
     model = _as_decoder(model)
     if adapters_of(model):
         raise ValueError(
@@ -69,10 +85,13 @@ def save(model: Decoder, folder: PathLike, *, progress: Progress | None = None) 
     contents = contents_of(model)
     quantized = {name: w for name, w in contents.items() if isinstance(w, QuantWeight)}
     writer = Writer(quantized, model.config.added_biases)
-    config, generation = _configs(model, writer if quantized else None)
+    floats = _float_modules(model)
+    config, generation = _configs(model, writer if quantized else None, floats)
     own = {n: d for n, d in model._side_files.items() if n not in (CONFIG, GENERATION_CONFIG)}
     configs = {CONFIG: config, GENERATION_CONFIG: generation}
-    write_checkpoint(folder, contents, writer, configs, own, open_decoder, progress)
+    write_checkpoint(
+        folder, contents, writer, configs, own, open_decoder, progress, target=target, floats=floats
+    )
 
 
 def write_checkpoint(
@@ -84,6 +103,9 @@ def write_checkpoint(
     opener: Callable[[Path], AbstractContextManager[object]],
     progress: Progress | None = None,
     masks: Collection[str] = (),
+    *,
+    target: str | None = None,
+    floats: Sequence[str] = (),
 ) -> None:
     """Replace the model in `folder`, all at once.
 
@@ -91,27 +113,41 @@ def write_checkpoint(
         configs: by their files' names. config.json has been through `stamp`.
         opener: checks the headers of the new folder, and raises if that would not load.
         masks: the tensors that may hold infinities.
+        target, floats: as for `save`, and the linear modules that `writer.config` was given.
     """
-    target, config = folder_target(folder), configs[CONFIG]
+    path, config = folder_target(folder), configs[CONFIG]
+    if is_vllm(target):
+        contents, writer, config = export_for_vllm(contents, config, floats, writer.added_biases)
+    quantized = {name: w for name, w in contents.items() if isinstance(w, QuantWeight)}
     if writer.obstacle:
         warnings.warn(
             f"{writer.obstacle}, so {folder} is not written as compressed-tensors, "
-            "and only qmoe will read it",
+            "and only qmoe will read it; transformers would give it random weights, unless "
+            "qmoe.hf is imported first",
             stacklevel=3,
         )
-    with staged_checkpoint(target) as (staging, superseded):
-        own_model(target)  # to be refused before the long part
+    elif fault := misreading(config["model_type"], quantized, bool(target)):
+        warnings.warn(
+            f"{folder}: import qmoe.hf before you load this with transformers, which may "
+            f"otherwise {fault} and raise nothing",
+            stacklevel=3,
+        )
+    elif any(map(is_embedding, quantized)):
+        # transformers fails on an embedding that stays packed, but can expand it as it loads.
+        config["quantization_config"]["dequantize"] = True
+    with staged_checkpoint(path) as (staging, superseded):
+        own_model(path)  # to be refused before the long part
         _write_shards(staging, contents, writer, progress, masks)
         # The folder is looked at again, since files may have arrived while those were written.
-        superseded += own_model(target)
-        tokenizer = change_tokenizer(target, side_files)
+        superseded += own_model(path)
+        tokenizer = change_tokenizer(path, side_files)
         superseded += tokenizer.removed
         config["qmoe"]["files"] = tokenizer.record
-        texts = {name: _dump(value) for name, value in configs.items()}
+        texts = {name: _dump(value) for name, value in (configs | {CONFIG: config}).items()}
         for name, data in (tokenizer.written | texts).items():
             (staging / name).parent.mkdir(exist_ok=True)
             (staging / name).write_bytes(data)
-        _check_loads(staging, target, config, opener)
+        _check_loads(staging, path, config, opener)
         if tokenizer.in_the_way:
             warnings.warn(
                 f"{folder}: keeps your {name_some(tokenizer.in_the_way)}, though this model has "
@@ -151,7 +187,18 @@ def stamp(config: Json, writer: Writer | None, dtype: torch.dtype) -> None:
         config.pop(key, None)
 
 
-def _configs(model: Decoder, writer: Writer | None) -> tuple[Json, Json]:
+def _float_modules(model: Decoder) -> list[str]:
+    """By their names on disk, the linear modules that are not quantized."""
+    family = family_of(model.config.model_type)
+    linears = (n for n, m in model.named_modules() if isinstance(m, nn.Linear | TopKRouter))
+    floats = [family.disk_names(name)[0] for name in linears]
+    for name, layer in model.named_modules():
+        if isinstance(layer, GroupedExperts):
+            floats += expert_names(family, name, layer, family.projections)
+    return [*floats, "lm_head"]  # a tied head has no tensors of its own
+
+
+def _configs(model: Decoder, writer: Writer | None, floats: list[str]) -> tuple[Json, Json]:
     family = family_of(model.config.model_type)
     config, generation = (
         parse_json(model._side_files.get(name, b"{}"), name) for name in (CONFIG, GENERATION_CONFIG)
@@ -160,13 +207,7 @@ def _configs(model: Decoder, writer: Writer | None) -> tuple[Json, Json]:
     stamp(config, writer, model.dtype)
     config |= {key: 0 for key in _ABSENT_LAYERS if key in config}
     if writer:
-        linears = (n for n, m in model.named_modules() if isinstance(m, nn.Linear | TopKRouter))
-        floats = [family.disk_names(name)[0] for name in linears]
-        for name, layer in model.named_modules():
-            if isinstance(layer, GroupedExperts):
-                floats += expert_names(family, name, layer, family.projections)
-        # A tied head has no tensors of its own.
-        config["quantization_config"] = writer.config([*floats, "lm_head"])
+        config["quantization_config"] = writer.config(floats)
 
     stops = token_list(model.stop_tokens)
     generation["eos_token_id"] = stops[0] if len(stops) == 1 else stops

@@ -35,6 +35,7 @@ class Writer:
 
     Args:
         added_biases: the modules that have a bias which other libraries would leave out.
+        unpacked_int8: store int8 that meets int8 activations as it is, as vLLM's kernels want it.
 
     Attributes:
         obstacle: why compressed-tensors cannot hold these weights; None if it can.
@@ -42,8 +43,12 @@ class Writer:
     """
 
     def __init__(
-        self, weights: Mapping[str, QuantWeight], added_biases: Sequence[str] = ()
+        self,
+        weights: Mapping[str, QuantWeight],
+        added_biases: Sequence[str] = (),
+        unpacked_int8: bool = False,
     ) -> None:
+        self.added_biases, self._unpacked_int8 = added_biases, unpacked_int8
         self._weights = {name: _checked(name, weight) for name, weight in weights.items()}
         obstacles = (f"{n} {why}" for n, w in self._weights.items() if (why := _obstacle(w)))
         biases = (f"{name} has a bias that its family lacks" for name in added_biases)
@@ -51,7 +56,7 @@ class Writer:
         self.fp8_activations = any(w.scheme.activations == "fp8" for w in weights.values())
         grouped = [w for w in self._weights.values() if w.scheme.group_size]
         blocked = [w for w in grouped if w.scheme.coding.square_groups]
-        uneven = {w.scheme for w in blocked if not _has_square_blocks(w)}
+        uneven = {w.scheme for w in blocked if not has_square_blocks(w)}
         self._in_blocks = {w.scheme for w in blocked} - uneven
 
     def tensors(self, module: str) -> dict[str, Tensor]:
@@ -60,9 +65,13 @@ class Writer:
         found = tensors_of(weight) if self.obstacle else self._compressed(weight)
         return {f"{module}.{suffix}": tensor for suffix, tensor in found.items()}
 
+    def _format(self, scheme: Scheme) -> str:
+        unpacked = self._unpacked_int8 and scheme.weights == scheme.activations == "int8"
+        return "int-quantized" if unpacked else _FORMATS[scheme.weights]
+
     def _compressed(self, weight: QuantWeight) -> dict[str, Tensor]:
         codes, scale, offset, scheme, *_ = weight
-        if scheme.coding.storage.is_floating_point:
+        if self._format(scheme) in ("float-quantized", "int-quantized"):
             step = scheme.group_size if scheme in self._in_blocks else 1
             return {"weight": codes, "weight_scale": scale[::step]}
         tensors = {"weight_packed": codes, "weight_scale": scale}
@@ -125,8 +134,18 @@ class Writer:
             weights["scale_dtype"] = str(scheme.scale_dtype)
         if scheme.coding.row_scale:
             weights["strategy"] = "tensor_group"
-        layout = _FORMATS[scheme.weights]
+        layout = self._format(scheme)
         return {"format": layout, "weights": weights, "input_activations": activations}
+
+
+def is_expert(module: str) -> bool:
+    """Whether this name on disk is that of one routed expert's matrix."""
+    return bool(re.search(r"\.experts\.\d+\.", module))
+
+
+def is_embedding(module: str) -> bool:
+    """Whether this name on disk is that of a table of tokens' vectors."""
+    return bool(re.search(r"(^|\.)(embed|embed_tokens\w*|\w*embeddings?|wte|shared)$", module))
 
 
 def _checked(module: str, weight: QuantWeight) -> QuantWeight:
@@ -164,7 +183,7 @@ def _obstacle(weight: QuantWeight) -> str | None:
     return None
 
 
-def _has_square_blocks(weight: QuantWeight) -> bool:
+def has_square_blocks(weight: QuantWeight) -> bool:
     size = weight.scheme.group_size
     return weight.scale.equal(weight.scale[torch.arange(len(weight.scale)) // size * size])
 

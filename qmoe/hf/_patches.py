@@ -44,7 +44,7 @@ def get_hf_quantizer(config: Any, quantization_config: Any, *args: Any, **kwargs
 
 
 def _was_packed_by_qmoe(config: Any, stated: Any) -> bool:
-    if not isinstance(stated, dict) or stated.get("dequantize"):
+    if not isinstance(stated, dict):
         return False
     # transformers passes the key on, even to what another library has quantized since.
     ours = hasattr(config, "qmoe") and stated.get("quant_method") in ("compressed-tensors", "fp8")
@@ -86,6 +86,7 @@ def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def apply() -> None:
+    PreTrainedModel._qmoe_save = save_model  # for `qmoe.save`, which cannot import this package
     PreTrainedModel.save_pretrained = save_pretrained
     modeling_utils.get_hf_quantizer = get_hf_quantizer
     PreTrainedModel._load_pretrained_model = staticmethod(load_pretrained_model)

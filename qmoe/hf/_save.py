@@ -38,12 +38,14 @@ def save_model(
     state: Mapping[str, Tensor] | None = None,
     side_files: Mapping[str, bytes] | None = None,
     progress: Progress | None = None,
+    target: str | None = None,
 ) -> None:
     """What `save_pretrained` does for such a model.
 
     Args:
         state: values to write in place of the model's own.
         side_files: a tokenizer's, by name.
+        target: as for `qmoe.save`.
     """
     if adapters_of(model):
         raise ValueError(
@@ -83,8 +85,8 @@ def save_model(
         with Checkpoint(staging, whole=True) as files:
             rename = Renamer(blank, get_model_conversion_mapping(blank))
             add_stored_biases(blank, files, rename)
-            for target, sources in packed_sources(blank, files, rename).items():
-                plan_job(blank, files, target, sources)
+            for name, sources in packed_sources(blank, files, rename).items():
+                plan_job(blank, files, name, sources)
             if lost := [name for name in files.unused if rename(name)[0] not in rename.state]:
                 raise ValueError(f"{name_some(lost)}: in the checkpoint but not in the model")
             yield
@@ -92,7 +94,18 @@ def save_model(
     endings = buffer_endings(model)
     masks = {name for name in weights if name.endswith(endings)}
     others = code | dict(side_files or {})
-    write_checkpoint(folder, weights, writer, configs, others, opened, progress, masks)
+    write_checkpoint(
+        folder,
+        weights,
+        writer,
+        configs,
+        others,
+        opened,
+        progress,
+        masks,
+        target=target,
+        floats=float_layers,
+    )
 
 
 def _float_config(model: Any) -> Any:

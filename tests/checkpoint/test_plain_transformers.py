@@ -1,0 +1,97 @@
+"""Without qmoe, transformers loads a saved folder right or raises; or else `save` has warned."""
+
+import json
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+from every_family import FAMILIES, write_expanded, write_float
+
+import qmoe
+
+FLOAT_EMBEDDING = {"embed_tokens": None}
+# A family, a scheme, overrides and a target -> what comes of plain `from_pretrained`.
+CASES = [
+    ("mixtral", "w4a8", None, None, "right"),
+    ("lfm2_moe", "w8a8", None, None, "right"),
+    ("mixtral", "w4a16", None, "vllm", "right"),
+    ("mixtral", "w4a16-asym", None, None, "raises"),
+    ("mixtral", "w8a8-token", None, "vllm", "raises"),
+    ("granitemoe", "w4a8", None, None, "warned"),
+    ("nemotron_h", "w8a8-token", None, "vllm", "warned"),
+    ("mixtral", "nvfp4", None, None, "warned"),
+    ("mixtral", "w4a16", {"layers.1.mlp": "w4a16-asym"}, None, "warned"),
+    ("mixtral", "w8a16", {"*.o_proj": "w4a16"}, None, "warned"),
+    ("mixtral", "hif8", None, None, "warned"),
+]
+
+
+def outcomes(root, cases, **changes):
+    """For each case that `save` accepts: whether it warned, and transformers' two verdicts."""
+    warned = {}
+    for i, (family, scheme, overrides, target) in enumerate(cases):
+        if not (source := root / family).exists():
+            write_float(family, source, **changes)
+        model, folder = qmoe.load(source, scheme, overrides=overrides), root / "cases" / str(i)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                qmoe.save(model, folder / "packed", target=target)
+            except ValueError as error:
+                if not str(error).startswith("target:"):
+                    raise
+                continue
+        warned[i] = any("qmoe.hf" in str(warning.message) for warning in caught)
+        write_expanded(model, folder / "float")
+    script = Path(__file__).with_name("plain_transformers.py")
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}  # or it would fetch kernels for gpt-oss
+    command = [sys.executable, script, root / "cases"]
+    done = subprocess.run(command, env=offline, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+    verdicts = json.loads((root / "cases" / "verdicts.json").read_text())
+    return {i: (warned[i], verdicts[str(i)]) for i in warned}
+
+
+def test_a_folder_loads_right_or_raises_or_was_warned_of(tmp_path):
+    found = outcomes(tmp_path, [case[:-1] for case in CASES])
+    for i, case in enumerate(CASES):
+        warned, verdicts = found[i]
+        assert ("warned" if warned else verdicts[0]) == case[-1], case
+        assert warned == ("wrong" in verdicts), case
+
+
+SCHEMES = [
+    *("w8a8", "w8a16", "w8a8-token", "w8a16-g32", "w8a16-asym"),
+    *("w4a8", "w4a16", "w4a16-g128", "w4a16-channel", "w4a16-asym"),
+    *("fp8", "fp8-g32", "fp8-channel", "fp8a8", "mxfp4", "nvfp4"),
+]
+
+
+def assert_never_silently_wrong(tmp_path, cases, **changes):
+    found = outcomes(tmp_path, cases, **changes)
+    assert [cases[i] for i, (warned, said) in found.items() if "wrong" in said and not warned] == []
+    assert any(said == ["right", "right"] for _, said in found.values())
+
+
+@pytest.mark.slow
+def test_every_family(tmp_path):
+    ways = [("w4a8", None), ("fp8", None), ("mxfp4", "vllm"), ("w8a8-token", "vllm")]
+    cases = [(family, scheme, None, target) for family in FAMILIES for scheme, target in ways]
+    assert_never_silently_wrong(tmp_path, cases)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [192, 256])
+def test_every_scheme_alone_and_mixed(tmp_path, size):
+    cases = []
+    for scheme in SCHEMES:
+        cases += [("qwen3_moe", scheme, None, target) for target in (None, "vllm")]
+        cases += [("qwen3_moe", scheme, FLOAT_EMBEDDING, None)]
+        for part in ("layers.1.mlp", "*.o_proj"):
+            cases += [("qwen3_moe", "w8a16", {part: scheme}, None)]
+            cases += [("qwen3_moe", scheme, {part: "w8a16"} | FLOAT_EMBEDDING, None)]
+    sizes = {"hidden_size": size, "moe_intermediate_size": size, "num_hidden_layers": 2}
+    assert_never_silently_wrong(tmp_path, cases, **sizes)
