@@ -7,6 +7,7 @@ move by a whole step in place of many by a fraction.
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -60,9 +61,8 @@ def with_update(
     result = map_tensors(weight, lambda t: t.clone(memory_format=torch.contiguous_format))
     plain = replace(weight.scheme, static=False, ordered=False)
     stored = result._replace(scheme=plain, order=None, input_scale=None, input_offset=None)
-    if (
-        result.order is not None
-    ):  # each part is taken by itself, with its columns as they are stored
+    if result.order is not None:
+        # Each part is taken by itself, with its columns as they are stored.
         orders, count = result.order.flatten(0, 1).long(), result.order.shape[1]
         stored, parts = restacked(stored, len(orders)), max(parts // count, 1)
         update = update.reshape(stored.shape).take_along_dim(orders[:, None], 2)
@@ -76,9 +76,8 @@ def with_update(
         target[rows] = wanted = old + change
         _refit_groups(chunk, wanted)
         grid = _Grid.of(chunk)
-        _store(
-            chunk, grid.encode(wanted if random is None else _rounded(grid, old, change, random))
-        )
+        values = wanted if random is None else _rounded(grid, old, change, random)
+        _store(chunk, grid.encode(values))
     if moments:
         _compensate(stored, target, moments)
     return result
@@ -151,9 +150,8 @@ def _refit_groups(weight: QuantWeight, wanted: Tensor) -> None:
         error = grouped(_Grid.of(candidate).nearest(wanted) - wanted).square().sum(2)
         return error.sum(0) if scheme.coding.square_groups and scheme.group_size else error
 
-    grid = fit_grid(
-        grouped(wanted if weight.row_scale is None else wanted / weight.row_scale), scheme
-    )
+    values = wanted if weight.row_scale is None else wanted / weight.row_scale
+    grid = fit_grid(grouped(values), scheme)
     scale = grid.scale[..., 0]
     if scheme.coding.peak_codes and not (weight.scale < 0).any():  # as some engines need them
         scale = torch.where(scale < 0, scale * -8 / 7, scale)
@@ -169,8 +167,8 @@ def _refit_groups(weight: QuantWeight, wanted: Tensor) -> None:
 def _rounded(grid: _Grid, old: Tensor, update: Tensor, random: torch.Generator) -> Tensor:
     """The sum at the nearest values, or stochastically in the rows where that would lose some.
 
-    Moving the codes whose update is largest would leave half the squared error, but that error is
-    the same for every token, and adds up over the layers.
+    Moving just the codes whose update is largest would leave half the squared error. But that is a
+    bias, not noise, and it does far more harm on text that the update was not made for.
     """
     wanted = old + update
     nearest = grid.nearest(wanted)
@@ -180,9 +178,8 @@ def _rounded(grid: _Grid, old: Tensor, update: Tensor, random: torch.Generator) 
 
 
 def _reordered(moments: Moments, orders: Tensor) -> Moments:
-    hessian = torch.stack(
-        [h[o].index_select(1, o) for h, o in zip(moments.hessian, orders, strict=True)]
-    )
+    pairs = zip(moments.hessian, orders, strict=True)
+    hessian = torch.stack([matrix[order].index_select(1, order) for matrix, order in pairs])
     return Moments(hessian, moments.damping.gather(1, orders))
 
 
@@ -200,10 +197,8 @@ def _compensate(weight: QuantWeight, target: Tensor, moments: Moments) -> None:
     feedback = (root.mT / diagonal).contiguous()  # [j, i]: what column j takes of i's error
 
     def columns(values: Tensor) -> Tensor:
-        values = values.expand(-1, -1, orders.shape[1])
-        return torch.stack(
-            [matrix.T.contiguous()[o] for matrix, o in zip(values, orders, strict=True)]
-        )
+        pairs = zip(values.expand(-1, -1, orders.shape[1]), orders, strict=True)
+        return torch.stack([matrix.T.contiguous()[order] for matrix, order in pairs])
 
     step = max(1, _MOST_WEIGHTS // weight.in_features)
     for first in range(0, target.shape[1], step):
@@ -225,6 +220,6 @@ def _round_in_turn(grid: _Grid, wanted: Tensor, aims: Tensor, feedback: Tensor) 
         aims[:, block] += feedback[:, block, :first] @ errors[:, :first]
         for j in range(aims.shape[1])[block]:
             aim = aims[:, j, None].baddbmm(feedback[:, j, None, first:j], errors[:, first:j])
-            aims[:, j] = grid.map(lambda t, j=j: t[:, j]).nearest(aim[:, 0])  # type: ignore[misc]
+            aims[:, j] = grid.map(itemgetter((slice(None), j))).nearest(aim[:, 0])
             errors[:, j] -= aims[:, j]
     return aims

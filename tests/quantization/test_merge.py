@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -274,13 +275,29 @@ def test_a_decoder_learns_is_merged_and_is_saved(tiny_folder, tmp_path):
     [("qmoe", None, False), ("peft", "w4a8", False), ("qmoe", "w4a8", True)],
 )
 def test_load_merges_before_it_quantizes(form, scheme, calibrated, tiny_folder, tmp_path):
-    options = {"calibration": token_ids(1, 200)} if calibrated else {}
+    options = {"calibration": token_ids(1, 500)} if calibrated else {}
     qmoe.save_lora(model := nudged(qmoe.load(tiny_folder)), tmp_path / "lora", format=form)
     qmoe.merge_lora(model)
     if scheme:
         qmoe.quantize(model, scheme, **options)
     loaded = qmoe.load(tiny_folder, scheme, merge_lora=tmp_path / "lora", **options)
     torch.testing.assert_close(snapshot(loaded)[1], snapshot(model)[1], rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*only qmoe")
+@pytest.mark.parametrize("name", ["gptq-actorder", "ct-w8a8-static", "fp8-block", "gpt-oss-mxfp4"])
+def test_other_libraries_weights_are_merged_and_saved(name, tmp_path):
+    model, ids = (
+        qmoe.load(Path(__file__).parents[1] / "fixtures" / name),
+        torch.randint(32, (1, 128)),
+    )
+    schemes = schemes_of(model)
+    report = qmoe.merge_lora(nudged(model, 0.2), calibration=qmoe.Calibration(ids, window=64))
+    assert report.kept > 0.8
+    qmoe.save(model, tmp_path / "merged")
+    loaded = qmoe.load(tmp_path / "merged")
+    assert schemes_of(loaded) == schemes
+    assert torch.equal(loaded(ids), model(ids))
 
 
 def test_load_merges_into_a_packed_checkpoint(tiny_folder, tmp_path):

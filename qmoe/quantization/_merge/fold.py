@@ -64,9 +64,8 @@ class LayerMerge:
                 if updates := [u for u in layer.updates if u.matrix == matrix]:
                     (self._fold_packed if layer.is_packed else self._fold_float)(matrix, updates)
             if biases := added_biases(layer):
-                self.journal.replace(
-                    base, "bias", sum(biases, base.bias.float()).type_as(base.bias)
-                )
+                total = sum(biases, base.bias.float())
+                self.journal.replace(base, "bias", total.type_as(base.bias))
         self.journal.on_failure(layer.put, layer.wrapper)
         layer.put(base)
         return self.tally
@@ -111,29 +110,25 @@ class LayerMerge:
     def _fold_packed(self, matrix: str, updates: list[Update]) -> None:
         base = self.layer.base
         holder = base if isinstance(base, QuantModule) else getattr(base, matrix)
-        own = holder.quant_weight
-        new = map_tensors(own, lambda t: torch.empty(t.shape, dtype=t.dtype, device=t.device))
-        olds, news = (
-            w if holder is not base else map_tensors(w, lambda t: t[None]) for w in (own, new)
-        )
-        count, n, k = olds.shape
+        new = map_tensors(holder.quant_weight, torch.clone)
+        stack = map_tensors(new, lambda t: t[None]) if holder is base else new
+        count, n, k = stack.shape
         step, parts = max(1, _BATCH // (k * max(n, k))), 2 if matrix == "gate_up_proj" else 1
         for start in range(0, count, step):
             batch = slice(start, start + step)
-            old, update = olds.select(batch), _dense(updates, batch, olds.shape)
-            merged = old
-            if update.any():
-                moments = self._moments(matrix, range(count)[batch])
-                merged = with_update(old, update, self.random, moments, parts=parts)
-            for i in range(len(update)):
-                result = merged.select(i) if update[i].any() else old.select(i)
-                self.tally.add(update[i], result.dequantize() - old.select(i).dequantize())
-                copy_into(news.select(start + i), result)
-        for name, value in zip(
-            QuantModule._exact, (new.codes, new.scale, new.offset), strict=False
-        ):
-            if value is not None:
-                self.journal.replace(holder, name, value)
+            weights, update = stack.select(batch), _dense(updates, batch, stack.shape)
+            if not (changed := [i for i in range(len(update)) if update[i].any()]):
+                continue
+            moments = self._moments(matrix, range(count)[batch])
+            merged = with_update(weights, update, self.random, moments, parts=parts)
+            for i in changed:
+                before, after = weights.select(i), merged.select(i)
+                self.tally.add(update[i], after.dequantize() - before.dequantize())
+                copy_into(before, after)
+        self.journal.replace(holder, "weight", new.codes)
+        self.journal.replace(holder, "antiquant_scale", new.scale)
+        if new.offset is not None:
+            self.journal.replace(holder, "antiquant_offset", new.offset)
 
     def _moments(self, matrix: str, experts: range) -> Moments | None:
         if self.record is None:
