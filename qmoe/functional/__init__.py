@@ -47,7 +47,7 @@ from qmoe.functional._route import Rule
 from qmoe.functional._scan import check_dt_limit
 from qmoe.functional._sliced import sliced_linear
 from qmoe.functional._slots import NO_STATE_GRADIENT
-from qmoe.functional._stepwise import dtype_between_steps, stepwise_experts
+from qmoe.functional._stepwise import dtype_between_steps, sort_run_and_mix, stepwise_experts
 from qmoe.functional._swiglu import NO_CLAMP, check_form, gate_first, quantize_fused
 from qmoe.functional._weights import as_stack
 from qmoe.kernels import ACTIVATIONS

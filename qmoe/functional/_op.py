@@ -2,7 +2,7 @@
 
 import contextlib
 import typing
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -215,6 +215,20 @@ def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager
     return contextlib.nullcontext()
 
 
+@contextlib.contextmanager
+def _without_saved_tensors_hooks() -> Iterator[None]:
+    """`torch.func.vjp` refuses to run under them, as in a step that offloads its activations."""
+    autograd, lifted = torch._C._autograd, []
+    while hooks := autograd._top_saved_tensors_default_hooks(True):
+        lifted.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(lifted):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+
+
 def _each(results: Tensor | tuple[Tensor, ...] | None) -> tuple[Tensor, ...]:
     return (results,) if isinstance(results, Tensor) else results or ()
 
@@ -265,7 +279,7 @@ def _register_gradient(
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         flat = [b if a is None else a for a, b in zip(ctx.saved_tensors, ctx.others, strict=True)]
         wanted = [i for i, needed in enumerate(ctx.needs_input_grad) if needed]
-        with torch.no_grad():
+        with torch.no_grad(), _without_saved_tensors_hooks():
             results = backward_op(grads[0], wanted, *flat)
         if torch.is_grad_enabled():  # create_graph
             reason, sources = f"{op.name} has no second derivative", [flat[i] for i in wanted]

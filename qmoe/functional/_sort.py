@@ -1,13 +1,15 @@
 """Sorting tokens by expert and back, for those who run the expert pass step by step."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from qmoe._runtime.checks import FLOATS, INDICES, check, check_dtype, check_rank
+from qmoe._runtime.memory import new_result
 from qmoe.functional._checks import check_expert_ids
-from qmoe.functional._op import define_op
+from qmoe.functional._op import Gradients, define_op
 from qmoe.kernels import ops
 
 
@@ -77,7 +79,24 @@ def _mix_definition(a: _MixArguments) -> Tensor:
     rows, places = a.rows, a.places
     if len(outside := places[(places < 0) | (places >= len(rows))]):
         raise ValueError(f"places: expected rows from 0 to {len(rows) - 1}, got {int(outside[0])}")
-    return (rows[places].float() * a.expert_weights[..., None]).sum(1)
+    y = rows.new_zeros((len(places), rows.shape[1]), dtype=torch.float32)
+    for place, weight in zip(places.T, a.expert_weights.float().T, strict=True):
+        y = y.addcmul(rows.index_select(0, place), weight[:, None])
+    return y
+
+
+def _mix_gradient(grad: Tensor, wanted: Collection[str], a: _MixArguments) -> Gradients:
+    """A pick at a time, so that no temporary is as large as the rows."""
+    grad, found = grad.float(), {}
+    if "rows" in wanted:
+        found["rows"] = total = new_result(grad, a.rows.shape).zero_()
+        for place, weight in zip(a.places.T, a.expert_weights.T, strict=True):
+            total.index_add_(0, place, grad * weight[:, None])
+    if "expert_weights" in wanted:
+        found["expert_weights"] = dots = grad.new_empty(a.places.shape)
+        for j, place in enumerate(a.places.T):
+            dots[:, j] = (a.rows.index_select(0, place) * grad).sum(1)
+    return found
 
 
 _op = define_op(
@@ -96,4 +115,5 @@ _mix_op = define_op(
     definition=_mix_definition,
     kernel=lambda out, a: ops.mix(out, a.rows, a.places, a.expert_weights),
     only_on="gpu",
+    gradient=_mix_gradient,
 )

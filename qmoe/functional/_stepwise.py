@@ -30,9 +30,23 @@ def stepwise_experts(
         network: takes the sorted rows ``[T * k, H]`` and their group list ``[E]``, and gives as
             many rows. Those after the last group are skipped picks, whose answers are ignored.
     """
+
+    def with_zeros(rows: Tensor, ends: Tensor) -> Tensor:
+        used = torch.arange(rows.shape[0], device=rows.device) < ends[-1:]
+        return network(rows, ends).where(used[:, None], 0)
+
+    return sort_run_and_mix(x, expert_ids, expert_weights, num_experts, with_zeros)
+
+
+def sort_run_and_mix(
+    x: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    num_experts: int,
+    network: Callable[[Tensor, Tensor], Tensor],
+) -> Tensor:
+    """`stepwise_experts`, for a `network` that answers skipped picks with zeros."""
     tokens, ids, mixing = picks_as_rows(x, expert_ids, expert_weights)
     rows, ends, places = sort_by_expert(tokens, ids, num_experts)
-    used = torch.arange(rows.shape[0], device=rows.device) < ends[-1:]
-    answers = network(rows, ends).where(used[:, None], 0)
-    y = unsort_and_mix(answers, places, mixing.where(places < ends[-1:], 0))
+    y = unsort_and_mix(network(rows, ends), places, mixing.where(places < ends[-1:], 0))
     return y.to(x.dtype).view(*x.shape[:-1], y.shape[-1])

@@ -121,7 +121,8 @@ class Experts(nn.Module):
     def _stepwise(self, x: Tensor, ids: Tensor, weights: Tensor, adapter: Adapter | None) -> Tensor:
         first, down = self.projections
         # A user's hook or projection is promised fp32 rows.
-        dtype = torch.float32 if self._operands() is None else functional.dtype_between_steps(x)
+        own = self._operands() is not None
+        dtype = functional.dtype_between_steps(x) if own else torch.float32
 
         def project(name: str, rows: Tensor, ends: Tensor) -> Tensor:
             y = self._project(name, rows if dtype == torch.float32 else rows.to(dtype), ends)
@@ -132,7 +133,10 @@ class Experts(nn.Module):
             h = project(first, rows.float(), ends)
             return project(down, activate(h, self.activation, self.gated, self.clamp), ends)
 
-        return functional.stepwise_experts(x, ids, weights, self.num_experts, network)
+        run = functional.sort_run_and_mix if own else functional.stepwise_experts
+        # Cast before they are repeated, the tokens take one small pass instead of a large one.
+        wide = x.to(dtype) if getattr(x, "dtype", None) in FLOATS else x
+        return run(wide, ids, weights, self.num_experts, network).to(x.dtype)
 
     def extra_repr(self) -> str:
         return (

@@ -46,10 +46,10 @@ def add_grouped_low_rank(
     Args:
         start: the first column of `y` to add to, if it has more than N.
     """
-    update = functional.grouped_linear(functional.grouped_linear(rows, a, ends), b, ends)
+    update = functional.grouped_linear(functional.grouped_linear(rows, a, ends) * scaling, b, ends)
     if others := y.shape[-1] - update.shape[-1]:
         update = pad(update, (start, others - start))
-    return y.add(update, alpha=scaling)
+    return update.add_(y)
 
 
 class LoRA(nn.Module):

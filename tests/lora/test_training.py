@@ -53,6 +53,24 @@ def test_float_matmuls(k_first, backend):
     assert_all_near(gradients(functional.linear, *inputs), gradients(nn.functional.linear, *inputs))
 
 
+def test_mixing_adds_up_the_gradients_of_a_row_that_is_picked_twice():
+    places, inputs = torch.tensor([[3, 3], [0, 3], [5, 1]]), (torch.randn(6, 9), torch.randn(3, 2))
+    assert_all_near(
+        gradients(lambda rows, w: functional.unsort_and_mix(rows, places, w), *inputs),
+        gradients(lambda rows, w: torch.einsum("tkh,tk->th", rows[places], w), *inputs),
+    )
+
+
+def test_a_backward_pass_runs_under_hooks_that_offload_activations():
+    inputs, packed = (torch.randn(3, 40), torch.randn(40)), []
+    expected = gradients(functional.rms_norm, *inputs)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: packed.append(t) or t, lambda t: t):
+        assert_all_near(gradients(functional.rms_norm, *inputs), expected)
+        packed.clear()
+        torch.ones(2, requires_grad=True).exp()
+    assert len(packed) == 1
+
+
 def test_float_experts(backend):
     inputs = expert_inputs()
     assert_all_near(gradients(functional.experts, *inputs), gradients(dense_experts, *inputs))
