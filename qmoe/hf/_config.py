@@ -21,6 +21,7 @@ METHOD = "qmoe"
 class Request:
     """The arguments of `qmoe.hf.from_pretrained` that have no place in a model's config."""
 
+    source: str
     calibration: Calibration | None
     progress: Progress | None
 

@@ -61,14 +61,13 @@ def from_pretrained(
     if "quantization_config" in options:
         raise TypeError("quantization_config: is made from scheme and the options beside it")
     config = QmoeConfig(scheme, skip=skip, overrides=overrides, activations=activations)
-    config._request = Request(
-        None if calibration is None else as_calibration(calibration), progress
-    )
+    name = _existing(name_or_folder, revision)
+    data = None if calibration is None else as_calibration(calibration)
+    config._request = Request(name, data, progress)
     if device is not None:
         if options.get("device_map") is not None:
             raise TypeError("device: expected either this or device_map")
         options["device_map"] = usable_device(device)
-    name = _existing(name_or_folder, revision)
     options |= {"revision": revision} if revision else {}
     options |= {"dtype": dtype} if dtype else {}
     return (model_class or _model_class(name, options)).from_pretrained(

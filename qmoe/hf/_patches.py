@@ -37,7 +37,7 @@ def get_hf_quantizer(config: Any, quantization_config: Any, *args: Any, **kwargs
         return _get_hf_quantizer(config, given, *args, **kwargs)
     for each in configs:  # qmoe reads it from the file
         vars(each).pop("quantization_config", None)
-    _name_the_weights(config)
+    _name_the_weights(config, given._request.source if given._request else config.name_or_path)
     quantizer, *rest = _get_hf_quantizer(config, copy.copy(given), *args, **kwargs)
     quantizer.expects_packed = isinstance(stated, dict)
     return quantizer, *rest
@@ -51,10 +51,10 @@ def _was_packed_by_qmoe(config: Any, stated: Any) -> bool:
     return ours or stated.get("quant_method") == METHOD
 
 
-def _name_the_weights(config: Any) -> None:
+def _name_the_weights(config: Any, source: str) -> None:
     """msModelSlim's files have names that transformers does not look for."""
-    folder = Path(config.name_or_path)
-    if config.name_or_path and any(folder.glob("quant_model_weight*")):
+    folder = Path(source)
+    if source and any(folder.glob("quant_model_weight*")):
         found = weight_files(listing_of(folder), {}, folder)
         config.transformers_weights = found.index_name or found.shards[0]
 

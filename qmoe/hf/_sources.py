@@ -16,7 +16,7 @@ from transformers.core_model_loading import (
 
 from qmoe.checkpoint import SPELLINGS, Checkpoint, Stored, locate
 
-_FUSED = re.compile(r"(.*\bexperts\.(?:gate_up|up|down)_proj)(?:[._]|$)")
+_FUSED = re.compile(r"(.*experts\.(?:gate_up|up|down)_proj)(?:[._]|$)")
 _EXPERT = re.compile(r"(.*)\.\d+\.(\w+)")
 # An expert's projection -> the stacks that it may be part of.
 _PROJECTIONS = {
@@ -103,6 +103,8 @@ def _matrices(files: Checkpoint) -> Iterator[tuple[str, str]]:
     modules: dict[str, bool] = {}
     for name in sorted(files.unused, key=dot_natural_key):
         fused = _FUSED.match(name)
+        if fused and "shared_experts." in name and fused[1] not in files:  # mostly one plain MLP
+            fused = None
         modules[fused[1] if fused else name.rpartition(".")[0]] = bool(fused)
     for module, is_fused in modules.items():
         if locate(files, [module], fused=is_fused) and f"{module}.shard_0" not in modules:

@@ -15,6 +15,7 @@ from transformers import (
     AutoModelForSequenceClassification,
     FineGrainedFP8Config,
     GenerationConfig,
+    Qwen3MoeForCausalLM,
 )
 from unknown_families import build, rewrite, write_fp8
 
@@ -146,6 +147,12 @@ def test_experts_one_by_one_where_transformers_knows_only_stacks(dtype, tmp_path
     rewrite(tmp_path, apart)
     edit_config(tmp_path, lambda c: c.update(quantization_config={"quant_method": "fp8"}))
     assert relative_error(logits(from_pretrained(tmp_path)), logits(model)) < 1e-6
+
+
+def test_msmodelslims_files_are_found_for_any_class():
+    folder = FIXTURES / "msmodelslim-w4a8"
+    model = from_pretrained(folder, model_class=Qwen3MoeForCausalLM)
+    assert packed_tensors(model) == packed_tensors(qmoe.load(folder))
 
 
 def test_a_multimodal_checkpoint_may_load_as_its_text_model(tmp_path):

@@ -15,10 +15,9 @@ MX_BLOCK = (1, 32)
 
 
 def scale_suffix(stored: Stored) -> str:
-    """Despite the last one's name, all multiply, unless the config says otherwise."""
-    if stored.has_codes and stored.has("scale"):  # DeepSeek-V4's
-        return "scale"
-    return "weight_scale" if stored.has("weight_scale") else "weight_scale_inv"
+    """Despite the second one's name, all multiply, unless the config says otherwise."""
+    bare = ["scale"] if stored.has_codes else []  # DeepSeek-V4's
+    return next(filter(stored.has, ["weight_scale", "weight_scale_inv", *bare]), "weight_scale_inv")
 
 
 def _is_fp4(stored: Stored) -> bool:
