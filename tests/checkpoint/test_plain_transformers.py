@@ -9,8 +9,11 @@ from pathlib import Path
 
 import pytest
 from every_family import FAMILIES, write_expanded, write_float
+from hf.unknown_families import build
 
 import qmoe
+import qmoe.hf
+from qmoe.checkpoint import read_config
 
 FLOAT_EMBEDDING = {"embed_tokens": None}
 # A family, a scheme, overrides and a target -> what comes of plain `from_pretrained`.
@@ -61,6 +64,14 @@ def test_a_folder_loads_right_or_raises_or_was_warned_of(tmp_path):
         warned, verdicts = found[i]
         assert ("warned" if warned else verdicts[0]) == case[-1], case
         assert warned == ("wrong" in verdicts), case
+
+
+def test_a_family_that_is_not_tested_here_is_warned_of_and_not_expanded(tmp_path):
+    """transformers would leave this one's head random; on its packed embedding it raises."""
+    qmoe.quantize(model := build("deepseek_v4"), "w8a16")
+    with pytest.warns(UserWarning, match="leave some of its layers random"):
+        qmoe.save(model, tmp_path)
+    assert "dequantize" not in read_config(tmp_path)["quantization_config"]
 
 
 SCHEMES = [
