@@ -53,6 +53,7 @@ def _merges(experts: str, suffix: str, gpt_oss: bool) -> list[LoadOnlyConverter]
 def register() -> None:
     for model_type, merges in {
         "granitemoe": _merges("block_sparse_moe.experts", "weight", False),
+        "gemma4_text": _merges("experts", "weight", False),
         "gpt_oss": _merges("mlp.experts", "weight", True) + _merges("mlp.experts", "bias", True),
     }.items():
         builtin = get_checkpoint_conversion_mapping(model_type) or []

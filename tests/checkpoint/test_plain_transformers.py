@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from every_family import FAMILIES, write_expanded, write_float
 from hf.unknown_families import build
+from plain_transformers import verdict
+from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 import qmoe
 import qmoe.hf
@@ -106,3 +108,13 @@ def test_every_scheme_alone_and_mixed(tmp_path, size):
             cases += [("qwen3_moe", scheme, {part: "w8a16"} | FLOAT_EMBEDDING, None)]
     sizes = {"hidden_size": size, "moe_intermediate_size": size, "num_hidden_layers": 2}
     assert_never_silently_wrong(tmp_path, cases, **sizes)
+
+
+@pytest.mark.filterwarnings("ignore:.*import qmoe.hf")
+def test_with_qmoe_imported_it_can_expand_gemma_too(tmp_path):
+    model = qmoe.load(write_float("gemma4_text", tmp_path / "source"), "w8a16")
+    qmoe.save(model, tmp_path / "packed")
+    write_expanded(model, tmp_path / "float")
+    expected = AutoModelForCausalLM.from_pretrained(tmp_path / "float").state_dict()
+    dense = CompressedTensorsConfig(dequantize=True)
+    assert verdict(tmp_path / "packed", expected, quantization_config=dense) == "right"
