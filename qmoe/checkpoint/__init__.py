@@ -15,8 +15,9 @@ from qmoe.checkpoint._checkpoint import (
     read_side_files,
 )
 from qmoe.checkpoint._folder import listing_of, weight_files
-from qmoe.checkpoint._load import open_decoder
+from qmoe.checkpoint._load import open_decoder, saved_dtype
 from qmoe.checkpoint._matrix import Fusion, Matrix
+from qmoe.checkpoint._peft import find_peft
 from qmoe.checkpoint._readers import find_reader
 from qmoe.checkpoint._readers.base import Stored
 from qmoe.checkpoint._save import stamp, write_checkpoint
@@ -31,6 +32,7 @@ from qmoe.checkpoint._schemes import (
 from qmoe.checkpoint._source import CONFIG, GENERATION_CONFIG, QUANTIZATION_FILES, parse_json
 from qmoe.checkpoint._spare import prediction_layers
 from qmoe.checkpoint._stacks import SPELLINGS, ExpertStack, locate, stacked
+from qmoe.checkpoint._stop_tokens import read_stop_tokens
 from qmoe.checkpoint._summary import Part, summarize
 from qmoe.checkpoint._targets import check_target
 from qmoe.checkpoint._tensors import name_some

@@ -48,13 +48,24 @@ def read_side_files(folder: Path) -> dict[str, bytes]:
     return side_files(listing_of(folder))
 
 
-def find_checkpoint(source: PathLike, revision: str | None = None, whole: bool = False) -> Path:
+def find_checkpoint(
+    source: PathLike,
+    revision: str | None = None,
+    whole: bool = False,
+    check: Callable[[Path], object] = lambda folder: None,
+) -> Path:
     """The folder of a checkpoint of any family, downloaded if its format can be read.
 
     Args:
         whole: download even the shards that hold nothing for the decoder.
+        check: gets the folder before any weights are downloaded, and may refuse them.
     """
-    return _find(source, revision, lambda folder: find_reader(folder, read_config(folder)), whole)
+
+    def check_all(folder: Path) -> None:
+        check(folder)
+        find_reader(folder, read_config(folder))
+
+    return _find(source, revision, check_all, whole)
 
 
 def find_model(source: PathLike, revision: str | None = None) -> Path:
@@ -63,9 +74,8 @@ def find_model(source: PathLike, revision: str | None = None) -> Path:
     def check(folder: Path) -> None:
         config = read_config(folder)
         family_of(config.get("model_type")).read_config(config)
-        find_reader(folder, config)
 
-    return _find(source, revision, check, whole=False)
+    return find_checkpoint(source, revision, check=check)
 
 
 def is_hub_name(source: PathLike) -> bool:

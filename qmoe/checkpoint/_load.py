@@ -176,7 +176,7 @@ def open_decoder(
     """Check a checkpoint's headers against an empty decoder. The options are `Importer`'s."""
     folder = find_model(source)
     json = read_config(folder)
-    family, dtype = family_of(json.get("model_type")), dtype or _saved_dtype(json)
+    family, dtype = family_of(json.get("model_type")), dtype or saved_dtype(json)
     config = family.read_config(json)
     side_files = read_side_files(folder)
     stop_tokens = read_stop_tokens(side_files)
@@ -268,7 +268,7 @@ def _empty_decoder(config: DecoderConfig, files: Checkpoint) -> Decoder:
         raise ValueError(f"{CONFIG}: {error}") from error
 
 
-def _saved_dtype(config: Json) -> torch.dtype:
+def saved_dtype(config: Json) -> torch.dtype:
     name = config.get("qmoe", {}).get("activation_dtype", "float32")
     for dtype in FLOATS:
         if str(dtype) == f"torch.{name}":

@@ -4,19 +4,21 @@ import json
 import statistics
 import time
 from argparse import Namespace
+from typing import Any
 
 import torch
 
 import qmoe
-from qmoe.cli._console import load, progress_bar
-from qmoe.models import Decoder
+from qmoe.cli._console import progress_bar
+from qmoe.cli._loading import load
+from qmoe.cli._routes import generate, is_in_transformers, new_cache
 
 
 def bench(args: Namespace) -> None:
     """Measure prefill and decode in tokens per second."""
     model = load(args)
     # A GPU compiles its kernels for the prompt's size.
-    on_cpu = model.norm.weight.is_cpu
+    on_cpu = next(model.parameters()).is_cpu
     prefill_rate(model, min(args.prompt_tokens, 64) if on_cpu else args.prompt_tokens)  # warm-up
     cache = warm_cache(model, args.context, args.batch)
     if not on_cpu:  # which grows the cache and captures its CUDA graph
@@ -45,36 +47,38 @@ def bench(args: Namespace) -> None:
         )
 
 
-def _random_ids(model: Decoder, batch: int, length: int) -> torch.Tensor:
+def _random_ids(model: Any, batch: int, length: int) -> torch.Tensor:
     """Random tokens. Fed its own, a model would loop and find its experts in the CPU's cache."""
     random = torch.Generator().manual_seed(length)
-    ids = torch.randint(model.config.vocab_size, (batch, length), generator=random)
-    return ids.to(model.norm.weight.device)
+    config = model.config.get_text_config() if is_in_transformers(model) else model.config
+    ids = torch.randint(config.vocab_size, (batch, length), generator=random)
+    return ids.to(next(model.parameters()).device)
 
 
-def prefill_rate(model: Decoder, tokens: int) -> float:
+def prefill_rate(model: Any, tokens: int) -> float:
     """Tokens per second for one prompt of this length."""
     ids, start = _random_ids(model, 1, tokens), time.perf_counter()
-    next(qmoe.generate(model, ids, 1))
+    next(generate(model, ids, 1))
     return tokens / (time.perf_counter() - start)
 
 
-def warm_cache(model: Decoder, context: int | None, batch: int) -> qmoe.KVCache:
+def warm_cache(model: Any, context: int | None, batch: int) -> Any:
     """A cache of `context` tokens a sequence, on which decoding has already run."""
-    cache = qmoe.KVCache(batch)
+    cache = new_cache(model, batch)
     if context:
-        next(qmoe.generate(model, _random_ids(model, batch, context), 1, cache=cache))
+        next(generate(model, _random_ids(model, batch, context), 1, cache=cache))
     decode_rate(model, 2, cache)
     return cache
 
 
-def decode_rate(model: Decoder, steps: int, cache: qmoe.KVCache) -> float:
+def decode_rate(model: Any, steps: int, cache: Any) -> float:
     """Tokens per second without sampling, as llama-bench measures. The cache then goes back."""
     before = cache.snapshot()
+    step = cache.read if is_in_transformers(model) else lambda tokens: model(tokens, cache)
     ids, start = _random_ids(model, len(before.lengths), steps), time.perf_counter()
     with torch.inference_mode():
         for tokens in ids.split(1, dim=1):
-            model(tokens, cache)
+            step(tokens)
     if ids.is_cuda:
         torch.cuda.synchronize(ids.device)
     taken = time.perf_counter() - start

@@ -14,7 +14,7 @@ import torch
 
 import qmoe
 from qmoe._runtime.devices import usable_device
-from qmoe.cli import _bench, _eval, _files, _generate
+from qmoe.cli import _bench, _eval, _generate, _inspect, _quantize, _serve
 from qmoe.cli._errors import describe
 from qmoe.cli._input import BOM
 from qmoe.cli._sampling import Default
@@ -120,11 +120,23 @@ def _add_calibration(sub: argparse.ArgumentParser) -> None:
     add("--field", metavar="NAME", help="of JSON Lines (default: text, content or messages)")
 
 
+def _add_serving(sub: argparse.ArgumentParser) -> None:
+    sub.description = _serve.serve.__doc__
+    sub.add_argument("model", metavar="MODEL", help="a folder, or a name on huggingface.co")
+    sub.add_argument(
+        "options",
+        nargs=argparse.REMAINDER,
+        help="those of 'transformers serve', such as --port; 'qmoe serve MODEL --help' lists them",
+    )
+    sub.set_defaults(run=_serve.serve)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="qmoe", description="Run and quantize Mixture-of-Experts models.")
     parser.add_argument("--version", action="version", version=f"qmoe {qmoe.__version__}")
     parser.set_defaults(threads=None, backend=None, activations=None, device="cpu", dtype=None)
     parser.set_defaults(calibrate=None, calibration_tokens=None, no_smoothing=False, field=None)
+    parser.set_defaults(lora=None)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
@@ -138,10 +150,11 @@ def _parser() -> argparse.ArgumentParser:
 
     generate = command("generate", _generate.generate)
     chat = command("chat", _generate.chat)
-    quantize = command("quantize", _files.quantize)
-    inspect = command("inspect", _files.inspect)
+    quantize = command("quantize", _quantize.quantize)
+    inspect = command("inspect", _inspect.inspect)
     evaluate = command("eval", _eval.evaluate)
     bench = command("bench", _bench.bench)
+    _add_serving(commands.add_parser("serve", help=_serve.serve.__doc__))
 
     generate.add_argument(
         "--prompt", required=True, type=_text, metavar="TEXT", help="or - for standard input"
@@ -154,7 +167,7 @@ def _parser() -> argparse.ArgumentParser:
     quantize.add_argument("folder", metavar="FOLDER", help="where to write the quantized model")
     _add_evaluation(evaluate)
     for sub in (generate, chat, quantize, evaluate, bench):
-        default = "w8a8" if sub is quantize else None
+        default = _quantize.DEFAULT_SCHEME if sub is quantize else None
         sub.add_argument(
             "--scheme",
             type=_scheme,
@@ -169,6 +182,13 @@ def _parser() -> argparse.ArgumentParser:
             help="another scheme, or float, for some modules, as in '*.self_attn=w8a16'",
         )
         sub.add_argument("--threads", type=_threads, metavar="N", help="default: torch's")
+    for sub in (generate, chat, quantize, evaluate):
+        sub.add_argument(
+            "--lora",
+            metavar="ADAPTER",
+            help=f"{'merge' if sub is quantize else 'apply'} this adapter: qmoe's file, PEFT's "
+            "folder, or a name on huggingface.co",
+        )
     for sub in (quantize, evaluate):
         _add_calibration(sub)
     for sub in (generate, chat, evaluate, bench):

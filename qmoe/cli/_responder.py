@@ -11,12 +11,14 @@ import torch
 import qmoe
 from qmoe._runtime.aliases import Json
 from qmoe._runtime.devices import on_gpu
-from qmoe.checkpoint import GENERATION_CONFIG, find_model, parse_json, read_config, read_side_files
-from qmoe.cli._console import load, progress_bar
+from qmoe.checkpoint import GENERATION_CONFIG, parse_json, read_side_files
+from qmoe.cli._console import progress_bar
+from qmoe.cli._loading import load
 from qmoe.cli._prefix_cache import PrefixCache, shared_length
+from qmoe.cli._routes import find, generate, new_cache, outline
 from qmoe.cli._sampling import sampling_from_config, sampling_from_flags
 from qmoe.cli._transcript import Transcript
-from qmoe.models import RepetitionPenalty, Sampler, family_of, is_recurrent
+from qmoe.models import RepetitionPenalty, Sampler
 from qmoe.text import ANSWER, Marks, Messages, StopStrings, Tokenizer, find_marks, split_reply
 
 
@@ -75,15 +77,12 @@ class Responder:
 
     def __init__(self, args: Namespace, needs_template: bool) -> None:
         self.args, self.sampling = args, sampling_from_flags(args)
-        self.folder = find_model(args.model, args.revision)
-        config = read_config(self.folder)
-        family = family_of(config.get("model_type"))
+        self.folder = find(args.model, args.revision)
+        model_type, self.vocab_size, self.recurrent = outline(self.folder)
         files = read_side_files(self.folder)
-        self.tokenizer = Tokenizer.from_files(files, family.model_type, args.model)
+        self.tokenizer = Tokenizer.from_files(files, model_type, args.model)
         if needs_template and not self.tokenizer.can_chat:
             raise ValueError(f"{args.model}: has no chat template; use 'qmoe generate --raw'")
-        decoder = family.read_config(config)
-        self.vocab_size, self.recurrent = decoder.vocab_size, is_recurrent(decoder)
         self.generation_config = parse_json(files.get(GENERATION_CONFIG, b"{}"), GENERATION_CONFIG)
 
     def sample_as_checkpoint_asks(self) -> None:
@@ -137,7 +136,8 @@ class Responder:
         self.max_new_tokens = args.max_new_tokens
         # On a GPU, each time that the cache grows costs a new CUDA graph.
         capacity = 4096 if on_gpu(torch.device(args.device)) else None
-        self.prefix = PrefixCache(qmoe.KVCache(1, capacity=capacity))
+        self.prefix = PrefixCache(new_cache(self.model, 1, capacity))
+        self.recurrent |= self.prefix.cache.recurrent  # a transformers model shows it only now
         if args.seed is not None:
             torch.manual_seed(args.seed)  # once, or every turn would repeat the same draws
 
@@ -185,17 +185,13 @@ class Responder:
 
             for end in pauses:
                 if end > start:  # greedy, so that no random number is drawn
-                    next(
-                        qmoe.generate(
-                            self.model, prompt[start:end], 1, cache=cache, progress=progress
-                        )
-                    )
+                    next(generate(self.model, prompt[start:end], 1, cache=cache, progress=progress))
                 self.prefix.snapshot()
                 start = end
             # The cached tokens count too, or the answer would depend on how many there are.
             strength = self.sampling.get("repetition_penalty", 1)
             penalty = RepetitionPenalty(strength, prompt[:start]) if strength != 1 else None
-            for step in qmoe.generate(
+            for step in generate(
                 self.model,
                 prompt[start:],
                 self.max_new_tokens,

@@ -7,6 +7,11 @@ from qmoe.hf._config import QmoeConfig
 from qmoe.hf._decoding import capture_status
 from qmoe.hf._load import from_pretrained
 
+# isort: split
+# For qmoe's other packages. Only `__all__` is public.
+from qmoe.hf._continuation import Continuation
+from qmoe.hf._save import save_model
+
 __all__ = ["QmoeConfig", "capture_status", "from_pretrained"]
 
 _quantizer.register()

@@ -31,7 +31,7 @@ def get_hf_quantizer(config: Any, quantization_config: Any, *args: Any, **kwargs
         given = QmoeConfig.from_dict(given)
     elif given is None and isinstance(stated, QmoeConfig):  # another model's config
         given = stated
-    elif given is None and _was_packed_by_qmoe(config, stated):
+    elif _was_packed_by_qmoe(config, stated) and (given is None or _repeats(given, stated)):
         given = QmoeConfig()
     if not isinstance(given, QmoeConfig):
         return _get_hf_quantizer(config, given, *args, **kwargs)
@@ -49,6 +49,14 @@ def _was_packed_by_qmoe(config: Any, stated: Any) -> bool:
     # transformers passes the key on, even to what another library has quantized since.
     ours = hasattr(config, "qmoe") and stated.get("quant_method") in ("compressed-tensors", "fp8")
     return ours or stated.get("quant_method") == METHOD
+
+
+def _repeats(given: Any, stated: Any) -> bool:
+    """Whether the caller only hands back the checkpoint's own config, as lm-eval does."""
+    method = getattr(given, "quant_method", None)
+    if method == METHOD or method != stated["quant_method"]:
+        return False
+    return given.to_dict() == type(given).from_dict(copy.deepcopy(stated)).to_dict()
 
 
 def _name_the_weights(config: Any, source: str) -> None:

@@ -22,7 +22,7 @@ from qmoe.models._layout import is_recurrent, layout
 from qmoe.models._processors import RepetitionPenalty
 from qmoe.models._relay import Relay
 from qmoe.models._renamed import warn_of_renamed
-from qmoe.models._sampling import Sampler
+from qmoe.models._sampling import Sampler, check_logits
 
 __all__ = [
     "AttentionConfig",

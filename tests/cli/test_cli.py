@@ -224,8 +224,8 @@ def test_calibrate_then_eval(run, tiny_folder, tmp_path, monkeypatch):
         ("generate {tiny}", "required: --prompt"),
         ("bench {tiny} --threads 0", "expected a positive integer"),
         ("chat {bare}", "has no tokenizer files"),
-        ("bench {llama}", "model_type 'llama' is not supported"),
-        ("generate {llama} --prompt Hi", "model_type 'llama' is not supported"),
+        ("bench {alpaca}", "'alpaca' is not supported by qmoe's decoder, nor by"),
+        ("generate {alpaca} --prompt Hi", "'alpaca' is not supported by qmoe's decoder, nor by"),
         ("quantize {tiny} {bare}", "is not empty"),
         ("quantize {tiny} {empty} --calibrate /no/such", "/no/such: no such file"),
         ("quantize {tiny} {empty} --no-smoothing", "need --calibrate"),
@@ -242,11 +242,11 @@ def test_a_failure_is_one_line(arguments, message, run, tiny_folder, tmp_path, m
         raise huggingface_hub.errors.LocalEntryNotFoundError("404 Client Error\n\nwith more lines")
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", not_found)
-    folders = {name: tmp_path / name for name in ("empty", "bare", "llama")}
+    folders = {name: tmp_path / name for name in ("empty", "bare", "alpaca")}
     for folder in folders.values():
         folder.mkdir()
     shutil.copy(tiny_folder / "config.json", folders["bare"])
-    (folders["llama"] / "config.json").write_text('{"model_type": "llama"}')
+    (folders["alpaca"] / "config.json").write_text('{"model_type": "alpaca"}')
     status, out, err = run(
         *(word.format(tiny=tiny_folder, **folders) for word in arguments.split())
     )

@@ -1,26 +1,14 @@
-"""`qmoe quantize` and `qmoe inspect`."""
+"""`qmoe inspect`."""
 
 import json
 from argparse import Namespace
 from pathlib import Path
 
-import qmoe
 from qmoe._runtime.aliases import Json
 from qmoe._runtime.tables import format_table
-from qmoe.checkpoint import Checkpoint, Part, check_target, find_checkpoint, summarize
-from qmoe.cli._console import load, progress_bar, suggest_activations
+from qmoe.checkpoint import Checkpoint, Part, find_checkpoint, summarize
+from qmoe.cli._loading import suggest_activations
 from qmoe.quantization import format_bytes
-
-
-def quantize(args: Namespace) -> None:
-    """Quantize a float checkpoint and save it."""
-    target = check_target(args.folder)  # before the long part
-    if Path(args.model).expanduser().resolve() == target:
-        raise ValueError(f"{args.folder}: is the model itself, which would be lost; choose another")
-    model = load(args)
-    with progress_bar("Saving") as progress:
-        qmoe.save(model, target, progress=progress)
-    print(_as_table(_describe(args.folder, target)[0]))
 
 
 def inspect(args: Namespace) -> None:
@@ -30,11 +18,15 @@ def inspect(args: Namespace) -> None:
     suggest_activations(scheme for part in parts for scheme in part.formats)
 
 
+def table_of(name: str, folder: Path) -> str:
+    return _as_table(_describe(name, folder)[0])
+
+
 def _describe(name: str, folder: Path) -> tuple[Json, list[Part]]:
     """What ``--json`` prints, and the parts that it is made from."""
     with Checkpoint(folder, whole=True) as files:
         config, layout, parts = files.config, files.method, summarize(files)
-    text = files.family.text_config(config) if files.family else config
+    text = files.family.text_config(config) if files.family else config.get("text_config") or config
     total = Part(
         weights=sum(p.weights for p in parts.values()), nbytes=sum(p.nbytes for p in parts.values())
     )
