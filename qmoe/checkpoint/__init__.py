@@ -11,6 +11,7 @@ from qmoe.checkpoint._checkpoint import (
     Checkpoint,
     find_checkpoint,
     find_model,
+    is_hub_name,
     read_config,
     read_side_files,
 )

@@ -23,7 +23,7 @@ _PARTS = {
     "attention": r"attn\.|mixer\.[qkvo]_proj",
     "dense layers": r"mlp\.|feed_forward\.|mixer\.(up|down)_proj",
     "embedding": r"embed",
-    "head": r"lm_head",
+    "head": r"lm_head|^head\.",
     "other": r"",
 }
 

@@ -14,12 +14,15 @@ from qmoe.cli._console import note, progress_bar
 from qmoe.cli._routes import find, load_in_transformers, needs_transformers
 
 
-def load(args: Namespace, folder: Path | None = None, merged: bool = False) -> Any:
+def load(
+    args: Namespace, folder: Path | None = None, merged: bool = False, hints: bool = True
+) -> Any:
     """The model that the options describe.
 
     Args:
         folder: where it lies, if that is known.
         merged: a decoder takes the adapter into its weights as they are read.
+        hints: say if other activations would run it faster.
     """
     # First, since a download draws its own bars.
     folder = folder or find(args.model, args.revision)
@@ -46,7 +49,8 @@ def load(args: Namespace, folder: Path | None = None, merged: bool = False) -> A
     if calibration:
         report = (model.hf_quantizer.report if in_transformers else model).calibration
         note(str(report).splitlines()[0])  # the rest came as a warning
-    if not (args.scheme or overrides or args.activations) and next(model.parameters()).is_cpu:
+    as_stored = not (args.scheme or overrides or args.activations)
+    if hints and as_stored and next(model.parameters()).is_cpu:
         suggest_activations(getattr(layer, "scheme", None) for layer in model.modules())
     if adapter and not merged:
         qmoe.load_lora(model, adapter)

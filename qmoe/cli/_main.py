@@ -20,6 +20,8 @@ from qmoe.cli._input import BOM
 from qmoe.cli._sampling import Default
 from qmoe.kernels import BACKENDS
 
+_ACTIVATIONS = ["int8", "fp8", "float"]
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -165,6 +167,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     inspect.add_argument("--json", action="store_true", help="print the figures as JSON")
     quantize.add_argument("folder", metavar="FOLDER", help="where to write the quantized model")
+    quantize.add_argument(
+        "--target", choices=["vllm"], help="write a folder that this server takes"
+    )
+    quantize.add_argument(
+        "--activations", choices=_ACTIVATIONS, help="give a packed checkpoint's weights these"
+    )
     _add_evaluation(evaluate)
     for sub in (generate, chat, quantize, evaluate, bench):
         default = _quantize.DEFAULT_SCHEME if sub is quantize else None
@@ -202,7 +210,7 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--backend", choices=BACKENDS, help="default: the fastest")
         sub.add_argument(
             "--activations",
-            choices=["int8", "fp8", "float"],
+            choices=_ACTIVATIONS,
             help="int8 runs a weight-only checkpoint faster, and fp8 gives FP8 weights 8-bit "
             "products on a GPU (default: as it was written, but float for others' FP8 files)",
         )

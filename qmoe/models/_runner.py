@@ -46,6 +46,8 @@ class Runner:
     def __init__(self, model: nn.Module, cache: Cache | None, batch_size: int) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model: expected an nn.Module, got {type(model).__name__}")
+        if type(uncompiled(model)).__module__.startswith("transformers."):
+            raise TypeError("model: is transformers', with a cache of its own; call model.generate")
         if not isinstance(cache, Cache | None):
             raise TypeError(f"cache: expected a KVCache, got {type(cache).__name__}")
         self.selected = None if cache is None else Step(cache).selected

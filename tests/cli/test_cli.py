@@ -226,6 +226,7 @@ def test_calibrate_then_eval(run, tiny_folder, tmp_path, monkeypatch):
         ("chat {bare}", "has no tokenizer files"),
         ("bench {alpaca}", "'alpaca' is not supported by qmoe's decoder, nor by"),
         ("generate {alpaca} --prompt Hi", "'alpaca' is not supported by qmoe's decoder, nor by"),
+        ("serve /no/such --port 1", "/no/such: no such folder"),
         ("quantize {tiny} {bare}", "is not empty"),
         ("quantize {tiny} {empty} --calibrate /no/such", "/no/such: no such file"),
         ("quantize {tiny} {empty} --no-smoothing", "need --calibrate"),

@@ -132,6 +132,8 @@ def test_steps_are_replayed(folder_of):
     model = _routes.load_in_transformers(folder_of("llama"), qmoe.Scheme.parse("w8a16"))
     expected = greedy(from_pretrained(folder_of("llama"), "w8a16"), "Hi", 8)
     assert list(map(int, _routes.generate(model, TOKENIZER.encode("Hi"), 8))) == expected
+    with pytest.raises(TypeError, match=r"call model\.generate"):
+        qmoe.generate(model, [1])
     assert capture_status(model)[0] == "replayed" or qmoe.get_backend() == "torch"
 
 
@@ -160,6 +162,15 @@ def test_an_adapter_is_applied_and_merged(folder_of, run, text, tmp_path):
     assert status == 0, err
     assert "Calibrated" in err
     assert float(re.search(r"Outputs: ([\d.]+)%", out)[1]) > 95
+
+
+def test_a_target(folder_of, run, tmp_path):
+    flags = folder_of("deepseek_v4"), tmp_path, "--target=vllm"
+    status, _, err = run("quantize", *flags, "--scheme=w4a8")
+    assert (status, "it takes is w4a16" in err, "decoder lacks" in err) == (1, True, False)
+    status, out, err = run("quantize", *flags, "--scheme=w4a16")
+    assert status == 0, err
+    assert re.search(r"\nhead +float32", out)
 
 
 def test_bench(folder_of, run):

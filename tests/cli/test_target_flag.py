@@ -1,0 +1,34 @@
+"""``qmoe quantize --target``."""
+
+import pytest
+from support.helpers import assert_same_model
+
+import qmoe
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.fixture
+def packed(tiny_folder, tmp_path):
+    qmoe.save(qmoe.load(tiny_folder, "w4a8", overrides={"embed_tokens": None}), tmp_path / "packed")
+    return tmp_path / "packed"
+
+
+def test_a_float_and_a_packed_checkpoint_give_the_same(run, tiny_folder, packed, tmp_path):
+    qmoe.save(qmoe.load(packed, activations="float"), tmp_path / "expected", target="vllm")
+    for source, flag in (tiny_folder, "--scheme=w4a16"), (packed, "--activations=float"):
+        status, _, err = run("quantize", source, tmp_path / "out", flag, "--target=vllm")
+        assert status == 0, err
+        assert_same_model(qmoe.load(tmp_path / "out"), qmoe.load(tmp_path / "expected"))
+
+
+def test_an_unfit_scheme_is_refused_before_loading(run, tiny_folder, packed, tmp_path, monkeypatch):
+    monkeypatch.delattr(qmoe, "load")
+    for source, flag, message in [
+        (tiny_folder, "--scheme=w4a8", "the nearest scheme that it takes is w4a16"),
+        (packed, "--lora=a.safetensors", "the nearest scheme that it takes is w4a16"),
+        (tiny_folder, "--activations=float", "--activations: is for a packed checkpoint"),
+    ]:
+        status, _, err = run("quantize", source, tmp_path / "out", flag, "--target=vllm")
+        assert (status, message in err) == (1, True), err
+    assert not (tmp_path / "out").exists()
