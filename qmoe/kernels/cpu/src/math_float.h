@@ -35,8 +35,8 @@ struct FloatMath {
   using Token = FloatToken;
 
   static constexpr Index kSlot = Strip<Format>::kSlot;
-  // Tokens: 12 sums, 2 weights and a broadcast fit in 16 registers.
   static constexpr Index kRows = kPanel;
+  // Tokens: 12 sums, 2 weights and a broadcast fit in 16 registers.
   static constexpr int kTile = simd::kRegisters == 16 ? 6 : 8;
   static constexpr Index kPanelFrom = kByBlocks<Format> ? 6 : 10;  // tokens; measured on Zen 3
   static constexpr bool kPanelScales = false, kHalfScales = false;

@@ -110,7 +110,7 @@ class Strip {
   void load_scales() {
     if (weight.scale.data) spread_scales();
     if (weight.offset.data) {
-      fetch(weight.offset, shifts_);
+      read_groups(weight.offset, shifts_);
       const float* by_group = stored_as_slots() ? scales_ : stored_;
       for (Index i = 0; i < count_ * groups_; ++i) shifts_[i] *= by_group[i];
     }
@@ -119,14 +119,14 @@ class Strip {
  private:
   bool stored_as_slots() const { return weight.group == kSlot && groups_ == slots_; }
 
-  void fetch(Array source, float* to) const {
+  void read_groups(Array source, float* to) const {
     read(source, first_ * groups_, count_ * groups_, to);
   }
 
   // From one per group to one per slot.
   void spread_scales() const {
-    if (stored_as_slots()) return fetch(weight.scale, scales_);
-    fetch(weight.scale, stored_);
+    if (stored_as_slots()) return read_groups(weight.scale, scales_);
+    read_groups(weight.scale, stored_);
     float* to = scales_;
     for (Index r = 0; r < count_; ++r, to += slots_) {
       for (Index i = 0; i < slots_; i += kLanes) {
