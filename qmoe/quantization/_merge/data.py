@@ -50,7 +50,8 @@ def _read(root: nn.Module, name: str, data: Calibration | Text | None) -> list[A
         return [ids.to(root.norm.weight.device) for ids in text_windows(root, options, name)]
     if root in pretrained_models(root) and _is_text(options.data):
         reader = importlib.import_module("qmoe.hf._calibration").text_reader(root)
-        return [{"input_ids": ids.to(root.device)} for ids in text_windows(reader, options, name)]
+        device = next(root.parameters()).device
+        return [{"input_ids": ids.to(device)} for ids in text_windows(reader, options, name)]
     return module_batches(options, name)
 
 
