@@ -188,6 +188,8 @@ class Reach:
         known = cls in _KNOWN_MODULES or cls.__module__.startswith(_KNOWN_PACKAGES)
         if is_module and not (known or self._is_trusted(cls)):
             self.foreign = self.foreign or cls.__qualname__
+        if is_module and self._is_trusted(cls) and ".modeling_" in cls.__module__:
+            found += self._helpers(sys.modules[cls.__module__])
         for base in cls.__mro__:
             if base not in (nn.Module, object) and (
                 is_module or not self._in_library(base.__module__)
@@ -199,6 +201,14 @@ class Reach:
             if callable(member) and not self._in_library(type(member).__module__):
                 self.foreign = self.foreign or name
         return found
+
+    def _helpers(self, source: ModuleType) -> Found:
+        """The functions in a trusted model's file, which users replace to change what it does."""
+        if id(source) in self.objects:
+            return []
+        self.objects[id(source)] = source, source.__name__
+        skip = {k for k, v in vars(source).items() if isinstance(v, type) or not callable(v)}
+        return self._mapping(vars(source), source.__name__, skip=skip)
 
     def _function(self, function: FunctionType) -> Found:
         name, scope = function.__qualname__, function.__globals__

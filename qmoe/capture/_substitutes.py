@@ -65,7 +65,7 @@ def _elementwise_parts(call: Call, out: Tensor) -> list[tuple[Any, ...]]:
         return [(out, _BINARY[op], x, rest[0])] if exact else []
     if out.dtype != torch.float32 or not isinstance(x, Tensor):
         return []  # in 16 bits, torch rounds constants and partial results in ways of its own
-    if op in _BINARY and len(rest) == 1:
+    if op in _BINARY and len(rest) == 1 and float(rest[0]) == rest[0]:  # or it would round twice
         return [(out, _BINARY[op], x, float(rest[0]))]
     if op is aten.pow.Tensor_Scalar and rest == [2]:
         return [(out, "mul", x, x)]

@@ -17,6 +17,9 @@ from torch import Tensor, nn
 
 from qmoe.capture._reach import Reach
 
+# Its hooks stay on a model for good, and only serve a step that returns more than its logits.
+_COLLECTS_OUTPUTS = "transformers.utils.output_capturing"
+
 
 def _storage_facts(tensors: Sequence[Tensor]) -> list[list[int]]:
     """What moving a tensor's storage, or assigning to its ``.data``, can change."""
@@ -86,7 +89,8 @@ class Watch:
         return list(map(operator.attrgetter("_version"), self._versioned))
 
     def hooked(self) -> bool:
-        return any(self._hooks)
+        hooks = (hook for each in filter(None, self._hooks) for hook in list(each.values()))
+        return any(getattr(hook, "__module__", None) != _COLLECTS_OUTPUTS for hook in hooks)
 
     def wants_gradient(self) -> bool:
         return torch.is_grad_enabled() and any(t.requires_grad for t in self._tensors)

@@ -28,7 +28,7 @@ def _attend(
     **options: Any,
 ) -> Any:
     tensors, dtype = [query, key, value, attention_mask], query.dtype
-    if dtype.itemsize > 2 or _MARK not in vars(module) or not _is_slow(query, options):
+    if dtype.itemsize > 2 or not hasattr(module, _MARK) or not _is_slow(query, options):
         return _sdpa(module, *tensors, *args, **options)
     wide = [t.float() if getattr(t, "dtype", None) == dtype else t for t in tensors]
     output, weights = _sdpa(module, *wide, *args, **options)

@@ -10,7 +10,8 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from qmoe.capture import CaptureStatus, Replayer
 from qmoe.hf._step import Step
 
-_TRUSTED = "transformers", "kernels", "peft"  # `kernels` wraps some of transformers' functions
+# transformers' models import functions of `kernels` and `accelerate`.
+_TRUSTED = "transformers", "kernels", "accelerate", "peft"
 _REPLAYER = "_qmoe_replayer"
 _UNREAD = {_REPLAYER, "hf_quantizer", "generation_config"}  # by a step
 
@@ -29,21 +30,21 @@ def capture_status(model: nn.Module) -> CaptureStatus:
     return replayer.status
 
 
+def _why_not(model: Any, inputs: dict[str, Any]) -> str | None:
+    if type(inputs.get("cache")) is not DynamicCache:
+        return "its cache is not a DynamicCache"
+    if type(model)._sample is not GenerationMixin._sample:  # which may compile other things too
+        return "the model has a generation loop of its own"
+    return None if model.device.type == "cpu" else "a CUDA graph cannot follow a DynamicCache"
+
+
 def _has_own_step(model: Any, inputs: dict[str, Any], generation_config: Any) -> bool:
-    if _would_compile(model, inputs, generation_config):
-        return True
-    if (replayer := vars(model).get(_REPLAYER)) is None:
-        return False
-    if generation_config.disable_compile:
-        why = "disable_compile is set"
-    elif type(inputs.get("cache")) is not DynamicCache:
-        why = "its cache is not a DynamicCache"
-    elif model.device.type != "cpu":
-        why = "a CUDA graph cannot follow a DynamicCache"
-    else:
-        return True
-    replayer.status = CaptureStatus("plain", why)
-    return False
+    if (replayer := vars(model).get(_REPLAYER)) is not None:
+        disabled = generation_config.disable_compile
+        if not (why := "disable_compile is set" if disabled else _why_not(model, inputs)):
+            return True
+        replayer.status = CaptureStatus("plain", why)
+    return bool(_would_compile(model, inputs, generation_config))
 
 
 def _own_step(model: Any, compile_config: Any) -> Any:
@@ -52,9 +53,9 @@ def _own_step(model: Any, compile_config: Any) -> Any:
     return functools.partial(_step, model, compile_config)
 
 
-def _step(model: Any, compile_config: Any, /, **inputs: Any) -> Any:
-    if type(inputs.get("cache")) is not DynamicCache:
-        return _compiled_call(model, compile_config)(**inputs)
+def _step(model: Any, compile_config: Any, /, *args: Any, **inputs: Any) -> Any:
+    if args or _why_not(model, inputs):
+        return _compiled_call(model, compile_config)(*args, **inputs)
     step, own = Step(model, inputs), vars(model)
     # Not the model itself, which its replayer would then keep alive.
     parts = [type(model), *(value for name, value in own.items() if name not in _UNREAD)]

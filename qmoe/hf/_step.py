@@ -10,6 +10,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
+import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any, NoReturn, TypeVar
@@ -24,6 +26,13 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from qmoe.capture import CONSTANTS, called_again
 
 _Result = TypeVar("_Result")
+
+_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
+_WINDOW_MASKS = {
+    "sliding_window": "create_sliding_window_causal_mask",
+    "attention_chunk_size": "create_chunked_causal_mask",
+}
+_ONE_INTERCEPTION = threading.RLock()
 
 _current: ContextVar[Step] = ContextVar("qmoe_hf_step")
 _traced: ContextVar[Step | None] = ContextVar("qmoe_hf_traced", default=None)
@@ -60,8 +69,9 @@ class Step:
             return f"its cache has a {other.pop().__name__}"
         if self._cache.offloading or not self._cache.get_seq_length():
             return "its cache is empty or offloaded"
-        # transformers' own sign that masks may be made outside the model.
-        if not model._can_compile_fullgraph or hasattr(model, "create_masks_for_generate"):
+        if self._inputs.get("input_ids") is None:
+            return "the step has no input_ids"
+        if "is_causal" in self._inputs or not _takes_common_masks(model):
             return "the model makes its own masks"
         if model._forward_hooks or model._forward_pre_hooks or "forward" in vars(model):
             return "the model has a forward hook, or its forward was replaced"
@@ -98,7 +108,7 @@ class Step:
             position_ids=inputs.get("position_ids"),
         )
         self._masks = masks if isinstance(masks, dict) else {None: masks}
-        return tuple(self._cache.is_sliding)
+        return *self._cache.is_sliding, *ALL_ATTENTION_FUNCTIONS.values()
 
     def tensors(self) -> dict[Hashable, Tensor]:
         return {}
@@ -122,6 +132,24 @@ class Step:
 
     def advance(self) -> None:
         """The cache has counted the token by itself."""
+
+
+def _takes_common_masks(model: Any) -> bool:
+    """Whether `create_masks_for_generate` gives the masks that the model would make."""
+    # transformers' own sign that masks may be made outside the model.
+    if not model._can_compile_fullgraph or hasattr(model, "create_masks_for_generate"):
+        return False
+    config = model.config.get_text_config()
+    if getattr(config, "use_bidirectional_attention", None) is True:  # Gemma 3's overlay
+        return False
+    if hasattr(config, "layer_types"):
+        return _LAYER_TYPES.issuperset(config.layer_types or [None])
+    # It obeys a window in the config, even one that the model's own code ignores.
+    return all(
+        getattr(config, window, None) is None
+        or hasattr(inspect.getmodule(type(model.get_decoder())), create)
+        for window, create in _WINDOW_MASKS.items()
+    )
 
 
 class _UnfitError(Exception):
@@ -188,15 +216,16 @@ def _attention_intercepted() -> Iterator[None]:
     """Registering a function would not do, since eager attention is each model's own."""
     find = type(ALL_ATTENTION_FUNCTIONS).get_interface
 
-    def get_interface(*args: Any) -> Any:
-        attention = find(ALL_ATTENTION_FUNCTIONS, *args)
+    def get_interface(*args: Any, **kwargs: Any) -> Any:
+        attention = find(ALL_ATTENTION_FUNCTIONS, *args, **kwargs)
         return functools.partial(_record, attention) if _traced.get() else attention
 
-    ALL_ATTENTION_FUNCTIONS.get_interface = get_interface
-    try:
-        yield
-    finally:
-        del ALL_ATTENTION_FUNCTIONS.get_interface
+    with _ONE_INTERCEPTION:
+        ALL_ATTENTION_FUNCTIONS.get_interface = get_interface
+        try:
+            yield
+        finally:
+            del ALL_ATTENTION_FUNCTIONS.get_interface
 
 
 def _record(
@@ -208,6 +237,9 @@ def _record(
     attention_mask: Any,
     **options: Any,
 ) -> tuple[Tensor, None]:
+    # Another's might keep its arguments, which the next replay overwrites.
+    if not str(getattr(attention, "__module__", None)).startswith(("transformers.", "qmoe.")):
+        _unfit("its attention is not one of transformers' attention functions")
     cached = isinstance(keys, _Cached) and (keys, values) in keys.cache.unused
     if not (cached and isinstance(attention_mask, _Mask)):
         _unfit("an attention does not take the model's mask and its layer's cache as they are")

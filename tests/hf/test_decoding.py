@@ -3,7 +3,10 @@
 import copy
 import gc
 import pickle
+import sys
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import pytest
@@ -12,9 +15,11 @@ from support import families
 from support.helpers import needs_kernels, relative_error
 from torch import nn
 from transformers import DynamicCache
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import qmoe
 from qmoe.hf import capture_status
+from qmoe.hf._step import Step
 
 pytestmark = needs_kernels
 
@@ -64,6 +69,58 @@ def test_what_a_replay_cannot_follow_runs_as_it_is():
     dynamic = {"rope_type": "dynamic", "rope_theta": 300.0, "factor": 2.0}
     model = packed("mixtral", rope_parameters=dynamic, max_position_embeddings=6, head_dim=16)
     assert status_of_same(model).how == "plain"
+    assert "own masks" in status_of_same(packed("mixtral sliding"), is_causal=False).why
+
+
+@pytest.mark.parametrize(
+    "stray", [{"sliding_window": 4}, {"attention_chunk_size": 4}, {"layer_types": None}]
+)
+def test_a_config_entry_that_the_model_ignores_changes_no_mask(stray):
+    model = packed()
+    model.config.update(stray)
+    expected = generated(model, cache=DynamicCache(), disable_compile=True)
+    assert torch.equal(generated(model, cache=DynamicCache()).logits[-1], expected.logits[-1])
+    assert capture_status(model).why == "the model makes its own masks"
+
+
+def test_functions_that_replace_those_of_transformers_take_effect(monkeypatch):
+    model, queries = packed(), []
+    sdpa = ALL_ATTENTION_FUNCTIONS["sdpa"]
+
+    def attend(module, query, *args, **options):
+        queries.append((query, query.clone()))
+        return sdpa(module, 2 * query, *args, **options)
+
+    status_of_same(model)
+    with monkeypatch.context() as patch:
+        patch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", attend)
+        assert "attention functions" in status_of_same(model).why
+    assert all(torch.equal(*pair) for pair in queries)
+    assert status_of_same(model).how == "replayed"
+    monkeypatch.setattr(sys.modules[type(model).__module__], "rotate_half", lambda x: x)
+    assert "is not qmoe's own" in status_of_same(model).why
+
+
+def test_hidden_states_are_returned_and_later_steps_replayed():
+    model = packed()
+    status_of_same(model)
+    expected = generated(model, output_hidden_states=True, disable_compile=True).hidden_states
+    found = generated(model, output_hidden_states=True).hidden_states
+    assert capture_status(model).why == "it also returns hidden_states"
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert status_of_same(model).how == "replayed"
+
+
+def test_two_threads_record_at_once(monkeypatch):
+    models, barrier, trace = [packed(), packed()], threading.Barrier(2), Step.trace
+
+    def together(step, run):
+        barrier.wait(60)
+        return trace(step, run)
+
+    monkeypatch.setattr(Step, "trace", together)
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(status_of_same, models)) == [("replayed", None)] * 2
 
 
 def test_changes_to_the_model_take_effect():

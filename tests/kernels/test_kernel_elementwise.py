@@ -27,6 +27,7 @@ NEVER = [
     lambda x, y: torch.div(x, y, rounding_mode="floor"),
     lambda x, y: x.add_(y),
     lambda x, y: x**3,
+    lambda x, y: x * (2**60 + 2**36 + 1),
     lambda x, y: x.long(),
     lambda x, y: x.mT * y.mT.contiguous(),
     lambda x, y: torch.zeros(3),
