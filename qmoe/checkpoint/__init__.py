@@ -18,10 +18,11 @@ from qmoe.checkpoint._checkpoint import (
 from qmoe.checkpoint._folder import listing_of, weight_files
 from qmoe.checkpoint._load import open_decoder, saved_dtype
 from qmoe.checkpoint._matrix import Fusion, Matrix
-from qmoe.checkpoint._peft import find_peft
+from qmoe.checkpoint._peft import SMOOTHING_KEY, find_peft
 from qmoe.checkpoint._readers import find_reader
 from qmoe.checkpoint._readers.base import Stored
 from qmoe.checkpoint._save import stamp, write_checkpoint
+from qmoe.checkpoint._saved_adapters import warn_of_smoothing
 from qmoe.checkpoint._schemes import (
     ACTIVATIONS,
     check_activations,

@@ -15,6 +15,7 @@ from qmoe.checkpoint._saved_adapters import (
     SavedAdapter,
     apply,
     bases_of,
+    check_smoothing,
     describe_bases,
     factors_of,
     refuse_unknown,
@@ -125,4 +126,5 @@ def _read(module: nn.Module, file: Path) -> dict[str, SavedAdapter]:
                 files.claim(key, dtypes=FLOATS)
                 saved[own[name]].factors[factor] = files.read(key)
         files.check_all_used()
+    check_smoothing(module, saved, file, {})
     return saved

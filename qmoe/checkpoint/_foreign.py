@@ -10,6 +10,7 @@ from torch import nn
 from qmoe._runtime.aliases import PathLike
 from qmoe.checkpoint._checkpoint import Checkpoint, find_checkpoint
 from qmoe.checkpoint._importer import Importer
+from qmoe.quantization import mark_smoothing, stored_smoothing
 
 NameMap = Mapping[str, str] | Callable[[str], str]
 
@@ -44,6 +45,7 @@ def load_checkpoint(
                 if names_it or _layer_of(name) not in loaded:
                     files.skip(name)
         importer.run()
+    mark_smoothing(module, stored_smoothing(files.config.get("qmoe")))
 
 
 def _layer_of(tensor: str) -> str:

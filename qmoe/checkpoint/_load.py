@@ -38,7 +38,9 @@ from qmoe.quantization import (
     convertible,
     fit_decoder,
     make_plan,
+    mark_smoothing,
     parse_overrides,
+    stored_smoothing,
 )
 from qmoe.text import Text
 
@@ -189,6 +191,7 @@ def open_decoder(
         if (config := amended_config(model, files, files.disk_names)) != model.config:
             model = _empty_decoder(config, files)
         model._side_files, model.stop_tokens = side_files, stop_tokens
+        mark_smoothing(model, stored_smoothing(json.get("qmoe")))
         schemes, reasons = plan(model)
         wanted = {name: None for name, why in reasons.items() if why == REQUESTED} | schemes
         if config.tie_embeddings and not locate(files, files.disk_names("embed_tokens")):

@@ -32,6 +32,7 @@ from qmoe.formats import QuantWeight
 from qmoe.layers import GroupedExperts, TopKRouter
 from qmoe.lora import adapters_of
 from qmoe.models import Decoder, family_of, token_list
+from qmoe.quantization import smoothing_of
 
 # int8 codes change on the way out, so a shard is a copy; small ones keep the peak memory low.
 _SHARD_BYTES = 256 * 10**6
@@ -178,11 +179,12 @@ def _check_loads(
         raise FileExistsError(f"{target}: has the options of a {found} checkpoint; choose another")
 
 
-def stamp(config: Json, writer: Writer | None, dtype: torch.dtype) -> None:
+def stamp(config: Json, writer: Writer | None, dtype: torch.dtype, smoothing: Json) -> None:
     """Mark a config as qmoe's, and take out what described the files that it came from."""
     version = FORMAT_VERSION if writer and writer.fp8_activations else 1  # the oldest that will do
     name = str(dtype).removeprefix("torch.")
     config["qmoe"] = {"format_version": version, "activation_dtype": name}
+    config["qmoe"] |= {"smoothing": smoothing} if smoothing else {}
     for key in ("quantization_config", "compression_config", *_ABSENT_FILES):
         config.pop(key, None)
 
@@ -204,7 +206,7 @@ def _configs(model: Decoder, writer: Writer | None, floats: list[str]) -> tuple[
         parse_json(model._side_files.get(name, b"{}"), name) for name in (CONFIG, GENERATION_CONFIG)
     )
     config = family.write_config(model.config, migrated(config))
-    stamp(config, writer, model.dtype)
+    stamp(config, writer, model.dtype, smoothing_of(model))
     config |= {key: 0 for key in _ABSENT_LAYERS if key in config}
     if writer:
         config["quantization_config"] = writer.config(floats)

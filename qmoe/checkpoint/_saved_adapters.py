@@ -13,6 +13,7 @@ from qmoe.checkpoint._settings import record_settings
 from qmoe.checkpoint._tensors import name_some
 from qmoe.layers import Experts, LoRA, LoRAExperts, expert_projections, replace_modules
 from qmoe.lora import adaptable, adaptable_routers, adapter_for, adapters_of, install
+from qmoe.quantization import smoothing_of
 
 
 class SavedAdapter(NamedTuple):
@@ -95,13 +96,6 @@ def apply(
             "wrong. Calibration rescales channels unless it has smooth=False",
             stacklevel=3,
         )
-    if _is_smoothed(module) and not all(one.profile for one in saved.values()):
-        warnings.warn(
-            f"{origin}: does not record the weights that it was trained on, and calibration has "
-            "rescaled this model's channels. Unless it was trained on these, results will be "
-            "wrong; calibrate with smooth=False",
-            stacklevel=3,
-        )
     if idle:
         warnings.warn(
             f"{origin}: has no adapters for {name_some(idle)}, whose untrained ones are removed",
@@ -114,6 +108,31 @@ def apply(
     for name, adapter in adapters.items():
         adapter.alpha = float(saved[name].alpha)
     install(module, adapters)
+
+
+def check_smoothing(
+    module: nn.Module, saved: dict[str, SavedAdapter], origin: object, trained_on: Json
+) -> None:
+    """For a file without the profiles, by which `apply` can tell for each layer."""
+    if not all(one.profile for one in saved.values()):
+        experts = any("lora_A" not in one.factors for one in saved.values())
+        warn_of_smoothing(origin, trained_on, smoothing_of(module, experts))
+
+
+def warn_of_smoothing(origin: object, trained_on: Json, present: Json) -> None:
+    """Warn if an adapter's mark of smoothing is not the model's."""
+    if trained_on == present:
+        return
+    if trained_on:
+        fault = "was trained on a smoothed model whose channels are scaled unlike this one's, so "
+        advice = "load it into the checkpoint that it was trained on"
+    else:
+        fault = (
+            "does not say that it was trained on smoothed weights, and calibration has rescaled "
+            "this model's channels. Unless it was trained on these, "
+        )
+        advice = "calibrate with smooth=False"
+    warnings.warn(f"{origin}: {fault}results will be wrong; {advice}", stacklevel=2)
 
 
 def refuse_unknown(names: Iterable[str]) -> None:
@@ -139,12 +158,6 @@ def _copies(factors: dict[str, Tensor], values: dict[str, Tensor]) -> dict[Tenso
     if unused := values.keys() - factors.keys():
         raise ValueError(f"{name_some(unused)}: in the checkpoint but not in the model")
     return copies
-
-
-def _is_smoothed(module: nn.Module) -> bool:
-    """Only a model that was calibrated in this process can tell."""
-    holder = getattr(getattr(module, "hf_quantizer", None), "report", module)
-    return bool(getattr(getattr(holder, "calibration", None), "smooth_scales", None))
 
 
 def _is_idle(adapter: LoRA) -> bool:

@@ -28,7 +28,14 @@ from qmoe.layers import (
     QuantStepwiseExperts,
     as_parameters,
 )
-from qmoe.quantization import blank, converted, convertible
+from qmoe.quantization import (
+    blank,
+    converted,
+    convertible,
+    mark_smoothing,
+    smoothing_of,
+    stored_smoothing,
+)
 
 FORMAT_VERSION = 1
 _EXPERTS = (QuantGroupedExperts, QuantStepwiseExperts)
@@ -57,6 +64,8 @@ def save_weights(module: nn.Module, path: PathLike) -> None:
     modules = dict(module.named_modules(remove_duplicate=False))
     record = {"format_version": FORMAT_VERSION, "layers": _describe(modules), "ties": ties}
     record["settings"] = record_settings(modules)
+    if smoothing := smoothing_of(module):
+        record["smoothing"] = smoothing
     with staged_file(target) as staging:
         write_tensors(staging, tensors, qmoe=json.dumps(record))
 
@@ -125,6 +134,8 @@ def _load_state(root: nn.Module, files: TensorFiles, file: Path) -> None:
     modules, slots = _plan_layers(loader, record)
     _plan_tensors(loader, slots, record["ties"], record.get("settings", {}))
     loader.run()
+    if "format_version" in record:  # a plain state_dict does not say
+        mark_smoothing(root, stored_smoothing(record))
     for name, described in record["layers"].items():
         layer, codes = modules[name], f"{name}.weight".lstrip(".")
         if isinstance(layer, QuantEmbedding) and slots[codes].device is None:  # it was on meta

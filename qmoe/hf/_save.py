@@ -30,6 +30,7 @@ from qmoe.hf._packed import plan_job
 from qmoe.hf._sources import Renamer, buffer_endings, packed_sources
 from qmoe.layers import QuantEmbedding
 from qmoe.lora import adapters_of
+from qmoe.quantization import smoothing_of
 
 
 def save_model(
@@ -71,7 +72,7 @@ def save_model(
     described = json.loads(config.to_json_string())
     described["model_type"] = config.model_type  # a family may borrow another's classes
     classes = {"auto_map": described["auto_map"]} if code and "auto_map" in described else {}
-    stamp(described, writer, config.dtype)
+    stamp(described, writer, config.dtype, smoothing_of(model))
     described |= classes | {"quantization_config": writer.config(float_layers)}
     if isinstance(text := described.get("text_config"), dict):
         text["qmoe"] = dict(described["qmoe"])  # AutoModelForCausalLM may pass on this part alone

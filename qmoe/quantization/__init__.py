@@ -33,6 +33,7 @@ from qmoe.quantization._plan import (
     reasons_to_leave,
 )
 from qmoe.quantization._report import format_bytes
+from qmoe.quantization._smoothed import mark_smoothing, smoothing_of, stored_smoothing
 
 __all__ = [
     "Calibration",

@@ -1,6 +1,7 @@
 """Replacing the float layers of a module by quantized ones."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
@@ -30,6 +31,7 @@ from qmoe.quantization._hf_models import hand_over, is_from_transformers
 from qmoe.quantization._matrices import laid_out, matrices, rounded
 from qmoe.quantization._plan import Overrides, Plan, check_roundable, make_plan
 from qmoe.quantization._report import QuantizeReport, parameter_bytes
+from qmoe.quantization._smoothed import mark_smoothing, smoothing_of
 from qmoe.text import Text
 
 
@@ -82,6 +84,7 @@ def quantize(
         for other in others:
             fit.ready |= other.ready
             fit.values |= other.values
+            fit.smoothing += other.smoothing
     fit.report._check_some_calibrated()
     report = carry_out_fit(module, plan, fit)
     if isinstance(module, Decoder):
@@ -91,15 +94,18 @@ def quantize(
 
 def carry_out_fit(root: nn.Module, plan: Plan, fit: Fit) -> QuantizeReport:
     """As `carry_out`, with calibration's weights. A failure undoes the smoothing."""
+    mark = Counter(smoothing_of(root))
     before = {parameter: parameter.data for parameter in fit.values}
     try:
         for parameter, value in fit.values.items():
             parameter.data = value
-        return replace(carry_out(root, plan, fit.ready), calibration=fit.report)
+        report = carry_out(root, plan, fit.ready)
     except BaseException:
         for parameter, value in before.items():
             parameter.data = value
         raise
+    mark_smoothing(root, dict(mark + fit.smoothing))
+    return replace(report, calibration=fit.report)
 
 
 def carry_out(

@@ -6,7 +6,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from qmoe._runtime.aliases import Json
 from qmoe._runtime.checks import check_positive, prefixed
+from qmoe.checkpoint._peft.folder import SMOOTHING_KEY
 from qmoe.checkpoint._source import read_json
 from qmoe.layers import check_lora_options
 
@@ -41,6 +43,7 @@ class Options:
 
     def __init__(self, path: Path) -> None:
         self._path, self._json = path, (json := read_json(path))
+        self.smoothing: Json = json.pop(SMOOTHING_KEY, None) or {}
         if (kind := json.get("peft_type")) != "LORA":
             raise ValueError(f"{path}: has peft_type {kind!r}, and qmoe applies only 'LORA'")
         for key, what in _VARIANTS.items():

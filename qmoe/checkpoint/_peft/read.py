@@ -10,7 +10,7 @@ from qmoe.checkpoint._adapter_names import LayerNames
 from qmoe.checkpoint._peft.experts import ExpertUpdates, Update
 from qmoe.checkpoint._peft.folder import FORMAT_VERSION, PREFIX, RECORD, PeftFolder
 from qmoe.checkpoint._peft.options import Options
-from qmoe.checkpoint._saved_adapters import SavedAdapter, bases_of
+from qmoe.checkpoint._saved_adapters import SavedAdapter, bases_of, check_smoothing
 from qmoe.checkpoint._settings import check_settings
 from qmoe.checkpoint._source import check_format_version, parse_json
 from qmoe.checkpoint._tensors import TensorFiles, name_some
@@ -57,6 +57,7 @@ def read_peft(module: nn.Module, folder: PeftFolder) -> dict[str, SavedAdapter]:
         if (name := names.own(theirs)) in saved:
             check_settings(theirs, bases[name], record.get("settings", {}).get(theirs))
             saved[name] = saved[name]._replace(profile=profile)
+    check_smoothing(module, saved, folder.config.parent, options.smoothing)
     return saved
 
 

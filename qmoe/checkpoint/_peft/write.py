@@ -11,7 +11,14 @@ from torch.nn.functional import pad
 
 from qmoe._runtime.aliases import Json, PathLike
 from qmoe.checkpoint._adapter_names import LayerNames
-from qmoe.checkpoint._peft.folder import CONFIG, FORMAT_VERSION, PREFIX, RECORD, TENSORS
+from qmoe.checkpoint._peft.folder import (
+    CONFIG,
+    FORMAT_VERSION,
+    PREFIX,
+    RECORD,
+    SMOOTHING_KEY,
+    TENSORS,
+)
 from qmoe.checkpoint._safetensors import write_tensors
 from qmoe.checkpoint._saved_adapters import describe_bases, factors_of
 from qmoe.checkpoint._staging import staged_checkpoint
@@ -20,6 +27,7 @@ from qmoe.checkpoint._tensors import name_some
 from qmoe.layers import LoRA, LoRAExperts, LoRARouter
 from qmoe.lora import SHARE, experts_to_peft
 from qmoe.models import Decoder
+from qmoe.quantization import smoothing_of
 
 _PEFT_VERSION = "0.19.1"  # the first that orients the factors of all experts as they are here
 _MAMBAS = ("nemotron_h", "falcon_h1", "falcon_mamba", "mamba", "mamba2")
@@ -79,6 +87,7 @@ def _config(module: nn.Module, targets: dict[str, LoRA]) -> Json:
     ((rank, alpha), _), *_ = Counter((a.rank, a.alpha) for a in targets.values()).most_common()
     parameters = [n for n, a in targets.items() if isinstance(a, LoRAExperts | LoRARouter)]
     generates = isinstance(module, Decoder) or hasattr(module, "prepare_inputs_for_generation")
+    smoothing = smoothing_of(module, experts=bool(parameters))
     return {
         "peft_type": "LORA",
         "peft_version": _PEFT_VERSION,
@@ -92,7 +101,7 @@ def _config(module: nn.Module, targets: dict[str, LoRA]) -> Json:
         "target_parameters": parameters or None,
         "rank_pattern": {re.escape(n): a.rank for n, a in targets.items() if a.rank != rank},
         "alpha_pattern": {re.escape(n): a.alpha for n, a in targets.items() if a.alpha != alpha},
-    }
+    } | ({SMOOTHING_KEY: smoothing} if smoothing else {})
 
 
 def _own_files(folder: Path) -> list[str]:

@@ -1,4 +1,4 @@
-"""The places where qmoe enters PEFT. A model without packed layers is left to PEFT alone.
+"""The places where qmoe enters PEFT. What has not come from qmoe is left to PEFT alone.
 
 PEFT's one extension point, `LoraConfig._register_custom_module`, belongs to a config, and those
 that are read from a folder never pass through the user's hands. Its lists of dispatchers and of
@@ -11,12 +11,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from peft import LoraModel, PeftType
+from peft import LoraModel, PeftModel, PeftType
+from peft.config import PeftConfigMixin
 from peft.tuners.tuners_utils import BaseTuner
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 
+from qmoe.hf._peft import smoothing
 from qmoe.hf._peft.checks import check_config, warn_of_misses
 from qmoe.hf._peft.files import (
     check_fit,
@@ -33,20 +35,29 @@ from qmoe.layers import pretrained_models
 def _inject_adapter(
     original: Any, tuner: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any
 ) -> None:
-    if not (packed := packed_layers(model)):
-        return original(tuner, model, adapter_name, *args, **kwargs)
+    inject = functools.partial(original, tuner, model, adapter_name, *args, **kwargs)
+    if packed_layers(model):
+        _inject_among_packed(inject, tuner, model, adapter_name, kwargs.get("state_dict"))
+    else:
+        inject()
+    smoothing.check_smoothing(model, tuner.peft_config[adapter_name], adapter_name)
+
+
+def _inject_among_packed(
+    inject: Callable[[], None], tuner: Any, model: nn.Module, adapter_name: str, state_dict: Any
+) -> None:
     config = tuner.peft_config[adapter_name]
     given, is_lora = copy.copy(config), config.peft_type == PeftType.LORA
     with standing_in(model):
-        check_config(tuner, model, config, kwargs.get("state_dict"))
+        check_config(tuner, model, config, state_dict)
         if is_lora:
             config._register_custom_module(LAYERS)
-        original(tuner, model, adapter_name, *args, **kwargs)
+        inject()
         if is_lora:
             warn_of_misses(tuner, model, adapter_name, given)
     for each in pretrained_models(model):  # an unpickled one was not adopted in this process
         serve_trl(type(each))
-    for layer in packed.values():
+    for layer in packed_layers(model).values():
         if isinstance(layer, PackedExperts):  # PEFT has not seen their biases or their norm
             layer.requires_grad_(False)
 
@@ -109,3 +120,7 @@ def register() -> None:
     _wrap(BaseTuner, _remove_adapter_name_from_key)
     _wrap(LoraModel, _remap_adapter_state_dict_for_load)
     _wrap(PreTrainedModel, _load_pretrained_model)
+    _wrap(BaseTuner, smoothing._get_adapter_state_dict)
+    _wrap(PeftConfigMixin, smoothing.to_dict)
+    _wrap(PeftConfigMixin, smoothing.from_peft_type)
+    _wrap(PeftModel, smoothing.load_adapter)

@@ -1,5 +1,6 @@
 """Turning what was recorded into quantized weights. The model itself is not changed."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,7 @@ from qmoe.quantization._calibration.links import Link, is_zero_centered
 from qmoe.quantization._calibration.smoothing import smoothing_scales
 from qmoe.quantization._matrices import matrices, rounded
 from qmoe.quantization._report import CalibrationReport
+from qmoe.quantization._smoothed import checksum
 
 
 @dataclass
@@ -25,11 +27,13 @@ class Fit:
     Attributes:
         ready: quantized weights, by the parameter that each replaces.
         values: what the float parameters that smoothing passes through must become.
+        smoothing: what it adds to the model's mark of smoothing.
     """
 
     report: CalibrationReport
     ready: dict[Tensor, QuantWeight] = field(default_factory=dict)
     values: dict[Tensor, Tensor] = field(default_factory=dict)
+    smoothing: Counter[str] = field(default_factory=Counter)
 
 
 @torch.no_grad()
@@ -53,6 +57,7 @@ def fit_layers(
         if (scales := _scales_for(link, planned, records)) is not None:
             columns |= dict.fromkeys(link.readers, scales)
             rows[link.source] = link.outputs(scales)
+    fit.smoothing["others"] = checksum(rows.values())
 
     def smoothed(layer: Any) -> Tensor:
         if is_zero_centered(layer):  # (1 + w) / s - 1, but exact where s is 1
@@ -78,6 +83,7 @@ def fit_layers(
                 counts = {f"{name}.{e}": n for e, n in enumerate(found.tokens)}
                 if found.smooth_scales is not None:
                     report.smooth_scales[name] = found.smooth_scales
+                    fit.smoothing["experts"] += checksum([found.smooth_scales])
             elif record is not None:
                 weight, counts = smoothed(layer)[None], {name: record.tokens}
                 result = rounded("weight", weight, planned[layer])
