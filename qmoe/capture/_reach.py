@@ -23,15 +23,8 @@ CONSTANTS = type(None), bool, int, float, str, torch.dtype, torch.device
 _REGISTRIES = "_parameters", "_buffers", "_modules"
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 _LIBRARIES = {"torch", "einops", "numpy", "qmoe", *sys.stdlib_module_names}
-_KNOWN_MODULES = (
-    *(nn.ModuleList, nn.ModuleDict, nn.ParameterDict, nn.Identity, nn.Dropout, nn.SiLU),
-    *(nn.Embedding, nn.LayerNorm, nn.Linear),
-)
-_KNOWN_PACKAGES = (
-    "qmoe.layers.",
-    "qmoe.models.",
-    "qmoe.hf.",
-)  # none talks to other processes
+_KNOWN_MODULES = nn.ModuleList, nn.Embedding, nn.LayerNorm, nn.Linear
+_KNOWN_PACKAGES = "qmoe.layers.", "qmoe.models."  # not those that talk to other processes
 _HOLDERS = SimpleNamespace, ChainMap, UserDict, UserList  # a library's, but of a user's values
 _LARGEST = 4096  # entries; of a larger container, such as a vocabulary, only the length counts
 _DEEPEST = 6  # steps from a module, through containers, objects and functions
@@ -85,7 +78,7 @@ class Reach:
     Of a function it follows the closure and the globals that it names. It stops at libraries.
 
     Args:
-        trusted: further packages whose code is taken like qmoe's own.
+        trusted: further packages or subpackages, whose code is taken like qmoe's own.
 
     Attributes:
         objects: all that it met, by id, with their names.
@@ -93,7 +86,7 @@ class Reach:
     """
 
     def __init__(self, parts: Sequence[object], trusted: Sequence[str] = ()) -> None:
-        self._trusted = trusted
+        self._trusted = tuple(f"{package}." for package in trusted)
         self.views: list[View] = []
         self.objects: dict[int, tuple[Any, str]] = {}
         self.hooks = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
@@ -106,10 +99,10 @@ class Reach:
             self._visit(part, part.__name__ if isinstance(part, type) else type(part).__name__, 0)
 
     def _is_trusted(self, value: object) -> bool:
-        return _package(getattr(value, "__module__", None)) in self._trusted
+        return f"{getattr(value, '__module__', None)}.".startswith(self._trusted)
 
     def _in_library(self, module_name: object) -> bool:
-        return (package := _package(module_name)) in _LIBRARIES or package in self._trusted
+        return _package(module_name) in _LIBRARIES or f"{module_name}.".startswith(self._trusted)
 
     def _visit(self, value: Any, name: str, depth: int) -> None:
         """An object is visited again if a shorter way leads to it, since more is then in reach."""
@@ -191,9 +184,8 @@ class Reach:
         if is_module and self._is_trusted(cls) and ".modeling_" in cls.__module__:
             found += self._helpers(sys.modules[cls.__module__])
         for base in cls.__mro__:
-            if base not in (nn.Module, object) and (
-                is_module or not self._in_library(base.__module__)
-            ):
+            watched = is_module or not self._in_library(base.__module__)
+            if watched and base not in (nn.Module, object):
                 members = vars(base)
                 special = [k for k in members if k[:2] == "__" and not callable(members[k])]
                 found += self._mapping(members, base.__qualname__, skip=special)

@@ -11,7 +11,7 @@ from qmoe.capture import CaptureStatus, Replayer
 from qmoe.hf._step import Step
 
 # transformers' models import functions of `kernels` and `accelerate`.
-_TRUSTED = "transformers", "kernels", "accelerate", "peft"
+_TRUSTED = "transformers", "kernels", "accelerate", "peft", "torch.nn.modules", "qmoe.hf"
 _REPLAYER = "_qmoe_replayer"
 _UNREAD = {_REPLAYER, "hf_quantizer", "generation_config"}  # by a step
 

@@ -254,6 +254,8 @@ def _record(
         step = _current.get()
         cached = step._cache.update(key, value, layer)
         given = dict(zip(names, rest, strict=True))
-        return attention(module, query, *cached, step._masks[kind], **constants, **given)[0]
+        if (mask := step._masks[kind]) is not None and mask.is_floating_point():
+            mask = mask.to(query.dtype)  # `model.dtype` is only that of its first float parameter
+        return attention(module, query, *cached, mask, **constants, **given)[0]
 
     return called_again(attend, query, keys.new, values.new, *tensors.values()), None

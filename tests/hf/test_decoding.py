@@ -64,6 +64,11 @@ def test_steps_are_replayed_with_and_without_padding(case, attention, dtype):
     assert status_of_same(model) == status_of_same(model, **PADDED) == ("replayed", None)
 
 
+def test_a_model_that_was_cast_after_it_was_quantized():
+    model = packed("mixtral", "eager").to(torch.bfloat16)
+    assert status_of_same(model, **PADDED).how == "replayed"
+
+
 def test_what_a_replay_cannot_follow_runs_as_it_is():
     assert "cached keys or values" in status_of_same(packed("deepseek_v3")).why
     dynamic = {"rope_type": "dynamic", "rope_theta": 300.0, "factor": 2.0}
