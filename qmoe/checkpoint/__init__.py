@@ -7,6 +7,7 @@ from qmoe.checkpoint._weights import load_weights, save_weights
 
 # isort: split
 # For qmoe's other packages. Only `__all__` is public.
+from qmoe.checkpoint._caveats import GUARD, GUARD_KEY, MISREADING
 from qmoe.checkpoint._checkpoint import (
     Checkpoint,
     find_checkpoint,
@@ -15,7 +16,7 @@ from qmoe.checkpoint._checkpoint import (
     read_config,
     read_side_files,
 )
-from qmoe.checkpoint._folder import listing_of, weight_files
+from qmoe.checkpoint._folder import listing_of, processor_files, weight_files
 from qmoe.checkpoint._load import open_decoder, saved_dtype
 from qmoe.checkpoint._matrix import Fusion, Matrix
 from qmoe.checkpoint._peft import SMOOTHING_KEY, find_peft
@@ -31,7 +32,13 @@ from qmoe.checkpoint._schemes import (
     warn_of_expansion,
     with_activations,
 )
-from qmoe.checkpoint._source import CONFIG, GENERATION_CONFIG, QUANTIZATION_FILES, parse_json
+from qmoe.checkpoint._source import (
+    CONFIG,
+    GENERATION_CONFIG,
+    QUANTIZATION_FILES,
+    parse_json,
+    read_json,
+)
 from qmoe.checkpoint._spare import prediction_layers
 from qmoe.checkpoint._stacks import SPELLINGS, ExpertStack, locate, stacked
 from qmoe.checkpoint._stop_tokens import read_stop_tokens

@@ -29,6 +29,7 @@ _TOKENIZER = (
     *("tokenizer.model", "tokenizer.model.v*", "spiece.model", "sentencepiece.bpe.model"),
     *("chat_template.jinja", "chat_template.json", f"{_TEMPLATES}/*.jinja"),
 )
+_PROCESSOR = ("*processor_config.json", "audio_tokenizer_config.json")
 
 
 class WeightFiles(NamedTuple):
@@ -71,6 +72,11 @@ def side_files(files: Listing) -> dict[str, bytes]:
             found[name] = read_bytes(files[name])
             modules += map(bytes.decode, re.findall(rb"(?m)^\s*from \.(\w+) import", found[name]))
     return found
+
+
+def processor_files(files: Listing) -> dict[str, bytes]:
+    """What prepares the images, video or sound of a multimodal model."""
+    return {name: read_bytes(files[name]) for name in matching(files, *_PROCESSOR)}
 
 
 def _tokenizer_modules(config: bytes) -> list[str]:

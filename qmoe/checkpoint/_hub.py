@@ -9,7 +9,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 
 from qmoe._runtime.aliases import Json
-from qmoe.checkpoint._folder import listing_of, matching, side_files, weight_files
+from qmoe.checkpoint._folder import listing_of, matching, processor_files, side_files, weight_files
 from qmoe.checkpoint._source import CONFIG, QUANTIZATION_FILES, read_json
 from qmoe.checkpoint._spare import needed_shards
 
@@ -102,6 +102,8 @@ def _download(
     if absent := [shard for shard in shards if shard not in files]:
         raise FileNotFoundError(f"{name}: has no {absent[0]}, which should hold weights")
     side_files(files)
+    if whole:
+        processor_files(files)
     files.fetch(shards)  # last, so that a folder with its weights has everything
     return folder
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from qmoe._runtime.aliases import Json, PathLike, Progress
 from qmoe._runtime.checks import prefixed
 from qmoe._runtime.modules import uncompiled
-from qmoe.checkpoint._caveats import misreading
+from qmoe.checkpoint._caveats import GUARD, GUARD_KEY, guard
 from qmoe.checkpoint._checkpoint import FORMAT_VERSION
 from qmoe.checkpoint._contents import Contents, contents_of, expert_names
 from qmoe.checkpoint._folder import INDEX, SINGLE
@@ -26,7 +26,7 @@ from qmoe.checkpoint._staging import staged_checkpoint
 from qmoe.checkpoint._targets import change_tokenizer, folder_target, own_model
 from qmoe.checkpoint._tensors import is_finite, name_some
 from qmoe.checkpoint._vllm import export_for_vllm, is_vllm
-from qmoe.checkpoint._writer import Writer, is_embedding
+from qmoe.checkpoint._writer import Writer
 from qmoe.distributed import ParallelExperts
 from qmoe.formats import QuantWeight
 from qmoe.layers import GroupedExperts, TopKRouter
@@ -56,7 +56,7 @@ def save(
     """Write `model` in the compressed-tensors layout, with its config and tokenizer files.
 
     Weights that this layout cannot hold exactly get a format that only qmoe reads, and a warning.
-    There is one too if transformers, without `qmoe.hf`, would misread the folder and raise nothing.
+    A folder that transformers would misread raises there, until `qmoe.hf` is imported.
 
     The folder must hold no model, or one that `save` wrote. Only qmoe's own files are replaced,
     and a failure or a kill leaves the old model or the new one whole. A model that `qmoe.load`
@@ -123,19 +123,10 @@ def write_checkpoint(
     if writer.obstacle:
         warnings.warn(
             f"{writer.obstacle}, so {folder} is not written as compressed-tensors, "
-            "and only qmoe will read it; transformers would give it random weights, unless "
-            "qmoe.hf is imported first",
+            "and only qmoe will read it",
             stacklevel=3,
         )
-    elif fault := misreading(config["model_type"], quantized, bool(target)):
-        warnings.warn(
-            f"{folder}: import qmoe.hf before you load this with transformers, which may "
-            f"otherwise {fault} and raise nothing",
-            stacklevel=3,
-        )
-    elif any(map(is_embedding, quantized)):
-        # transformers fails on an embedding that stays packed, but can expand it as it loads.
-        config["quantization_config"]["dequantize"] = True
+    guard(config, quantized, bool(writer.obstacle), bool(target))
     with staged_checkpoint(path) as (staging, superseded):
         own_model(path)  # to be refused before the long part
         _write_shards(staging, contents, writer, progress, masks)
@@ -187,6 +178,8 @@ def stamp(config: Json, writer: Writer | None, dtype: torch.dtype, smoothing: Js
     config["qmoe"] |= {"smoothing": smoothing} if smoothing else {}
     for key in ("quantization_config", "compression_config", *_ABSENT_FILES):
         config.pop(key, None)
+    if config.get(GUARD_KEY) == GUARD:
+        del config[GUARD_KEY]
 
 
 def _float_modules(model: Decoder) -> list[str]:

@@ -12,7 +12,9 @@ from qmoe.checkpoint import (
     Checkpoint,
     check_target,
     find_reader,
+    listing_of,
     overrides_for_target,
+    processor_files,
     read_config,
     summarize,
     with_activations,
@@ -40,7 +42,7 @@ def quantize(args: Namespace) -> None:
     else:
         model = load(args, folder, merged=True)
         print(f"Merged all of {args.lora} into the float weights, before they were rounded\n")
-    _save(model, path, args.target)
+    _save(model, folder, path, args.target)
     print(table_of(args.folder, path))
 
 
@@ -77,12 +79,14 @@ def _load_then_merge(args: Namespace, folder: Path, packed: bool) -> Any:
     return model
 
 
-def _save(model: Any, path: Path, target: str | None) -> None:
+def _save(model: Any, source: Path, path: Path, target: str | None) -> None:
     with progress_bar("Saving") as progress:
         if not is_in_transformers(model):
             return qmoe.save(model, path, target=target, progress=progress)
         from qmoe.hf import save_model
 
-        files = model._side_files.items()
-        tokenizer = {name: data for name, data in files if name not in (CONFIG, GENERATION_CONFIG)}
-        save_model(model, path, side_files=tokenizer, progress=progress, target=target)
+        files = {n: d for n, d in model._side_files.items() if n not in (CONFIG, GENERATION_CONFIG)}
+        # A text model that was taken out of a multimodal one has no use for its processor.
+        if model.config.model_type == read_config(source)["model_type"]:
+            files |= processor_files(listing_of(source))
+        save_model(model, path, side_files=files, progress=progress, target=target)

@@ -7,6 +7,7 @@ from transformers import GenerationMixin
 
 from qmoe.hf._attention import use_fp32_attention
 from qmoe.hf._decoding import capture_decoding
+from qmoe.hf._kept_config import note_as_packed
 from qmoe.hf._trl import serve_trl
 from qmoe.layers import QuantModule, pretrained_models
 
@@ -19,6 +20,7 @@ def adopt(root: nn.Module) -> None:
     """
     for model in pretrained_models(root):
         _forget_broken_ties(model)
+        note_as_packed(model.config)
         serve_trl(type(model))
         use_fp32_attention(model)
         if isinstance(model, GenerationMixin):

@@ -12,7 +12,7 @@ from transformers.utils import cached_file
 from qmoe._runtime.aliases import Progress
 from qmoe.checkpoint import CONFIG, QUANTIZATION_FILES, Checkpoint, find_reader, read_config
 
-_IF_THERE = {
+IF_THERE = {
     "_raise_exceptions_for_missing_entries": False,
     "_raise_exceptions_for_connection_errors": False,
 }
@@ -21,7 +21,7 @@ _IF_THERE = {
 def fetch(names: Iterable[str], options: Any) -> list[str | None]:
     """The paths of small files, downloaded if need be. None is for one that is not there."""
     source = options.pretrained_model_name_or_path
-    return [cached_file(source, name, **options.download_kwargs, **_IF_THERE) for name in names]
+    return [cached_file(source, name, **options.download_kwargs, **IF_THERE) for name in names]
 
 
 def folder_of(paths: list[str], options: Any) -> Path:

@@ -1,27 +1,32 @@
 """Loading a checkpoint into transformers' own model, on qmoe's layers."""
 
+import codecs
 import os
 import re
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, PreTrainedModel
+from transformers import AutoConfig, GenerationConfig, PreTrainedModel
+from transformers.utils import cached_file, find_adapter_config_file
 
-from qmoe._runtime.aliases import PathLike, Progress
+from qmoe._runtime.aliases import Json, PathLike, Progress
 from qmoe._runtime.checks import check_callback
 from qmoe._runtime.devices import usable_device
 from qmoe._runtime.memory import Device
+from qmoe.checkpoint import CONFIG, GENERATION_CONFIG, read_json
 from qmoe.formats import Scheme
 from qmoe.hf._config import QmoeConfig, Request
+from qmoe.hf._files import IF_THERE
 from qmoe.quantization import Calibration, Overrides, as_calibration
 from qmoe.text import Text
 
 # In order of preference.
 _AUTO_CLASSES = ("CausalLM", "ImageTextToText", "MultimodalLM", "Seq2SeqLM")
-_HUB_OPTIONS = ("cache_dir", "token", "subfolder", "local_files_only", "trust_remote_code")
+_HUB_OPTIONS = ("revision", "cache_dir", "token", "subfolder", "local_files_only")
 
 
 def from_pretrained(
@@ -70,9 +75,13 @@ def from_pretrained(
         options["device_map"] = usable_device(device)
     options |= {"revision": revision} if revision else {}
     options |= {"dtype": dtype} if dtype else {}
-    return (model_class or _model_class(name, options)).from_pretrained(
+    _check_files(name, options)
+    model = (model_class or _model_class(name, options)).from_pretrained(
         name, quantization_config=config, use_safetensors=True, **options
     )
+    if getattr(model, "_hf_peft_config_loaded", False):
+        warnings.warn(f"{name}: holds an adapter too, which transformers has applied", stacklevel=2)
+    return model
 
 
 def _existing(source: PathLike, revision: str | None) -> str:
@@ -89,9 +98,37 @@ def _existing(source: PathLike, revision: str | None) -> str:
     return source
 
 
+def _check_files(name: str, options: dict[str, Any]) -> None:
+    """Name the faults that transformers would not, and give `options` what it would drop."""
+    hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
+    config, generation = (
+        cached_file(name, file, **hub, **IF_THERE) for file in (CONFIG, GENERATION_CONFIG)
+    )
+    if not config and (adapter := find_adapter_config_file(name, **hub)):
+        base = read_json(Path(adapter)).get("base_model_name_or_path")
+        raise ValueError(
+            f"{name}: is an adapter, not a model; load {base or 'its model'}, and give it this "
+            "with qmoe.load_lora or PeftModel.from_pretrained"
+        )
+    if not options.get("config"):
+        if not config and Path(name).is_dir():
+            raise FileNotFoundError(f"{name}: not a model folder, since it has no {CONFIG}")
+        if config and _read_despite_bom(config):
+            raise ValueError(f"{config}: transformers reads only UTF-8 without a BOM; save it so")
+    # transformers takes a file that it cannot parse for one that is not there.
+    if generation and (values := _read_despite_bom(generation)):
+        options.setdefault("generation_config", GenerationConfig.from_dict(values))
+
+
+def _read_despite_bom(file: str) -> Json | None:
+    """None if it has none. It raises if that is no JSON."""
+    values = read_json(path := Path(file))
+    return values if path.read_bytes().startswith((codecs.BOM_UTF8, codecs.BOM_UTF16)) else None
+
+
 def _model_class(name: str, options: dict[str, Any]) -> Any:
     if not isinstance(config := options.get("config"), transformers.PreTrainedConfig):
-        own = {key: options[key] for key in ("revision", *_HUB_OPTIONS) if key in options}
+        own = {key: options[key] for key in (*_HUB_OPTIONS, "trust_remote_code") if key in options}
         config = AutoConfig.from_pretrained(config or name, **own)
     for task in _AUTO_CLASSES:
         auto = getattr(transformers, f"AutoModelFor{task}")

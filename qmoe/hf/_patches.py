@@ -7,13 +7,18 @@ themselves. Each wrapper passes on, untouched, all that does not concern qmoe.
 import copy
 import functools
 import inspect
+import warnings
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel, modeling_utils
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from qmoe.checkpoint import listing_of, weight_files
+from qmoe.checkpoint import GUARD, MISREADING, listing_of, weight_files
 from qmoe.hf._config import METHOD, QmoeConfig
+from qmoe.hf._dtype import first_dtype
+from qmoe.hf._kept_config import kept_config
 from qmoe.hf._quantizer import QmoeQuantizer
 from qmoe.hf._save import save_model
 from qmoe.layers import QuantModule
@@ -21,6 +26,8 @@ from qmoe.layers import QuantModule
 _get_hf_quantizer = modeling_utils.get_hf_quantizer
 _save_pretrained = PreTrainedModel.save_pretrained
 _load_pretrained_model = PreTrainedModel._load_pretrained_model
+_to_json_file = PreTrainedConfig.to_json_file
+_dtype = PreTrainedModel.dtype.fget
 
 
 @functools.wraps(_get_hf_quantizer)
@@ -33,7 +40,15 @@ def get_hf_quantizer(config: Any, quantization_config: Any, *args: Any, **kwargs
         given = stated
     elif _was_packed_by_qmoe(config, stated) and (given is None or _repeats(given, stated)):
         given = QmoeConfig()
+    if config._experts_implementation == GUARD:
+        config._experts_implementation = None
     if not isinstance(given, QmoeConfig):
+        if _was_packed_by_qmoe(config, stated) and (fault := _misreading(config)):
+            warnings.warn(
+                f"{config.name_or_path}: transformers may {fault} when it expands this folder; "
+                "pass no quantization_config, and it stays packed",
+                stacklevel=1,
+            )
         return _get_hf_quantizer(config, given, *args, **kwargs)
     for each in configs:  # qmoe reads it from the file
         vars(each).pop("quantization_config", None)
@@ -49,6 +64,10 @@ def _was_packed_by_qmoe(config: Any, stated: Any) -> bool:
     # transformers passes the key on, even to what another library has quantized since.
     ours = hasattr(config, "qmoe") and stated.get("quant_method") in ("compressed-tensors", "fp8")
     return ours or stated.get("quant_method") == METHOD
+
+
+def _misreading(config: Any) -> str | None:
+    return getattr(config, "qmoe", {}).get(MISREADING)
 
 
 def _repeats(given: Any, stated: Any) -> bool:
@@ -93,7 +112,23 @@ def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
     return None
 
 
+@functools.wraps(_to_json_file)
+def to_json_file(config: Any, json_file_path: Any, *args: Any, **kwargs: Any) -> Any:
+    if (text := kept_config(config, Path(json_file_path))) is None:
+        return _to_json_file(config, json_file_path, *args, **kwargs)
+    Path(json_file_path).write_text(text, encoding="utf-8")
+    return None
+
+
+@functools.wraps(_dtype)
+def dtype(model: Any) -> torch.dtype:
+    return first_dtype(model) or _dtype(model)
+
+
 def apply() -> None:
+    ALL_EXPERTS_FUNCTIONS.register(GUARD, ALL_EXPERTS_FUNCTIONS["auto"])  # for `from_config`
+    PreTrainedConfig.to_json_file = to_json_file
+    PreTrainedModel.dtype = property(dtype)
     PreTrainedModel._qmoe_save = save_model  # for `qmoe.save`, which cannot import this package
     PreTrainedModel.save_pretrained = save_pretrained
     modeling_utils.get_hf_quantizer = get_hf_quantizer

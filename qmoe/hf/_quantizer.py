@@ -1,5 +1,6 @@
 """The quantizer that transformers calls before, for and after the loading of a model's weights."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -71,7 +72,8 @@ class QmoeQuantizer(HfQuantizer):  # type: ignore[misc]
             raise ValueError("config: says that the weights are quantized, but no config.json does")
         if not (paths and folder and (request or packed)):  # as lenient as transformers
             self._plan_rounding(model, plan)
-            return own()
+            self._account, offloaded = own()
+            return self._account, offloaded
 
         if request and request.calibration:
             if packed:
@@ -111,8 +113,7 @@ class QmoeQuantizer(HfQuantizer):  # type: ignore[misc]
         rounding, reading = self._rounding, self._reading
         request, batches = self._request, self._batches
         assert rounding is not None
-        if reading:
-            _check_complete(model, self._account)
+        _check_complete(model, self._account, strict=reading is not None)
         self._rounding = self._reading = self._request = self._batches = self._account = None
         packed = reading.schemes if reading else {}
         if not (packed or rounding.plan.schemes):
@@ -147,15 +148,22 @@ def _check_shapes(account: Any, lenient: bool) -> None:
         raise ValueError(f"{name}: expected shape {list(expected)}, got {list(found)}")
 
 
-def _check_complete(model: Any, account: Any) -> None:
-    """transformers only logs these. A model for another task may have a new head, as there."""
+def _check_complete(model: Any, account: Any, strict: bool) -> None:
+    """transformers only logs these. A model for another task may have a new head, as there.
+
+    Args:
+        strict: if False, a missing tensor only warns, since the caller may go on to fill it.
+    """
     root = "" if model.can_generate() else f"{model.base_model_prefix}."
     if model.base_model is model:
         account.unexpected_keys -= {n for n in account.unexpected_keys if n.startswith("lm_head.")}
         root = ""
     if missing := [name for name in account.missing_keys if name.startswith(root)]:
-        raise ValueError(f"{name_some(missing)}: missing from the checkpoint")
-    if unused := [name for name in account.unexpected_keys if name.startswith(root)]:
+        message = f"{name_some(missing)}: missing from the checkpoint"
+        if strict:
+            raise ValueError(message)
+        warnings.warn(f"{message}, so the model has made-up values there", stacklevel=1)
+    if strict and (unused := [name for name in account.unexpected_keys if name.startswith(root)]):
         raise ValueError(f"{name_some(unused)}: in the checkpoint but not in the model")
 
 

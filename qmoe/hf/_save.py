@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.dynamic_module_utils import custom_object_save
 
@@ -26,9 +26,10 @@ from qmoe.checkpoint import (
 from qmoe.formats import QuantWeight
 from qmoe.hf._biases import add_stored_biases
 from qmoe.hf._contents import contents_of
+from qmoe.hf._dtype import activation_dtype
+from qmoe.hf._kept_config import note_as_packed
 from qmoe.hf._packed import plan_job
 from qmoe.hf._sources import Renamer, buffer_endings, packed_sources
-from qmoe.layers import QuantEmbedding
 from qmoe.lora import adapters_of
 from qmoe.quantization import smoothing_of
 
@@ -45,7 +46,7 @@ def save_model(
 
     Args:
         state: values to write in place of the model's own.
-        side_files: a tokenizer's, by name.
+        side_files: a tokenizer's and a processor's, by name.
         target: as for `qmoe.save`.
     """
     if adapters_of(model):
@@ -107,25 +108,18 @@ def save_model(
         target=target,
         floats=float_layers,
     )
+    note_as_packed(model.config)  # a copy of a model was not adopted
 
 
 def _float_config(model: Any) -> Any:
     """A copy of the config, without what it says of the checkpoint that was loaded."""
     config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], _activation_dtype(model)
+    config.architectures, config.dtype = [type(model).__name__], activation_dtype(model)
     for each in config, *filter(None, (getattr(config, key, None) for key in config.sub_configs)):
         each.dtype = config.dtype
         for key in "quantization_config", "_is_quantized", "expert_dtype":
             vars(each).pop(key, None)
     return config
-
-
-def _activation_dtype(model: Any) -> torch.dtype:
-    """`model.dtype` may be that of a norm which is kept in fp32."""
-    for layer in model.modules():
-        if isinstance(layer, QuantEmbedding | nn.Embedding):
-            return layer.dtype if isinstance(layer, QuantEmbedding) else layer.weight.dtype
-    return model.dtype
 
 
 def _remote_code(model: Any, config: Any) -> dict[str, bytes]:

@@ -12,8 +12,8 @@ def verdict(folder, expected, **options):
     try:
         model = AutoModelForCausalLM.from_pretrained(folder, **options)
         model(torch.tensor([[1, 2, 3]]))  # which is when packed layers are expanded
-    except Exception:
-        return "raises"
+    except Exception as error:
+        return "asks for qmoe" if "import qmoe.hf" in str(error) else "raises"
     found = model.state_dict()
     # compressed-tensors multiplies in the dtype of the scales, which may be bf16.
     same = (torch.allclose(found[n].float(), t.float(), 2**-7, 0) for n, t in expected.items())

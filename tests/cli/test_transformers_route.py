@@ -79,6 +79,19 @@ def test_quantize_then_generate(family, folder_of, run, tmp_path):
     assert answer(run, tmp_path)["tokens"] == expected
 
 
+@pytest.mark.parametrize(("family", "whole"), [("glm5_next", True), ("qwen4_exp", False)])
+def test_a_processor_goes_with_a_model_that_can_use_it(family, whole, folder_of, run, tmp_path):
+    folder = shutil.copytree(folder_of(family), tmp_path / "model")
+    names = "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"
+    for name in names:
+        (folder / name).write_text('{"patch_size": 2}')
+    status, _, err = run("quantize", folder, out := tmp_path / "out")
+    assert status == 0, err
+    assert ("vision_config" in (out / "config.json").read_text()) == whole
+    kept = [path.read_text() for path in out.glob("*processor*")]
+    assert kept == ['{"patch_size": 2}'] * (3 if whole else 0)
+
+
 @pytest.mark.parametrize("family", ["deepseek_v4", "glm5_next", "qwen4_exp", *PLAIN])
 def test_chat_answers_as_if_it_kept_no_cache(family, folder_of, run, monkeypatch):
     """The template shortens earlier answers, and the third turn is interrupted."""

@@ -1,5 +1,6 @@
 """Checkpoints in transformers' models, against qmoe's decoder and transformers' own loader."""
 
+import json
 import re
 import shutil
 
@@ -94,6 +95,7 @@ def test_deepseek_v4_with_its_fp4_experts(tmp_path):
     narrow = from_pretrained(tmp_path, dtype=torch.bfloat16)
     assert narrow.model.layers[0].input_layernorm.weight.dtype == torch.float32
     assert narrow.model.layers[0].self_attn.o_a_proj.weight.dtype == torch.bfloat16
+    assert narrow.dtype == torch.bfloat16
     narrow.save_pretrained(tmp_path / "again")
     assert torch.equal(logits(from_pretrained(tmp_path / "again")), logits(narrow))
 
@@ -295,3 +297,43 @@ def test_codes_are_never_taken_for_floats(packed):
     (packed / "config.json").unlink()
     with pytest.raises(ValueError, match="says that the weights are quantized"):
         from_pretrained(packed, config=config)
+
+
+@pytest.mark.parametrize("scheme", ["w8a16", "fp8"])
+def test_the_dtype_is_never_that_of_a_scale_or_a_code(scheme):
+    for model in reference_model(), build("deepseek_v4"):
+        qmoe.quantize(model, scheme)
+        assert model.dtype == torch.float32
+        assert model.bfloat16().dtype == model.model.dtype == torch.bfloat16
+
+
+def test_transformers_own_call_warns_of_a_missing_float_tensor(tiny_folder, tmp_path):
+    folder, name = shutil.copytree(tiny_folder, tmp_path / "model"), f"{ATTENTION}.q_proj.weight"
+    edit_tensors(folder, {name: None})
+    with pytest.warns(UserWarning, match=f"{name}: missing from the checkpoint"):
+        AutoModelForCausalLM.from_pretrained(folder, quantization_config=QmoeConfig("w8a8"))
+
+
+def test_an_adapter_is_told_from_a_model(packed, tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"has no config\.json"):
+        from_pretrained(tmp_path)
+    qmoe.add_lora(model := from_pretrained(packed), 2, targets="*.q_proj")
+    qmoe.save_lora(model, tmp_path, format="peft")
+    with pytest.raises(ValueError, match=r"is an adapter, not a model; load \S+packed,"):
+        from_pretrained(tmp_path)
+    qmoe.save_lora(model, packed, format="peft")
+    with pytest.warns(UserWarning, match="holds an adapter too"):
+        from_pretrained(packed)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_configs_as_an_editor_leaves_them(encoding, packed):
+    (path := packed / "generation_config.json").write_text('{"eos_token_id": [5, 6]}', encoding)
+    assert from_pretrained(packed).generation_config.eos_token_id == [5, 6]
+    path.write_text('{"eos_token_id": [5, 6],}')
+    with pytest.raises(ValueError, match=r"generation_config\.json: not valid JSON"):
+        from_pretrained(packed)
+    config = json.loads((path := packed / "config.json").read_text())
+    path.write_text(json.dumps(config), encoding)
+    with pytest.raises(ValueError, match="without a BOM"):
+        from_pretrained(packed)

@@ -82,6 +82,22 @@ def test_a_call_like_trainers(model, tmp_path):
     assert json.loads((tmp_path / "config.json").read_text())["qmoe"]["format_version"] == 1
 
 
+@pytest.mark.parametrize("loaded", [False, True])
+def test_saving_the_config_as_well_keeps_the_folder_readable(loaded, model, tmp_path):
+    model.save_pretrained(tmp_path)
+    model = from_pretrained(tmp_path) if loaded else model
+    before = json.loads((tmp_path / "config.json").read_text())
+    model.config.use_cache = False
+    model.config.save_pretrained(tmp_path)
+    after = json.loads((tmp_path / "config.json").read_text())
+    for key in "qmoe", "quantization_config", "experts_implementation":
+        assert after[key] == before[key]
+    assert after["use_cache"] is False
+    assert_comes_back(model, tmp_path)
+    (floats := reference_model()).save_pretrained(tmp_path)
+    assert_comes_back(floats, tmp_path)
+
+
 def test_a_model_of_which_a_part_was_quantized(tmp_path):
     qmoe.quantize((model := reference_model()).model.layers[1], "w8a8")
     model.save_pretrained(tmp_path)
