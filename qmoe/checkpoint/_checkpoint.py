@@ -88,19 +88,25 @@ def check_revision(revision: str | None) -> None:
         raise ValueError(f"revision: expected a branch, a tag or a commit, got {revision!r}")
 
 
+def local_folder(source: PathLike, revision: str | None) -> Path | None:
+    """None if nothing is at that path, so that it may be a name on huggingface.co."""
+    check_revision(revision)
+    if not (path := Path(source).expanduser()).exists():
+        return None
+    if not path.is_dir():
+        raise NotADirectoryError(f"{source}: expected a model's folder, not a file")
+    if revision:
+        raise ValueError(f"revision: is for a name on huggingface.co, but {source} is a folder")
+    return path
+
+
 def _find(
     source: PathLike, revision: str | None, check: Callable[[Path], object], whole: bool
 ) -> Path:
-    check_revision(revision)
-    path = Path(source).expanduser()
-    if path.is_dir():
+    if path := local_folder(source, revision):
         if CONFIG not in listing_of(path):
             raise FileNotFoundError(f"{source}: not a model folder, since it has no {CONFIG}")
-        if revision:
-            raise ValueError(f"revision: is for a name on huggingface.co, but {source} is a folder")
         return path
-    if path.exists():
-        raise NotADirectoryError(f"{source}: expected a model's folder, not a file")
     if not is_hub_name(source):
         raise FileNotFoundError(f"{source}: no such folder, and not a name like 'owner/model'")
     try:

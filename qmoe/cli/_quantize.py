@@ -5,6 +5,9 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 import qmoe
 from qmoe.checkpoint import (
     CONFIG,
@@ -23,6 +26,7 @@ from qmoe.cli._console import note, progress_bar
 from qmoe.cli._inspect import table_of
 from qmoe.cli._loading import calibration_from_flags, load, overrides_from_flags
 from qmoe.cli._routes import find, is_in_transformers, needs_transformers
+from qmoe.layers import QuantModule
 
 DEFAULT_SCHEME = copy.copy(qmoe.Scheme.parse("w8a8"))  # told from a given one by its identity
 
@@ -89,4 +93,15 @@ def _save(model: Any, source: Path, path: Path, target: str | None) -> None:
         # A text model that was taken out of a multimodal one has no use for its processor.
         if model.config.model_type == read_config(source)["model_type"]:
             files |= processor_files(listing_of(source))
-        save_model(model, path, side_files=files, progress=progress, target=target)
+        save_model(model, path, _narrowed(model), files, progress, target)
+
+
+def _narrowed(model: Any) -> dict[str, Tensor]:
+    """Its state_dict, with 16 bits again for the float matrices that were widened to run here."""
+    state = model.state_dict()
+    for name, tensor in state.items():
+        packed = isinstance(model.get_submodule(name.rpartition(".")[0]), QuantModule)
+        if tensor.dtype == torch.float32 and tensor.ndim > 1 and not packed:
+            copies = (tensor.to(dtype) for dtype in (torch.bfloat16, torch.float16))
+            state[name] = next((each for each in copies if each.float().equal(tensor)), tensor)
+    return state

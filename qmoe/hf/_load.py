@@ -17,7 +17,7 @@ from qmoe._runtime.aliases import Json, PathLike, Progress
 from qmoe._runtime.checks import check_callback
 from qmoe._runtime.devices import usable_device
 from qmoe._runtime.memory import Device
-from qmoe.checkpoint import CONFIG, GENERATION_CONFIG, read_json
+from qmoe.checkpoint import CONFIG, GENERATION_CONFIG, local_folder, read_json
 from qmoe.formats import Scheme
 from qmoe.hf._config import QmoeConfig, Request
 from qmoe.hf._files import IF_THERE
@@ -72,7 +72,9 @@ def from_pretrained(
     if device is not None:
         if options.get("device_map") is not None:
             raise TypeError("device: expected either this or device_map")
-        options["device_map"] = usable_device(device)
+        # transformers needs accelerate for any device_map, even one that changes nothing.
+        if (place := usable_device(device)) != torch.get_default_device():
+            options["device_map"] = place
     options |= {"revision": revision} if revision else {}
     options |= {"dtype": dtype} if dtype else {}
     _check_files(name, options)
@@ -86,13 +88,8 @@ def from_pretrained(
 
 def _existing(source: PathLike, revision: str | None) -> str:
     """transformers would take a folder that is not there for a malformed name on the hub."""
-    path = Path(source).expanduser()
-    if path.is_dir():
-        if revision:
-            raise ValueError(f"revision: is for a name on huggingface.co, but {source} is a folder")
-        return str(path)
-    if path.exists():
-        raise NotADirectoryError(f"{source}: expected a model's folder, not a file")
+    if folder := local_folder(source, revision):
+        return str(folder)
     if not (isinstance(source, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source)):
         raise FileNotFoundError(f"{source}: no such folder, and not a name like 'owner/model'")
     return source

@@ -141,6 +141,17 @@ def test_the_flags_decide_and_not_the_generation_config(folder_of, run, tmp_path
     assert answer(run, folder)["tokens"] == plain["tokens"][:1]
 
 
+def test_float_weights_are_not_saved_wider_and_need_no_accelerate(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.integrations.accelerate.is_accelerate_available", bool)
+    build("llama4_text").bfloat16().save_pretrained(source := tmp_path / "source")
+    status, out, err = run("quantize", source, tmp_path / "out", "--scheme=w8a16")
+    assert status == 0, err
+    assert re.search(r"\nexperts +bfloat16", out)
+    expected = from_pretrained(source, "w8a16", dtype=torch.float32).state_dict()
+    found = from_pretrained(tmp_path / "out").state_dict()
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
 def test_steps_are_replayed(folder_of):
     model = _routes.load_in_transformers(folder_of("llama"), qmoe.Scheme.parse("w8a16"))
     expected = greedy(from_pretrained(folder_of("llama"), "w8a16"), "Hi", 8)
