@@ -1,7 +1,7 @@
 """Keeping transformers 5.27 from misreading a saved folder.
 
 It raises on an `experts_implementation` that it does not know, so a folder that it would get wrong
-names one that only `qmoe.hf` registers. vLLM's own models and earlier releases ignore that key.
+names one that only `qmoe.hf` registers. Earlier releases of qmoe ignore that key.
 """
 
 import warnings
@@ -18,7 +18,7 @@ _NO_RULE_TO_STACK = ("granitemoe", "gpt_oss", "gemma4_text")  # `qmoe.hf` adds o
 
 
 def guard(config: Json, weights: Mapping[str, QuantWeight], native: bool, for_vllm: bool) -> None:
-    """Change the config of these weights so that transformers reads them right or raises.
+    """Change a config so that transformers reads these weights right or raises; or else warn.
 
     Args:
         native: whether they are in qmoe's own format.
@@ -27,17 +27,17 @@ def guard(config: Json, weights: Mapping[str, QuantWeight], native: bool, for_vl
         return
     kind = config["model_type"]
     tested = kind in FAMILIES and FAMILIES[kind].model_type == kind
-    if for_vllm and not tested:  # vLLM may run it through transformers' model, so it must build
-        warnings.warn(
-            f"{kind}: without qmoe.hf, transformers may leave some of this folder's layers random",
-            stacklevel=4,
-        )
-        return
     # Of a family that is not tested it may miss some names, such as that of DeepSeek-V4's head.
     fault = _misreading(weights, for_vllm) if tested else "leave some of its layers random"
     if fault:
         config["qmoe"][MISREADING] = fault
-    if native or fault or (kind in _NO_RULE_TO_STACK and any(map(is_expert, weights))):
+    if kind in _NO_RULE_TO_STACK and any(map(is_expert, weights)):
+        fault = "give it random experts"
+    if fault and for_vllm:  # which builds some families from transformers' own classes
+        warnings.warn(
+            f"this folder is for vLLM; without qmoe.hf, transformers may {fault}", stacklevel=4
+        )
+    elif fault or native:
         config[GUARD_KEY] = GUARD
     elif any(map(is_embedding, weights)):
         # transformers fails on an embedding that stays packed, but can expand it as it loads.

@@ -56,7 +56,8 @@ def save(
     """Write `model` in the compressed-tensors layout, with its config and tokenizer files.
 
     Weights that this layout cannot hold exactly get a format that only qmoe reads, and a warning.
-    A folder that transformers would misread raises there, until `qmoe.hf` is imported.
+    A folder that transformers would misread raises there until `qmoe.hf` is imported, or with a
+    `target` gets a warning.
 
     The folder must hold no model, or one that `save` wrote. Only qmoe's own files are replaced,
     and a failure or a kill leaves the old model or the new one whole. A model that `qmoe.load`

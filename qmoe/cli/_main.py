@@ -14,13 +14,14 @@ import torch
 
 import qmoe
 from qmoe._runtime.devices import usable_device
+from qmoe.checkpoint import ACTIVATIONS
 from qmoe.cli import _bench, _eval, _generate, _inspect, _quantize, _serve
 from qmoe.cli._errors import describe
 from qmoe.cli._input import BOM
 from qmoe.cli._sampling import Default
 from qmoe.kernels import BACKENDS
 
-_ACTIVATIONS = ["int8", "fp8", "float"]
+_ACTIVATIONS = list(filter(None, ACTIVATIONS))
 
 
 class _Parser(argparse.ArgumentParser):

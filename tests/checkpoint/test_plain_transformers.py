@@ -1,4 +1,4 @@
-"""Without qmoe, transformers loads a saved folder right or raises."""
+"""Without qmoe, transformers loads a saved folder right or raises; or else `save` has warned."""
 
 import json
 import os
@@ -29,8 +29,8 @@ CASES = [
     ("mixtral", "w8a8-token", None, "vllm", "raises"),
     ("mixtral", "w8a16", {"*.o_proj": "w4a16"} | FLOAT_EMBEDDING, None, "right"),
     ("granitemoe", "w4a8", None, None, "asks for qmoe"),
-    ("granitemoe", "w4a16", None, "vllm", "asks for qmoe"),
-    ("nemotron_h", "w8a8-token", None, "vllm", "asks for qmoe"),
+    ("granitemoe", "w4a16", None, "vllm", "wrong"),
+    ("nemotron_h", "w8a8-token", None, "vllm", "wrong"),
     ("mixtral", "nvfp4", None, None, "asks for qmoe"),
     ("mixtral", "w4a16", {"layers.1.mlp": "w4a16-asym"}, None, "asks for qmoe"),
     ("mixtral", "w8a16", {"*.o_proj": "w4a16"}, None, "asks for qmoe"),
@@ -39,22 +39,21 @@ CASES = [
 
 
 def outcomes(root, cases, **changes):
-    """For each case that `save` accepts, transformers' two verdicts."""
-    saved = []
+    """For each case that `save` accepts, whether it warned, and transformers' two verdicts."""
+    warned = {}
     for i, (family, scheme, overrides, target) in enumerate(cases):
         if not (source := root / family).exists():
             write_float(family, source, **changes)
         model, folder = qmoe.load(source, scheme, overrides=overrides), root / "cases" / str(i)
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            warnings.filterwarnings("ignore", ".*only qmoe will read it")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
             try:
                 qmoe.save(model, folder / "packed", target=target)
             except ValueError as error:
                 if not str(error).startswith("target:"):
                     raise
                 continue
-        saved.append(i)
+        warned[i] = any("qmoe.hf" in str(warning.message) for warning in caught)
         write_expanded(model, folder / "float")
     script = Path(__file__).with_name("plain_transformers.py")
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}  # or it would fetch kernels for gpt-oss
@@ -62,14 +61,15 @@ def outcomes(root, cases, **changes):
     done = subprocess.run(command, env=offline, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
     verdicts = json.loads((root / "cases" / "verdicts.json").read_text())
-    return {i: verdicts[str(i)] for i in saved}
+    return {i: (warned[i], *verdicts[str(i)]) for i in warned}
 
 
-def test_a_folder_loads_right_or_raises(tmp_path):
+def test_a_folder_loads_right_or_raises_or_was_warned_of(tmp_path):
     found = outcomes(tmp_path, [case[:-1] for case in CASES])
     for i, case in enumerate(CASES):
-        assert found[i][0] == case[-1], case
-        assert found[i][1] != "wrong" or case[-1] == "right", case
+        warned, plain, expanded = found[i]
+        assert (plain, warned) == (case[-1], case[-1] == "wrong"), case
+        assert expanded != "wrong" or plain != "asks for qmoe", case
 
 
 def test_a_family_that_is_not_tested_here_asks_for_qmoe(tmp_path):
@@ -77,7 +77,7 @@ def test_a_family_that_is_not_tested_here_asks_for_qmoe(tmp_path):
     qmoe.quantize(model := build("deepseek_v4"), "w8a16")
     qmoe.save(model, tmp_path)
     assert "import qmoe.hf" in read_config(tmp_path)["experts_implementation"]
-    with pytest.warns(UserWarning, match="may leave some of this folder's layers random"):
+    with pytest.warns(UserWarning, match="may leave some of its layers random"):
         qmoe.save(model, tmp_path, target="vllm")
     assert "experts_implementation" not in read_config(tmp_path)
 
@@ -108,12 +108,12 @@ SCHEMES = [
 
 def assert_never_silently_wrong(tmp_path, cases, **changes):
     found = outcomes(tmp_path, cases, **changes)
-    for i, (plain, expanded) in found.items():
+    for i, (warned, plain, expanded) in found.items():
         # Expanding on request reads all layers but the experts by one scheme.
         mixed = {"*.o_proj", "embed_tokens"} <= set(cases[i][2] or ())
-        assert plain != "wrong", cases[i]
-        assert expanded != "wrong" or mixed, cases[i]
-    assert ["right", "right"] in found.values()
+        assert plain != "wrong" or warned, cases[i]
+        assert expanded != "wrong" or warned or mixed, cases[i]
+    assert (False, "right", "right") in found.values()
 
 
 @pytest.mark.slow

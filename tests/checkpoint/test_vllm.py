@@ -14,6 +14,8 @@ import qmoe.hf
 from qmoe.checkpoint import overrides_for_target, read_config
 from qmoe.layers import QuantEmbedding
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*import qmoe.hf")
+
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
