@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding
 
 from qmoe.hf._peft.stand_ins import EmbeddingStandIn, ExpertsStandIn, LinearStandIn
-from qmoe.layers import Adapter, add_grouped_low_rank, add_low_rank
-from qmoe.lora import experts_from_peft
+from qmoe.layers import Adapter, add_low_rank
+from qmoe.lora import add_peft_low_rank, experts_from_peft
 
 # A matrix's name in the base layer, and A, B and the scaling of an update to it.
 Update = tuple[str, Tensor, Tensor, float]
@@ -89,26 +89,28 @@ class ParamWrapper(OnPacked, lora.ParamWrapper):  # type: ignore[misc]
 
     def low_rank_updates(self) -> Iterator[Update]:
         """Those that act now, with A ``[E, r, K]`` and B ``[E, N, r]`` in the base's row order."""
-        matrix, base = self.parameter_name, self.get_base_layer()
-        interleaved = matrix == "gate_up_proj" and getattr(base, "was_interleaved", False)
         for name in self._acting(self.lora_A):
             a, b = self.lora_A[name].weight, self.lora_B[name].weight
-            a, b = experts_from_peft(a, b, self.num_experts, interleaved)
-            yield matrix, a, b, self.scaling[name]
+            a, b = experts_from_peft(a, b, self.num_experts, self._is_interleaved())
+            yield self.parameter_name, a, b, self.scaling[name]
+
+    def _is_interleaved(self) -> bool:
+        alternate = getattr(self.get_base_layer(), "was_interleaved", False)
+        return alternate and self.parameter_name == "gate_up_proj"
 
     def forward(
         self, x: Tensor, *routing: Tensor, adapter: Adapter | None = None, **kwargs: Any
     ) -> Tensor:
         self._check_forward_args(x, *routing, **kwargs)
-        updates = list(self.low_rank_updates())
+        names, interleaved = self._acting(self.lora_A), self._is_interleaved()
 
         def adapt(projection: str, rows: Tensor, ends: Tensor, y: Tensor) -> Tensor:
-            for matrix, a, b, scaling in updates:
-                if matrix == projection:
-                    y = add_grouped_low_rank(y, rows, ends, a, b, scaling)
+            for name in names if projection == self.parameter_name else ():
+                a, b = self.lora_A[name].weight, self.lora_B[name].weight
+                y = add_peft_low_rank(y, rows, ends, a, b, self.scaling[name], interleaved)
             return y if adapter is None else adapter(projection, rows, ends, y)
 
-        return self.base_layer(x, *routing, adapter=adapt if updates else adapter, **kwargs)
+        return self.base_layer(x, *routing, adapter=adapt if names else adapter, **kwargs)
 
 
 LAYERS = {LinearStandIn: Linear, EmbeddingStandIn: Embedding, ExpertsStandIn: ParamWrapper}
