@@ -180,11 +180,17 @@ class LoRAExperts(LoRA):
                 return prefix
         return None
 
-    def _adapt(self, projection: str, rows: Tensor, ends: Tensor, y: Tensor) -> Tensor:
+    def _factors(self, projection: str) -> tuple[Tensor, Tensor, int] | None:
+        """A and B for one of the base's stacks, and the first of its rows that they update."""
         if (prefix := self._prefix(projection)) is None:
-            return y
+            return None
         a, b = getattr(self, f"{prefix}_A"), getattr(self, f"{prefix}_B")
-        start = y.shape[-1] - b.shape[1] if prefix == "up" else 0
+        return a, b, b.shape[1] if (projection, prefix) == ("gate_up_proj", "up") else 0
+
+    def _adapt(self, projection: str, rows: Tensor, ends: Tensor, y: Tensor) -> Tensor:
+        if (factors := self._factors(projection)) is None:
+            return y
+        a, b, start = factors
         return add_grouped_low_rank(y, rows, ends, a, b, self.alpha / self.rank, start)
 
 

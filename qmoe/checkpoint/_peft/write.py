@@ -75,11 +75,10 @@ def _check_peft_takes(module: nn.Module, adapters: dict[str, LoRA]) -> None:
 def _stacks(adapter: LoRAExperts, names: LayerNames) -> Iterator[tuple[str, tuple[Tensor, Tensor]]]:
     """PEFT adapts gate and up together, so one that is not adapted gets zeros."""
     for matrix, (_, rows, _) in adapter.base._shapes().items():
-        if prefix := adapter._prefix(matrix):
-            a, b = (getattr(adapter, f"{prefix}_{letter}").detach() for letter in "AB")
-            lack = rows - b.shape[1]
-            b = pad(b, (0, 0, 0, lack) if prefix == "gate" else (0, 0, lack, 0))
-            yield matrix, experts_to_peft(a, b, names.interleaves(adapter.base, matrix))
+        if factors := adapter._factors(matrix):
+            a, b, start = factors
+            b = pad(b.detach(), (0, 0, start, rows - start - b.shape[1]))
+            yield matrix, experts_to_peft(a.detach(), b, names.interleaves(adapter.base, matrix))
 
 
 def _config(module: nn.Module, targets: dict[str, LoRA]) -> Json:

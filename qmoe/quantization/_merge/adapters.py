@@ -104,11 +104,8 @@ def _own_updates(adapter: Any) -> Iterator[Update]:
         yield Update("weight", adapter.lora_A, adapter.lora_B, scaling)
         return
     for matrix in adapter.base.projections:
-        if prefix := adapter._prefix(matrix):
-            start = (
-                adapter.base.intermediate_size if (matrix, prefix) == ("gate_up_proj", "up") else 0
-            )
-            a, b = (getattr(adapter, f"{prefix}_{letter}") for letter in "AB")
+        if factors := adapter._factors(matrix):
+            a, b, start = factors
             yield Update(matrix, a, b, scaling, start)
 
 
