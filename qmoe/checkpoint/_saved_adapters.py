@@ -116,7 +116,8 @@ def check_smoothing(
     """For a file without the profiles, by which `apply` can tell for each layer."""
     if not all(one.profile for one in saved.values()):
         experts = any("lora_A" not in one.factors for one in saved.values())
-        warn_of_smoothing(origin, trained_on, smoothing_of(module, experts))
+        present = smoothing_of(module, experts or "experts" in trained_on)
+        warn_of_smoothing(origin, trained_on, present)
 
 
 def warn_of_smoothing(origin: object, trained_on: Json, present: Json) -> None:

@@ -22,6 +22,8 @@ def adopt(root: nn.Module) -> None:
         _forget_broken_ties(model)
         note_as_packed(model.config)
         serve_trl(type(model))
+        # The one sign of a quantized model that only `prepare_model_for_kbit_training` reads.
+        vars(model)["hqq_quantized"] = True
         use_fp32_attention(model)
         if isinstance(model, GenerationMixin):
             capture_decoding(model)

@@ -36,6 +36,11 @@ def _serving_trl(original: Any) -> Any:
             return head
         if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] != "trl":
             return head
+        if getattr(vars(packed).get("forward"), "__module__", "").startswith("trl."):
+            raise ValueError(
+                "cast_lm_head_to_fp32: TRL would take the packed head's codes for its weights; "
+                "turn it off, or load the model with skip='lm_head'"
+            )
         copy = nn.Linear(packed.in_features, packed.out_features, bias=False, device="meta")
         copy.weight = nn.Parameter(packed.quant_weight.dequantize(model.dtype), False)
         copy.register_parameter("bias", packed.bias)

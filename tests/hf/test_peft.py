@@ -209,13 +209,10 @@ def test_gradient_checkpointing_changes_no_gradient(reentrant):
 
 
 @pytest.mark.parametrize("scheme", ["w4a8", "fp8", "mxfp4", "nvfp4"])
-@pytest.mark.parametrize("prepared", [False, True])
-def test_a_bfloat16_model_trains_and_reloads(scheme, prepared, tmp_path):
-    """`prepare_model_for_kbit_training` widens every 16-bit parameter, scales among them."""
+def test_a_bfloat16_model_trains_and_reloads(scheme, tmp_path):
     packed = build("granitemoe", torch.bfloat16)
     pair = packed, quantize_with_twin(copy.deepcopy(packed).float(), scheme)[1].bfloat16()
     qmoe.quantize(packed, scheme)
-    pair = [prepare_model_for_kbit_training(model) if prepared else model for model in pair]
     fresh = copy.deepcopy(pair[0])
     ours, theirs = (adapted(model, **EVERYTHING) for model in pair)
     assert ours.dtype == theirs.dtype
@@ -227,6 +224,36 @@ def test_a_bfloat16_model_trains_and_reloads(scheme, prepared, tmp_path):
     ours.save_pretrained(tmp_path)
     loaded = PeftModel.from_pretrained(fresh, tmp_path, low_cpu_mem_usage=True)
     torch.testing.assert_close(loaded.state_dict(), ours.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("wanted", [True, False])
+def test_preparing_for_kbit_training_turns_checkpointing_on_and_widens_nothing(wanted):
+    qmoe.quantize(model := build("granitemoe", torch.bfloat16), "w4a8")
+    prepare_model_for_kbit_training(model, wanted)
+    assert model.is_activation_checkpointing == wanted
+    assert model.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
+def test_a_few_tokens_get_the_logits_and_gradients_of_the_float_model(family):
+    """They take another way through the experts' adapters."""
+    results = []
+    for model in models(family):
+        logits = (model := adapted(model, **ON_EXPERTS))(input_ids=IDS[:1, :3]).logits
+        factors = [p for p in model.parameters() if p.requires_grad]
+        results.append([logits, *torch.autograd.grad(logits.square().sum(), factors)])
+    assert max(map(relative_error, *results)) < 1e-4
+
+
+def test_generating_between_steps_sees_the_new_adapters():
+    options = {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+    pair = [adapted(model, **EVERYTHING) for model in models()]
+    for _ in range(2):
+        logits = [m.generate(input_ids=IDS[:1], do_sample=False, **options).logits for m in pair]
+        assert relative_error(*map(torch.stack, logits)) < 1e-4
+        for factor in (p for model in pair for p in model.parameters() if p.requires_grad):
+            factor.data *= 1.5
+    assert qmoe.hf.capture_status(pair[0]).how == "replayed"
 
 
 def test_several_adapters_are_switched_summed_and_removed():

@@ -115,3 +115,32 @@ def test_dpo_takes_the_packed_model_as_its_reference(tmp_path):
         trainer.train()
         found.append(losses(trainer))
     assert found[0] == pytest.approx(found[1], rel=1e-3)
+
+
+@pytest.mark.recipe
+def test_grpo_follows_the_float_model_but_cannot_cast_a_packed_head(tmp_path):
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    def reward(completion_ids, **_):
+        return [float(sum(ids)) for ids in completion_ids]
+
+    def rewards(model, **options):
+        torch.manual_seed(1)
+        options |= OPTIONS | {"max_steps": 2, "num_generations": 2, "max_completion_length": 4}
+        trainer = GRPOTrainer(
+            model,
+            reward_funcs=reward,
+            args=GRPOConfig(tmp_path, bf16=False, **options),
+            train_dataset=Dataset.from_list([{"prompt": "ab"}] * 4),
+            processing_class=byte_tokenizer(),
+            peft_config=config(**EVERYTHING, task_type="CAUSAL_LM"),
+        )
+        trainer.train()
+        return [entry["reward"] for entry in trainer.state.log_history if "reward" in entry]
+
+    ours, theirs = map(rewards, models("qwen2_moe"))
+    assert len(ours) == 2
+    assert ours == theirs
+    with pytest.raises(ValueError, match="cast_lm_head_to_fp32"):
+        rewards(models("qwen2_moe")[0], cast_lm_head_to_fp32=True)
