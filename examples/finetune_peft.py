@@ -47,7 +47,7 @@ def windows(events: list[str]) -> torch.Tensor:
     return torch.tensor(tokenizer.encode("".join(lines))).unfold(0, 128, 128)
 
 
-# Each ship has one event that is neither trained nor calibrated on.
+# Each ship has one event that it is not trained on.
 random.seed(0)
 unseen = [event.format(*ship) for ship, event in zip(SHIPS, itertools.cycle(EVENTS))]
 seen = [text for s in SHIPS for event in EVENTS if (text := event.format(*s)) not in unseen]
@@ -87,7 +87,7 @@ Trainer(model, options, train_dataset=[{"input_ids": ids, "labels": ids} for ids
 model.save_pretrained(adapter)
 after = loss("with the adapter", model)
 
-print(qmoe.merge_lora(model, calibration=list(train)))
+print(qmoe.merge_lora(model, held_out=held_out))
 model.save_pretrained(merged)
 tokenizer.save_pretrained(merged)
 ours = loss("merged and reloaded", qmoe.hf.from_pretrained(merged))

@@ -15,7 +15,7 @@ import qmoe
 from qmoe.formats import Moments, QuantWeight, with_update
 from qmoe.functional import quantize_gate_up, quantize_weight
 from qmoe.layers import GroupedExperts, LinearWeightQuant, MoEBlock, QuantModule, TopKRouter
-from qmoe.quantization._merge import data
+from qmoe.quantization._merge import data, fold
 
 SCHEMES = ["w4a8", "w4a16-g64-asym", "w4a16-channel", "w8a8", "w8a16-asym", "fp8", "hif8"]
 SCHEMES += ["mxfp4", "nvfp4"]
@@ -215,6 +215,19 @@ def test_the_report_gives_what_is_measured(options):
     assert report.weights_kept == pytest.approx(found, abs=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:merge_lora")
+def test_calibration_that_measures_worse_is_not_kept(monkeypatch):
+    def spoiled(weight, update, random, moments, parts):
+        return with_update(weight, -update if moments else update, random, parts=parts)
+
+    monkeypatch.setattr(fold, "with_update", spoiled)
+    model = nudged(block("w4a16"), 0.03, targets="*.experts")
+    free, x = copy.deepcopy(model), batches(1)
+    assert qmoe.merge_lora(model, calibration=batches(2), held_out=x).tokens == 0
+    qmoe.merge_lora(free)
+    assert torch.equal(model(x[0]), free(x[0]))
+
+
 def test_held_out_data_is_not_fitted_to():
     model, given = nudged(block("w4a16"), 0.03), batches(9)
     twin = copy.deepcopy(model)
@@ -235,7 +248,7 @@ def test_layers_are_recorded_in_groups_that_fit_in_memory(monkeypatch):
     model, calls = nudged(block("w4a16"), 0.03), []
     model.register_forward_hook(lambda *_: calls.append(1))
     assert qmoe.merge_lora(model, calibration=batches(), held_out=batches(1)).kept > 0.8
-    assert len(calls) == 2 * 8 + 3
+    assert len(calls) == 2 * 8 + 4
 
 
 def test_an_expert_without_tokens_is_merged_as_without_data():
@@ -262,7 +275,7 @@ def test_a_decoder_learns_is_merged_and_is_saved(tiny_folder, tmp_path):
         optimizer.step()
     fall, plain = before - loss(model).item(), copy.deepcopy(model)
     report = qmoe.merge_lora(model, calibration=qmoe.Calibration(ids.repeat(1, 3), window=96))
-    assert (report.tokens, report.held_out_tokens, report.metric) == (192, 96, "KL divergence")
+    assert (report.held_out_tokens, report.metric) == (96, "KL divergence")
     qmoe.save(model, tmp_path / "merged")
     assert before - loss(qmoe.load(tmp_path / "merged")) > 0.8 * fall
     with pytest.warns(UserWarning, match="only part of the update"):

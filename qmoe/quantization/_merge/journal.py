@@ -17,10 +17,12 @@ class Journal:
 
     Attributes:
         on_failure: takes a function, and its arguments, that undoes one.
+        undo: undoes all so far.
     """
 
     def __init__(self, folder: Path, undoing: contextlib.ExitStack) -> None:
         self.on_failure = undoing.callback
+        self.undo = undoing.close
         self._files = (folder / f"{i}.safetensors" for i in itertools.count())
 
     def set_aside(self, tensor: Tensor) -> Callable[[], Tensor]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import astuple, replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from qmoe.quantization._calibration.passes import counter
 from qmoe.quantization._merge.adapters import Adapted, find_adapters, idle_adapters
 from qmoe.quantization._merge.data import count_tokens, groups_of, read_batches, with_records
 from qmoe.quantization._merge.fold import LayerMerge, Tally
-from qmoe.quantization._merge.journal import all_or_nothing
+from qmoe.quantization._merge.journal import Journal, all_or_nothing
 from qmoe.quantization._merge.measure import Reference
 from qmoe.quantization._merge.report import MergeReport
 from qmoe.text import Text
@@ -42,7 +42,7 @@ def merge_lora(
 
     Args:
         calibration: data like that which the adapters were trained on, to fit the rounding to; see
-            `Calibration`. Nothing is smoothed.
+            `Calibration`. If the merge without it measures better, that one is kept.
         held_out: other data, to compare the outputs on. By default a little of `calibration` is
             kept back for that.
         rounding: "nearest" is plain rounding, for comparison. It loses most of a small update.
@@ -59,7 +59,6 @@ def merge_lora(
     layers = find_adapters(root)
     fitted, unseen = read_batches(root, calibration, held_out)
     step = counter(progress, len(groups_of(layers, fitted)) * len(fitted) + len(layers))
-    random = None if rounding == "nearest" else torch.Generator().manual_seed(_SEED)
     untied = _losing_their_tie(root, layers)
     if idle := idle_adapters(layers):
         warnings.warn(f"module: the adapters {idle} are not active, and are dropped", stacklevel=2)
@@ -69,20 +68,25 @@ def merge_lora(
             reference = Reference(root, unseen, journal)
             with _without_adapters(layers):
                 base_distance = reference.distance()
-        tallies = {}
-        for layer, record in with_records(root, layers, fitted, step):
-            with prefixed(f"{layer.name}: "):
-                tallies[layer.name] = LayerMerge(layer, journal, record, random).run()
-            step()
-        report = _report(tallies, count_tokens(fitted))
-        if unseen:
-            report = replace(
+
+        def attempt(batches: list[Any], done: Callable[[], None] = lambda: None) -> MergeReport:
+            journal.undo()
+            report = _merge(root, layers, batches, rounding, journal, done)
+            if not unseen:
+                return report
+            return replace(
                 report,
                 held_out_tokens=count_tokens(unseen),
                 metric=reference.metric,
                 base_distance=base_distance,
                 merged_distance=reference.distance(),
             )
+
+        # Fitting leaves less noise, but it may round part of a tiny update away.
+        to_beat = attempt([]).merged_distance if fitted and unseen else None
+        report = attempt(fitted, step)
+        if to_beat is not None and to_beat < (report.merged_distance or 0):
+            report = attempt([])
         if shortfall := report._shortfall():  # in here, since a filter may make it an error
             warnings.warn(f"merge_lora: {shortfall}", stacklevel=2)
 
@@ -92,13 +96,27 @@ def merge_lora(
     return report
 
 
-def _report(tallies: dict[str, Tally], tokens: int) -> MergeReport:
+def _merge(
+    root: nn.Module,
+    layers: list[Adapted],
+    batches: list[Any],
+    rounding: str,
+    journal: Journal,
+    done: Callable[[], None],
+) -> MergeReport:
+    """Fold every layer, fitted to `batches` if there are any. The outputs are not measured."""
+    random = None if rounding == "nearest" else torch.Generator().manual_seed(_SEED)
+    tallies = {}
+    for layer, record in with_records(root, layers, batches, done):
+        with prefixed(f"{layer.name}: "):
+            tallies[layer.name] = LayerMerge(layer, journal, record, random).run()
+        done()
     total = Tally(*map(sum, zip(*map(astuple, tallies.values()), strict=True)))
     return MergeReport(
         layers={name: tally.kept for name, tally in tallies.items()},
         weights_kept=total.kept,
         weights_error=(total.error / total.size) ** 0.5 if total.size else 0.0,
-        tokens=tokens,
+        tokens=count_tokens(batches),
     )
 
 
