@@ -77,7 +77,7 @@ def _load_then_merge(args: Namespace, folder: Path, packed: bool) -> Any:
         vars(args).update(calibrate=None, calibration_tokens=None, no_smoothing=False, field=None)
     model = load(args, folder, hints=False)
     if not calibration:
-        note("hint: --calibrate, with text like the adapter's own, keeps more and measures it")
+        note("hint: --calibrate, with text like the adapter's own, measures what is kept")
     with progress_bar("Merging", in_logs=True) as progress:
         print(qmoe.merge_lora(model, calibration=calibration, progress=progress), end="\n\n")
     return model
