@@ -17,7 +17,7 @@ from qmoe._runtime.aliases import Json, PathLike, Progress
 from qmoe._runtime.checks import check_callback
 from qmoe._runtime.devices import usable_device
 from qmoe._runtime.memory import Device
-from qmoe.checkpoint import CONFIG, GENERATION_CONFIG, local_folder, read_json
+from qmoe.checkpoint import CONFIG, GENERATION_CONFIG, listing_of, local_folder, read_json
 from qmoe.formats import Scheme
 from qmoe.hf._config import QmoeConfig, Request
 from qmoe.hf._files import IF_THERE
@@ -108,8 +108,13 @@ def _check_files(name: str, options: dict[str, Any]) -> None:
             "with qmoe.load_lora or PeftModel.from_pretrained"
         )
     if not options.get("config"):
-        if not config and Path(name).is_dir():
-            raise FileNotFoundError(f"{name}: not a model folder, since it has no {CONFIG}")
+        if not config and (folder := Path(name, options.get("subfolder") or "")).is_dir():
+            if aside := listing_of(folder).get(CONFIG):
+                raise FileNotFoundError(
+                    f"{folder}: a save was cut short; to mend it, move the files of {aside.parent} "
+                    "into it"
+                )
+            raise FileNotFoundError(f"{folder}: not a model folder, since it has no {CONFIG}")
         if config and _read_despite_bom(config):
             raise ValueError(f"{config}: transformers reads only UTF-8 without a BOM; save it so")
     # transformers takes a file that it cannot parse for one that is not there.

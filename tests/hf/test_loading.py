@@ -326,6 +326,13 @@ def test_an_adapter_is_told_from_a_model(packed, tmp_path):
         from_pretrained(packed)
 
 
+def test_a_save_that_was_cut_short_is_named(packed):
+    (aside := packed / ".qmoe-save" / "ready").mkdir(parents=True)
+    (packed / "config.json").rename(aside / "config.json")
+    with pytest.raises(FileNotFoundError, match=r"cut short; .* move the files of \S+ready into"):
+        from_pretrained(packed)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_configs_as_an_editor_leaves_them(encoding, packed):
     (path := packed / "generation_config.json").write_text('{"eos_token_id": [5, 6]}', encoding)
