@@ -9,7 +9,7 @@ from every_family import FAMILIES, write_expanded, write_float
 
 import qmoe
 
-pytestmark = [pytest.mark.vllm, pytest.mark.filterwarnings("ignore:.*import qmoe.hf")]
+pytestmark = [pytest.mark.vllm, pytest.mark.filterwarnings("ignore:this folder is for vLLM")]
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 COMPANIONS = ("_packed", "_scale", "_zero_point", "_shape", "_global_scale")

@@ -14,7 +14,7 @@ import qmoe.hf
 from qmoe.checkpoint import overrides_for_target, read_config
 from qmoe.layers import QuantEmbedding
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*import qmoe.hf")
+pytestmark = pytest.mark.filterwarnings("ignore:this folder is for vLLM")
 
 
 @pytest.fixture(scope="module")
