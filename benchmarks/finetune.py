@@ -24,7 +24,7 @@ def train(
     torch.set_num_threads(args.threads)
     model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
     if checkpointing:
-        model.gradient_checkpointing_enable()
+        model.activation_checkpointing_enable()
     torch.manual_seed(0)
     config = peft.LoraConfig(
         r=8,
