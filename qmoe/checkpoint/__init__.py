@@ -17,13 +17,14 @@ from qmoe.checkpoint._checkpoint import (
     read_config,
     read_side_files,
 )
+from qmoe.checkpoint._contents import alternating
 from qmoe.checkpoint._folder import listing_of, processor_files, weight_files
 from qmoe.checkpoint._load import open_decoder, saved_dtype
 from qmoe.checkpoint._matrix import Fusion, Matrix
-from qmoe.checkpoint._peft import SMOOTHING_KEY, find_peft
+from qmoe.checkpoint._peft import PEFT_PREFIX, SMOOTHING_KEY, find_peft
 from qmoe.checkpoint._readers import find_reader
 from qmoe.checkpoint._readers.base import Stored
-from qmoe.checkpoint._save import stamp, write_checkpoint
+from qmoe.checkpoint._save import check_has_values, check_no_adapters, stamp, write_checkpoint
 from qmoe.checkpoint._saved_adapters import warn_of_smoothing
 from qmoe.checkpoint._schemes import (
     ACTIVATIONS,

@@ -65,7 +65,19 @@ def find_checkpoint(
         check(folder)
         find_reader(folder, read_config(folder))
 
-    return _find(source, revision, check_all, whole)
+    if path := local_folder(source, revision):
+        if CONFIG not in listing_of(path):
+            raise FileNotFoundError(f"{source}: not a model folder, since it has no {CONFIG}")
+        return path
+    if not is_hub_name(source):
+        raise FileNotFoundError(f"{source}: no such folder, and not a name like 'owner/model'")
+    try:
+        from qmoe.checkpoint._hub import download
+    except ImportError as error:
+        raise ImportError(
+            f"{source}: no such folder, and downloading a model needs qmoe's hf extra"
+        ) from error
+    return download(str(source), revision, check_all, whole)
 
 
 def find_model(source: PathLike, revision: str | None = None) -> Path:
@@ -98,24 +110,6 @@ def local_folder(source: PathLike, revision: str | None) -> Path | None:
     if revision:
         raise ValueError(f"revision: is for a name on huggingface.co, but {source} is a folder")
     return path
-
-
-def _find(
-    source: PathLike, revision: str | None, check: Callable[[Path], object], whole: bool
-) -> Path:
-    if path := local_folder(source, revision):
-        if CONFIG not in listing_of(path):
-            raise FileNotFoundError(f"{source}: not a model folder, since it has no {CONFIG}")
-        return path
-    if not is_hub_name(source):
-        raise FileNotFoundError(f"{source}: no such folder, and not a name like 'owner/model'")
-    try:
-        from qmoe.checkpoint._hub import download
-    except ImportError as error:
-        raise ImportError(
-            f"{source}: no such folder, and downloading a model needs qmoe's hf extra"
-        ) from error
-    return download(str(source), revision, check, whole)
 
 
 class Checkpoint(TensorFiles):

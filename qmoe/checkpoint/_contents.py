@@ -107,7 +107,7 @@ def _experts(family: Family, path: str, layer: Experts) -> Contents:
         if isinstance(stack, Tensor) and family.fused:
             name = family.disk_names(f"{path}.{matrix}")[0]
             if family.interleaved and len(parts) == 2:
-                stack, bias = _interleaved(stack), None if bias is None else _interleaved(bias)
+                stack, bias = alternating(stack), None if bias is None else alternating(bias)
             contents[name] = stack.mT if family.transposed else stack
             contents |= {} if bias is None else {f"{name}_bias": bias}
             continue
@@ -124,5 +124,6 @@ def _experts(family: Family, path: str, layer: Experts) -> Contents:
     return contents
 
 
-def _interleaved(stack: Tensor) -> Tensor:
+def alternating(stack: Tensor) -> Tensor:
+    """``[E, 2I, ...]`` with the gate first -> with the rows of gate and up in turn."""
     return stack.detach().unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)

@@ -74,16 +74,11 @@ def save(
         save_itself(folder, target=target, progress=progress)
         return
     model = _as_decoder(model)
-    if adapters_of(model):
-        raise ValueError(
-            "model: has adapters, which a checkpoint cannot hold; fold them in with "
-            "qmoe.merge_lora, or use qmoe.save_lora and then qmoe.remove_lora"
-        )
+    check_no_adapters(model)
     if any(isinstance(layer, ParallelExperts) for layer in model.modules()):
         raise ValueError("model: holds only this rank's experts; save one loaded without parallel")
     folder_target(folder)
-    if empty := [name for name, tensor in model.state_dict().items() if tensor.is_meta]:
-        raise ValueError(f"{name_some(empty)}: on the meta device, so there is nothing to save")
+    check_has_values(model.state_dict())
     contents = contents_of(model)
     quantized = {name: w for name, w in contents.items() if isinstance(w, QuantWeight)}
     writer = Writer(quantized, model.config.added_biases)
@@ -94,6 +89,19 @@ def save(
     write_checkpoint(
         folder, contents, writer, configs, own, open_decoder, progress, target=target, floats=floats
     )
+
+
+def check_no_adapters(model: nn.Module) -> None:
+    if adapters_of(model):
+        raise ValueError(
+            "model: has adapters, which a checkpoint cannot hold; fold them in with "
+            "qmoe.merge_lora, or use qmoe.save_lora and then qmoe.remove_lora"
+        )
+
+
+def check_has_values(state: Mapping[str, Tensor]) -> None:
+    if empty := [name for name, tensor in state.items() if tensor.is_meta]:
+        raise ValueError(f"{name_some(empty)}: on the meta device, so there is nothing to save")
 
 
 def write_checkpoint(

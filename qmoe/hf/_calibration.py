@@ -10,7 +10,7 @@ from qmoe._runtime.aliases import Progress
 from qmoe.checkpoint import read_side_files, with_activations
 from qmoe.formats import Scheme
 from qmoe.hf._config import QmoeConfig
-from qmoe.hf._files import fetch, folder_of
+from qmoe.hf._files import device_of, fetch, folder_of
 from qmoe.quantization import Calibration, QuantizeReport, quantize, token_windows
 from qmoe.text import TOKENIZER_FILES
 
@@ -31,7 +31,7 @@ def as_batches(model: Any, calibration: Calibration, folder: Path, options: Any)
         return Batches(calibration)
     fetch(TOKENIZER_FILES + _BESIDE_A_TOKENIZER, options)
     windows, tokens = token_windows(_reader(model, folder), calibration)
-    device = next(iter((options.device_map or {"": "cpu"}).values()))
+    device = device_of(options)
     batches: Any = [{"input_ids": ids.to(device), "use_cache": False} for ids in windows]
     return Batches(Calibration(batches, smooth=calibration.smooth), tokens)
 

@@ -30,6 +30,11 @@ def folder_of(paths: list[str], options: Any) -> Path:
     return Path(config or paths[0]).parent
 
 
+def device_of(options: Any) -> Any:
+    """The one device that the model goes to."""
+    return next(iter((options.device_map or {"": "cpu"}).values()))
+
+
 def is_packed(folder: Path) -> bool:
     """It raises for a method that qmoe cannot read."""
     config = read_config(folder) if (folder / CONFIG).is_file() else {}

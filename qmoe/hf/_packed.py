@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import core_model_loading as ops
 from transformers.pytorch_utils import Conv1D
 
-from qmoe.checkpoint import Checkpoint, ExpertStack, Fusion, Matrix, stacked
+from qmoe.checkpoint import SPELLINGS, Checkpoint, ExpertStack, Fusion, Matrix, alternating, stacked
 from qmoe.formats import QuantWeight, Scheme, maps_input, tensors_of
 from qmoe.functional import Weight
 from qmoe.hf._sources import Source
@@ -44,7 +44,7 @@ def plan_job(model: Any, files: Checkpoint, target: str, sources: list[Source]) 
     steps = first.converter.operations if first.converter else []
     if first.stored.fused or first.experts:
         turns = len(steps) == 1 and isinstance(steps[0], ops.Transpose)
-        if matrix in ("gate_up_proj", "up_proj", "down_proj") and (turns or not steps):
+        if matrix in SPELLINGS and (turns or not steps):
             return _experts_job(layer, files, target, first, steps[0] if turns else None)
     elif not steps and matrix == "weight":
         return _matrix_job(layer, files, path, first)
@@ -61,11 +61,11 @@ def fusion_of(layer: Any) -> Fusion:
 
 def as_the_layer_has_it(layer: Any, matrix: str, value: Tensor) -> Tensor:
     """A float weight or bias, from qmoe's arrangement."""
-    if not matrix.startswith(("gate_up_proj", "up_proj", "down_proj")):
+    if not matrix.startswith(tuple(SPELLINGS)):
         return value
     transposed, interleaved = fusion_of(layer)
     if interleaved and matrix.startswith("gate_up_proj"):
-        value = value.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+        value = alternating(value)
     return (value.mT if transposed and value.ndim == 3 else value).contiguous()
 
 

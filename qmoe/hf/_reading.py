@@ -28,6 +28,7 @@ from qmoe.checkpoint import (
 from qmoe.formats import QuantWeight, Scheme, maps_input
 from qmoe.functional import Weight
 from qmoe.hf._biases import add_stored_biases
+from qmoe.hf._files import device_of
 from qmoe.hf._packed import Job, as_the_layer_has_it, fusion_of, plan_job
 from qmoe.hf._sources import Renamer, buffer_endings, is_coded, packed_sources
 from qmoe.hf._spare import skip_spare
@@ -74,7 +75,7 @@ class Reading:
     ) -> None:
         self._model, self._files, self._options = model, files, options
         self._activations = activations
-        self._device = next(iter((options.device_map or {"": "cpu"}).values()))
+        self._device = device_of(options)
         self._ready: dict[Tensor, QuantWeight] = {}
 
         self._rename = Renamer(model, options.weight_mapping)

@@ -19,6 +19,8 @@ from qmoe.checkpoint import (
     GENERATION_CONFIG,
     Checkpoint,
     Writer,
+    check_has_values,
+    check_no_adapters,
     name_some,
     stamp,
     write_checkpoint,
@@ -30,7 +32,6 @@ from qmoe.hf._dtype import activation_dtype
 from qmoe.hf._kept_config import note_as_packed
 from qmoe.hf._packed import plan_job
 from qmoe.hf._sources import Renamer, buffer_endings, packed_sources
-from qmoe.lora import adapters_of
 from qmoe.quantization import smoothing_of
 
 
@@ -49,19 +50,14 @@ def save_model(
         side_files: a tokenizer's and a processor's, by name.
         target: as for `qmoe.save`.
     """
-    if adapters_of(model):
-        raise ValueError(
-            "model: has adapters, which a checkpoint cannot hold; save them with qmoe.save_lora, "
-            "and the model after qmoe.remove_lora"
-        )
+    check_no_adapters(model)
     if any(hasattr(layer, "base_layer") for layer in model.modules()):
         raise ValueError(
             "model: has PEFT's adapters, which a checkpoint cannot hold; save them with the "
             "PeftModel's save_pretrained, and the model after its unload"
         )
     state = model.state_dict() if state is None else state
-    if empty := [name for name, tensor in state.items() if tensor.is_meta]:
-        raise ValueError(f"{name_some(empty)}: on the meta device, so there is nothing to save")
+    check_has_values(state)
     config = _float_config(model)
     with torch.device("meta"):
         blank = type(model)(copy.deepcopy(config))

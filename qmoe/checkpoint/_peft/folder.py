@@ -9,7 +9,7 @@ from qmoe.checkpoint._staging import files_aside
 from qmoe.checkpoint._tensors import name_some
 
 CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
-PREFIX = "base_model.model."  # of every tensor's name
+PEFT_PREFIX = "base_model.model."  # of every tensor's name
 # The metadata with qmoe's record. In the config, PEFT would warn of a key that it does not know.
 RECORD, FORMAT_VERSION = "qmoe_peft", 1
 # In the config of an adapter from a smoothed model, so that PEFT without qmoe does warn, by name.

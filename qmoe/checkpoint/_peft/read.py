@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from qmoe._runtime.checks import FLOATS
 from qmoe.checkpoint._adapter_names import LayerNames
 from qmoe.checkpoint._peft.experts import ExpertUpdates, Update
-from qmoe.checkpoint._peft.folder import FORMAT_VERSION, PREFIX, RECORD, PeftFolder
+from qmoe.checkpoint._peft.folder import FORMAT_VERSION, PEFT_PREFIX, RECORD, PeftFolder
 from qmoe.checkpoint._peft.options import Options
 from qmoe.checkpoint._saved_adapters import SavedAdapter, bases_of, check_smoothing
 from qmoe.checkpoint._settings import check_settings
@@ -31,7 +31,7 @@ def read_peft(module: nn.Module, folder: PeftFolder) -> dict[str, SavedAdapter]:
         check_format_version(record, FORMAT_VERSION, folder.tensors)
         unknown = []
         for found in filter(None, map(_FACTOR.fullmatch, sorted(files.unused))):
-            theirs, depth = found["module"].removeprefix(PREFIX), found["wrapped"].count(".")
+            theirs, depth = found["module"].removeprefix(PEFT_PREFIX), found["wrapped"].count(".")
             update = Update(found[0], theirs, *_factors(files, found[0]))
             inside = _IN_EXPERTS.fullmatch(names.current(theirs))
             if isinstance(base := bases.get(name := names.own(theirs)), Experts):
@@ -97,7 +97,9 @@ def _check_the_rest(module: nn.Module, names: LayerNames, files: TensorFiles) ->
     if layers.get("lm_head") is None and "embed_tokens" in layers:  # a decoder that ties them
         layers["lm_head"] = layers["embed_tokens"]
     for key in sorted(files.unused):
-        path, _, attribute = key.removeprefix(PREFIX).replace(".base_layer", "").rpartition(".")
+        path, _, attribute = (
+            key.removeprefix(PEFT_PREFIX).replace(".base_layer", "").rpartition(".")
+        )
         layer = layers.get(names.own(path))
         if not _holds(layer.base if isinstance(layer, LoRA) else layer, attribute, files.read(key)):
             changed.append(key)

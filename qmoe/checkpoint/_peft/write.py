@@ -14,7 +14,7 @@ from qmoe.checkpoint._adapter_names import LayerNames
 from qmoe.checkpoint._peft.folder import (
     CONFIG,
     FORMAT_VERSION,
-    PREFIX,
+    PEFT_PREFIX,
     RECORD,
     SMOOTHING_KEY,
     TENSORS,
@@ -49,7 +49,7 @@ def write_peft(module: nn.Module, own: dict[str, LoRA], path: PathLike) -> None:
             target = f"{name}.weight" if isinstance(adapter, LoRARouter) else name
             pairs = {target: (factors[f"{name}.lora_A"], factors[f"{name}.lora_B"])}
         for depth, (a, b) in enumerate(reversed(pairs.values())):
-            key = PREFIX + name + ".base_layer" * depth
+            key = PEFT_PREFIX + name + ".base_layer" * depth
             tensors |= {f"{key}.lora_A.weight": a, f"{key}.lora_B.weight": b}
         targets |= dict.fromkeys(pairs, adapter)
 

@@ -7,9 +7,8 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from qmoe._runtime.checks import first_few
+from qmoe.checkpoint import PEFT_PREFIX
 from qmoe.hf._peft.stand_ins import PackedExperts, packed_layers
-
-_PREFIX = "base_model.model."
 
 
 def without_experts_biases(model: nn.Module, biases: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -30,8 +29,8 @@ def check_not_packed(key: str) -> None:
 
 def check_fit(model: nn.Module, adapter_name: str, tensors: dict[str, Tensor]) -> None:
     """PEFT alone would drop a tensor that has no place without a word."""
-    given = {key.removeprefix(_PREFIX) for key in tensors}
-    places = {key.removeprefix(_PREFIX) for key in model.state_dict()}
+    given = {key.removeprefix(PEFT_PREFIX) for key in tensors}
+    places = {key.removeprefix(PEFT_PREFIX) for key in model.state_dict()}
     if strays := first_few(sorted(given - places)):
         raise ValueError(f"adapter {adapter_name!r}: the model has no place for {strays}")
     if missing := first_few([name for name in _factors(model, adapter_name) if name not in given]):
@@ -40,11 +39,11 @@ def check_fit(model: nn.Module, adapter_name: str, tensors: dict[str, Tensor]) -
 
 def without_base_weights(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """PEFT saves a frozen embedding or head with an adapter on it, and would load it over codes."""
-    keys = {key.removeprefix(_PREFIX): key for key in tensors}
+    keys = {key.removeprefix(PEFT_PREFIX): key for key in tensors}
     layers: dict[str, Any] = packed_layers(model)
     copies = {}
     for path, layer in layers.items():
-        if key := keys.get(name := f"{path.removeprefix(_PREFIX)}.weight"):
+        if key := keys.get(name := f"{path.removeprefix(PEFT_PREFIX)}.weight"):
             if (shape := tensors[key].shape) != (own := layer.quant_weight.shape):
                 raise ValueError(f"{name}: expected shape {list(own)}, got {list(shape)}")
             copies[key] = name
@@ -59,7 +58,7 @@ def without_base_weights(model: nn.Module, tensors: dict[str, Tensor]) -> dict[s
 
 def _factors(model: nn.Module, adapter_name: str) -> list[str]:
     return [
-        f"{path.removeprefix(_PREFIX)}.{name}"
+        f"{path.removeprefix(PEFT_PREFIX)}.{name}"
         for path, layer in model.named_modules()
         if isinstance(layer, BaseTunerLayer)
         for name, _ in layer.named_parameters()

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from qmoe._runtime.sizes import ceil_div
 from qmoe.distributed import ParallelExperts
 from qmoe.layers import LinearWeightQuant, QuantEmbedding, pretrained_models
 from qmoe.models import Decoder
@@ -34,7 +35,7 @@ def read_batches(
         return fitted, unseen
     if len(fitted) == 1:
         return _divided(fitted[0])
-    every = max(_BATCHES_PER_HELD_OUT, -(-len(fitted) // _MOST_HELD_OUT))
+    every = max(_BATCHES_PER_HELD_OUT, ceil_div(len(fitted), _MOST_HELD_OUT))
     unseen = fitted[::-every]
     del fitted[::-every]
     return fitted, unseen
