@@ -32,6 +32,7 @@ from qmoe.quantization import laid_out
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 ON_EXPERTS = {"target_parameters": EXPERTS}
 EVERYTHING = ON_EXPERTS | {"target_modules": ["q_proj", "v_proj"]}
+torch.manual_seed(0)  # the fixture that seeds each test comes after this import
 IDS = token_ids(2, 9)
 
 

@@ -10,6 +10,7 @@ from transformers import Trainer, TrainingArguments
 
 import qmoe.hf
 
+torch.manual_seed(0)  # the fixture that seeds each test comes after this import
 TEXTS = [{"input_ids": ids, "labels": ids} for ids in token_ids(8, 9).tolist()]
 OPTIONS = {
     "max_steps": 4,
