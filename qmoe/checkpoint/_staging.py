@@ -23,6 +23,7 @@ from qmoe.checkpoint._source import CONFIG
 
 WORKPLACE = ".qmoe-save"
 _LOCK = "lock"
+_RETRIES = 8
 
 
 def files_aside(folder: Path, config: str = CONFIG) -> dict[str, Path]:
@@ -96,13 +97,13 @@ def _workplace(hidden: Path, repair: Callable[[], None]) -> Iterator[Path]:
 def _locked(path: Path) -> Iterator[None]:
     """Wait for any other save to this place. Where files cannot be locked, none is waited for."""
     if sys.platform == "win32":
-        path.parent.mkdir(parents=True, exist_ok=True)
+        _make_folder(path.parent)
         yield
         return
     import fcntl
 
     while True:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        _make_folder(path.parent)
         with contextlib.ExitStack() as stack:
             try:
                 file = stack.enter_context(path.open("ab"))
@@ -115,6 +116,14 @@ def _locked(path: Path) -> Iterator[None]:
             stack.callback(path.unlink, missing_ok=True)
             yield
             return
+
+
+def _make_folder(folder: Path) -> None:
+    """A save that ends removes its empty folders, and `mkdir` fails if that happens as it looks."""
+    for _ in range(_RETRIES):
+        with contextlib.suppress(FileExistsError, FileNotFoundError):
+            return folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)  # an error that lasts has another cause
 
 
 def _workplace_in(folder: Path, config: str) -> Path:

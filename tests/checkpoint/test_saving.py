@@ -185,6 +185,30 @@ def test_saves_at_the_same_time_take_turns(models, tmp_path):
     which(models, tmp_path / "model")
 
 
+@pytest.mark.parametrize("error", [FileExistsError, FileNotFoundError])
+def test_another_save_may_clear_up_while_the_workplace_is_made(
+    models, tmp_path, monkeypatch, error
+):
+    """What the system says if the workplace, or the folder around it, is removed just then."""
+    mkdir, errors = os.mkdir, [error] * 2
+
+    def interrupted(path, *rest):
+        if errors and os.path.basename(path) == ".qmoe-save":
+            raise errors.pop()
+        mkdir(path, *rest)
+
+    monkeypatch.setattr(os, "mkdir", interrupted)
+    qmoe.save(models[1], tmp_path / "model")
+    assert (which(models, tmp_path / "model"), errors, hidden(tmp_path)) == (models[1], [], [])
+
+
+def test_a_file_where_the_workplace_belongs_is_named_and_kept(models, tmp_path):
+    (tmp_path / ".qmoe-save").write_text("mine")
+    with pytest.raises(FileExistsError, match="qmoe-save"):
+        qmoe.save(models[0], tmp_path)
+    assert (tmp_path / ".qmoe-save").read_text() == "mine"
+
+
 def test_a_failed_first_save_leaves_no_folder(models, tmp_path):
     def stop(*_):
         raise StopError
