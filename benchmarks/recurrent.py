@@ -46,6 +46,10 @@ def random_model(count: int) -> Decoder:
         zero_centered_norms=True,
         layers=tuple(LayerConfig(mixer=ATTENTION if i % 4 == 3 else DELTA) for i in range(count)),
     )
+    return with_random_weights(config)
+
+
+def with_random_weights(config: DecoderConfig) -> Decoder:
     with torch.device("meta"):
         model = Decoder(config)
     qmoe.quantize(model, "w4a8")

@@ -276,6 +276,14 @@ struct Call {
   const void* args;
 };
 
+// Makes a tape's calls on one thread, with the tasks that `threads` would get, and times each task
+// and each serial stretch between two loops.
+struct TraceArgs {
+  Array spans;  // [room, 3], int64: the call, its loop from 1 on or 0 if serial, and nanoseconds
+  Index room, threads;
+  const void* calls;  // as for qmoe_replay
+};
+
 // torch's stable C functions torch_parallel_for and torch_get_num_threads.
 using ParallelFor = std::int32_t (*)(Index, Index, Index, void (*)(Index, Index, void*), void*);
 using ThreadCount = std::int32_t (*)(std::uint32_t*);
@@ -304,5 +312,6 @@ QMOE_EXPORT Status qmoe_sparse_attention(const void*);
 QMOE_EXPORT Status qmoe_limit(const void*);
 
 QMOE_EXPORT Status qmoe_replay(const void*);
+QMOE_EXPORT Status qmoe_trace(const void*);
 
 }  // namespace qmoe
