@@ -221,6 +221,13 @@ def test_pickled_slots_open_whole():
     assert qmoe.functional.causal_conv(x, digits, state=state).flatten().tolist() == [239, 459]
 
 
+def test_a_pickled_int8_cache_opens_whole(backend):
+    attention, cache, x, expected, keys = torch.load(SAMPLES / "v3/int8.pt", weights_only=False)
+    torch.testing.assert_close(attention(x, cache[0]), expected)
+    for found in cache[1].append(keys, keys)[:2]:
+        torch.testing.assert_close(found[:, :, :3], keys, rtol=0, atol=0.02)
+
+
 def test_a_folder_opens_with_the_keys_that_its_release_ignored(tmp_path):
     folder = shutil.copytree(SAMPLES / "v1/folder", tmp_path / "old")
     unread = {"sliding_window": 2, "attention_chunk_size": 2, "transformers_weights": "gone"}

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from qmoe._runtime.checks import FLOATS, check_dtype, check_ints, check_positive
+from qmoe._runtime.checks import check_dtype, check_ints, check_positive
 from qmoe.cache import _contents, _migration, _snapshot
 from qmoe.cache._blocks import Blocks
 from qmoe.cache._editing import Atomic, Padded, Selection, truncate
@@ -19,6 +19,7 @@ from qmoe.cache._layer import LayerCache, PagedLayerCache
 from qmoe.cache._pool import Pool, Share
 from qmoe.cache._sequences import Sequences
 from qmoe.cache._snapshot import Snapshot
+from qmoe.functional import CACHE_DTYPES
 
 _Self = TypeVar("_Self", bound="Cache")
 
@@ -39,7 +40,7 @@ class Cache:
         if batch_size is not None:
             check_positive(batch_size=batch_size)
         if dtype is not None:
-            check_dtype("dtype", dtype, FLOATS)
+            check_dtype("dtype", dtype, CACHE_DTYPES)
         self._sequences = sequences = Sequences(batch_size, paged=blocks is not None)
         paged = None if blocks is None else Blocks(*blocks, sequences)
         self._pool = Pool(sequences, {}, paged, dtype, bool(rolling), capacity, bool(batch_size))
@@ -199,7 +200,8 @@ class KVCache(Cache):
 
     Args:
         batch_size: how many sequences it holds; by default, as many as first arrive.
-        dtype: of the stored keys and values; by default that of the activations.
+        dtype: of the stored keys and values; by default that of the activations. With
+            ``torch.int8`` each head of each token has a scale, and latent attention keeps bf16.
         capacity: tokens to reserve for each sequence at once. In a CUDA graph of your own it
             cannot grow.
         rolling: a layer with a sliding window keeps only about its window. `truncate` then cannot
@@ -231,7 +233,7 @@ class PagedKVCache(Cache):
 
     Args:
         batch_size: how many sequences it can hold at once; by default, as many as first arrive.
-        dtype: of the stored keys and values; by default that of the activations.
+        dtype: as for `KVCache`.
         rolling: as for `KVCache`. Layers with a window then take no blocks.
     """
 

@@ -13,7 +13,7 @@ from qmoe.cache._state import State
 from qmoe.cache._stores import Form
 from qmoe.functional import UNASSIGNED, CacheFullError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3  # which adds int8 keys and values
 SETTINGS = "dtype", "rolling", "capacity", "blocks"
 
 Contents = dict[str, Any]

@@ -16,7 +16,15 @@ from qmoe.cache._pool import Pool, Share
 from qmoe.cache._slots import Slots
 from qmoe.cache._state import State
 from qmoe.cache._stores import Added, Form, Store
-from qmoe.functional import NO_CACHE_GRADIENT, StateSlots, without_gradient, write_paged
+from qmoe.functional import (
+    NO_CACHE_GRADIENT,
+    StateSlots,
+    cached_width,
+    from_cached,
+    to_cached,
+    without_gradient,
+    write_paged,
+)
 
 _OWN = frozenset(["_pool", "_sequences", "_share", "_count"])
 
@@ -147,6 +155,11 @@ class LayerCache:
             check_positive(window=window)
         new = keys.transpose(1, 2), values.transpose(1, 2)
         stores, table, starts, rolling = self._reserve("append", new, window=window)
+        if stores[0].dtype == torch.int8:
+            new = (
+                to_cached(new[0], torch.int8, keys=True),
+                to_cached(new[1], torch.int8, keys=False),
+            )
         size = stores[0].shape[1]
         if rolling:  # a block that follows itself wraps around
             write_paged(stores, new, table.repeat(1, 2), starts % size)
@@ -159,7 +172,10 @@ class LayerCache:
         # Masked places get a real token too, since not even a weight of zero cancels a NaN.
         read = wanted.minimum((starts + length - 1).clamp(min=0))
         blocks = table if rolling else table.gather(1, (read // size).clamp(max=table.shape[1] - 1))
-        found = [store[blocks, read % size].transpose(1, 2) for store in stores]
+        found = [
+            from_cached(store[blocks, read % size], keys=i == 0).transpose(1, 2)
+            for i, store in enumerate(stores)
+        ]
         if not self._sequences.on_host():  # which would have raised CacheFullError
             lost = (blocks < 0) | (starts + length > size * table.shape[1]) & (not rolling)
             found[0] = found[0].masked_fill(lost[:, None, :, None], torch.nan)
@@ -272,14 +288,18 @@ class LayerCache:
         """
         batch, length = floats[0].shape[:2]
         self._admit(batch, device := floats[0].device)
-        shapes = tuple([tuple(t.shape[2:]) for t in (*floats, *exact)])
+        dtype, shapes = self._pool.dtype, tuple([tuple(t.shape[2:]) for t in (*floats, *exact)])
+        if dtype == torch.int8 and kind == "latent":  # whose kernels read only floats
+            dtype = torch.bfloat16
+        elif dtype == torch.int8:
+            shapes = tuple([(heads, cached_width(dim, dtype)) for heads, dim in shapes])
         if (store := self._share.store) is None:
             if self._sequences.on_host() and any(self._sequences.lengths(self._count)):
                 raise ValueError(
                     "cache: this part has counted tokens but has no keys for them; give each "
                     "layer its own cache[i]"
                 )
-            dtypes = [self._pool.dtype or t.dtype for t in floats] + [t.dtype for t in exact]
+            dtypes = [dtype or t.dtype for t in floats] + [t.dtype for t in exact]
             form = Form(kind, shapes, tuple(dtypes), device)
             # A ring's bookkeeping would make a compiler start again whenever it wraps around.
             rolling = self._pool.rolling and not torch.compiler.is_compiling()

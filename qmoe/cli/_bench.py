@@ -10,23 +10,24 @@ import torch
 
 import qmoe
 from qmoe.cli._console import progress_bar
-from qmoe.cli._loading import load
+from qmoe.cli._loading import cache_dtype, load
 from qmoe.cli._routes import generate, is_in_transformers, new_cache
 
 
 def bench(args: Namespace) -> None:
     """Measure prefill and decode in tokens per second."""
-    model = load(args)
+    model, dtype = load(args), cache_dtype(args)
     # A GPU compiles its kernels for the prompt's size.
     on_cpu = next(model.parameters()).is_cpu
-    prefill_rate(model, min(args.prompt_tokens, 64) if on_cpu else args.prompt_tokens)  # warm-up
-    cache = warm_cache(model, args.context, args.batch)
+    warm_up = min(args.prompt_tokens, 64) if on_cpu else args.prompt_tokens
+    prefill_rate(model, warm_up, dtype)
+    cache = warm_cache(model, args.context, args.batch, dtype)
     if not on_cpu:  # which grows the cache and captures its CUDA graph
         decode_rate(model, args.new_tokens + 2, cache)
     runs = []
     with progress_bar("Measuring") as progress:
         for done in range(1, args.repeats + 1):
-            prompt = prefill_rate(model, args.prompt_tokens)
+            prompt = prefill_rate(model, args.prompt_tokens, dtype)
             runs.append((prompt, decode_rate(model, args.new_tokens, cache)))
             if progress:
                 progress(done, args.repeats)
@@ -55,16 +56,18 @@ def _random_ids(model: Any, batch: int, length: int) -> torch.Tensor:
     return ids.to(next(model.parameters()).device)
 
 
-def prefill_rate(model: Any, tokens: int) -> float:
-    """Tokens per second for one prompt of this length."""
+def prefill_rate(model: Any, tokens: int, dtype: torch.dtype | None = None) -> float:
+    """Tokens per second for one prompt of this length, into a cache of this `dtype`."""
     ids, start = _random_ids(model, 1, tokens), time.perf_counter()
-    next(generate(model, ids, 1))
+    next(generate(model, ids, 1, cache=dtype and new_cache(model, 1, dtype=dtype)))
     return tokens / (time.perf_counter() - start)
 
 
-def warm_cache(model: Any, context: int | None, batch: int) -> Any:
+def warm_cache(
+    model: Any, context: int | None, batch: int, dtype: torch.dtype | None = None
+) -> Any:
     """A cache of `context` tokens a sequence, on which decoding has already run."""
-    cache = new_cache(model, batch)
+    cache = new_cache(model, batch, dtype=dtype)
     if context:
         next(generate(model, _random_ids(model, batch, context), 1, cache=cache))
     decode_rate(model, 2, cache)

@@ -11,7 +11,7 @@ from typing import Any
 import qmoe
 from qmoe.checkpoint import open_decoder, read_side_files
 from qmoe.cli._console import note, progress_bar
-from qmoe.cli._loading import load
+from qmoe.cli._loading import cache_dtype, load
 from qmoe.cli._routes import find, load_in_transformers, needs_transformers, outline
 from qmoe.evaluation import check_options, new_figure, open_text
 from qmoe.text import check_same_tokens, is_json_lines
@@ -21,8 +21,11 @@ def evaluate(args: Namespace) -> None:
     """Measure perplexity, and the loss against a reference."""
     # A GPU's default dtype is no such change: the reference would cost a whole pass on the CPU.
     changed = args.scheme or args.override or args.activations or args.dtype or args.lora
+    changed = changed or args.cache_dtype
     name, per_layer = args.reference or (args.model if changed else None), args.layers or args.plot
     flag = "--plot" if args.plot else "--layers"
+    if per_layer and args.cache_dtype:
+        raise ValueError(f"{flag}: runs the layers without a cache, so takes no --cache-dtype")
     if per_layer and not name:
         raise ValueError(f"{flag}: needs --reference or --scheme")
     # Loading may calibrate for minutes, so whatever can be refused is refused first.
@@ -53,6 +56,7 @@ def evaluate(args: Namespace) -> None:
             max_windows=args.max_windows,
             field=field,
             per_layer=bool(per_layer),
+            cache_dtype=cache_dtype(args),
             progress=progress,
         )
     print(_as_json(result) if args.json else result)

@@ -32,6 +32,8 @@ def load(
     merging: Any = {"merge_lora": adapter} if merged else {}
     if in_transformers := needs_transformers(folder):
         kind = read_config(folder)["model_type"]
+        if args.cache_dtype:
+            raise ValueError(f"--cache-dtype: is only for qmoe's own decoder, which lacks {kind}")
         note(f"note: qmoe's decoder lacks {kind}, so transformers' model runs it, on qmoe's layers")
     label = f"Quantizing to {args.scheme}" if args.scheme else "Loading"
     with progress_bar("Calibrating" if calibration else label, bool(calibration)) as progress:
@@ -94,6 +96,10 @@ def _dtype(args: Namespace) -> torch.dtype | None:
     if args.dtype:
         return getattr(torch, args.dtype)
     return torch.bfloat16 if on_gpu(torch.device(args.device)) else None
+
+
+def cache_dtype(args: Namespace) -> torch.dtype | None:
+    return args.cache_dtype and getattr(torch, args.cache_dtype)
 
 
 def suggest_activations(formats: Iterable[object]) -> None:

@@ -139,7 +139,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"qmoe {qmoe.__version__}")
     parser.set_defaults(threads=None, backend=None, activations=None, device="cpu", dtype=None)
     parser.set_defaults(calibrate=None, calibration_tokens=None, no_smoothing=False, field=None)
-    parser.set_defaults(lora=None)
+    parser.set_defaults(lora=None, cache_dtype=None)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
@@ -207,6 +207,12 @@ def _parser() -> argparse.ArgumentParser:
             choices=["float32", "bfloat16", "float16"],
             help="of the activations (default: bfloat16 on a GPU; on a CPU float32, or as it was "
             "saved)",
+        )
+        sub.add_argument(
+            "--cache-dtype",
+            choices=["float32", "bfloat16", "float16", "int8"],
+            help="of the stored keys and values; a smaller one decodes long contexts faster "
+            "(default: that of the activations)",
         )
         sub.add_argument("--backend", choices=BACKENDS, help="default: the fastest")
         sub.add_argument(

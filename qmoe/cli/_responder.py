@@ -13,7 +13,7 @@ from qmoe._runtime.aliases import Json
 from qmoe._runtime.devices import on_gpu
 from qmoe.checkpoint import GENERATION_CONFIG, parse_json, read_side_files
 from qmoe.cli._console import progress_bar
-from qmoe.cli._loading import load
+from qmoe.cli._loading import cache_dtype, load
 from qmoe.cli._prefix_cache import PrefixCache, shared_length
 from qmoe.cli._routes import find, generate, new_cache, outline
 from qmoe.cli._sampling import sampling_from_config, sampling_from_flags
@@ -136,7 +136,7 @@ class Responder:
         self.max_new_tokens = args.max_new_tokens
         # On a GPU, each time that the cache grows costs a new CUDA graph.
         capacity = 4096 if on_gpu(torch.device(args.device)) else None
-        self.prefix = PrefixCache(new_cache(self.model, 1, capacity))
+        self.prefix = PrefixCache(new_cache(self.model, 1, capacity, cache_dtype(args)))
         self.recurrent |= self.prefix.cache.recurrent  # a transformers model shows it only now
         if args.seed is not None:
             torch.manual_seed(args.seed)  # once, or every turn would repeat the same draws

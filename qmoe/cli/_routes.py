@@ -85,10 +85,12 @@ def is_in_transformers(model: object) -> bool:
     return hasattr(model, "generation_config")
 
 
-def new_cache(model: nn.Module, batch_size: int, capacity: int | None = None) -> Any:
+def new_cache(
+    model: nn.Module, batch_size: int, capacity: int | None = None, dtype: torch.dtype | None = None
+) -> Any:
     """A `KVCache`, or its like for a transformers model."""
     if not is_in_transformers(model):
-        return qmoe.KVCache(batch_size, capacity=capacity)
+        return qmoe.KVCache(batch_size, dtype=dtype, capacity=capacity)
     from qmoe.hf import Continuation
 
     return Continuation(model, batch_size)

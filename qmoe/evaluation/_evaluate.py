@@ -5,15 +5,18 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from qmoe._runtime.aliases import PathLike, Progress
-from qmoe._runtime.checks import check_callback, check_has_values, check_positive
+from qmoe._runtime.checks import check_callback, check_dtype, check_has_values, check_positive
 from qmoe._runtime.modules import evaluating, uncompiled
+from qmoe.cache import KVCache
 from qmoe.checkpoint import find_model, open_decoder
 from qmoe.evaluation._layers import LayerComparison
 from qmoe.evaluation._results import Evaluation
 from qmoe.evaluation._scores import Scores, bits_per_weight
+from qmoe.functional import CACHE_DTYPES
 from qmoe.models import Decoder, Relay, check_tokens
 from qmoe.text import Text, Windows, check_same_tokens
 
@@ -29,6 +32,7 @@ def evaluate(
     max_windows: int | None = None,
     field: str | None = None,
     per_layer: bool = False,
+    cache_dtype: torch.dtype | None = None,
     progress: Progress | None = None,
 ) -> Evaluation:
     """Perplexity and bits per weight, and with a reference how far the model strays from it.
@@ -44,6 +48,8 @@ def evaluate(
         max_windows: score only the first so many.
         field: where JSON Lines have their text; by default "text", "content" or "messages".
         per_layer: find where the error arises, and how often routing changes. For two decoders.
+        cache_dtype: the model reads each window through a `KVCache` of this dtype, so the figures
+            include what that loses. The reference has no cache, and may then be the model itself.
         progress: called with the steps done so far, and their total.
     """
     check_options(window, max_windows)
@@ -51,7 +57,13 @@ def evaluate(
         raise TypeError(f"model: expected a module, as from qmoe.load, got {type(model).__name__}")
     check_has_values("model", model)
     check_callback("progress", progress)
-    if reference is model:
+    if cache_dtype is not None:
+        check_dtype("cache_dtype", cache_dtype, CACHE_DTYPES)
+        if hasattr(model, "generation_config"):
+            raise ValueError("cache_dtype: the model is transformers', with a cache of its own")
+        if per_layer:
+            raise ValueError("per_layer: runs the layers without a cache, so takes no cache_dtype")
+    elif reference is model:
         raise ValueError("reference: is the model itself; note that quantize works in place")
     model = uncompiled(model)
     if isinstance(reference, str | os.PathLike):
@@ -88,7 +100,8 @@ def evaluate(
                 reference, model, batch, scored, comparison, lambda s: advance(s * (1 - own_share))
             )
             for exact, ids in zip(expected, batch, strict=True):
-                scores.add(_logits("model", model, ids)[scored], exact, ids[0, scored.start + 1 :])
+                logits = _logits("model", model, ids, cache_dtype)
+                scores.add(logits[scored], exact, ids[0, scored.start + 1 :])
                 advance(own_share)
         return Evaluation(
             tokens=scores.tokens,
@@ -120,8 +133,13 @@ def open_text(
     return windows
 
 
-def _logits(name: str, model: nn.Module, ids: Tensor) -> Tensor:
-    found: Any = model(ids.to(next(model.parameters(), ids).device))
+def _logits(
+    name: str, model: nn.Module, ids: Tensor, cache_dtype: torch.dtype | None = None
+) -> Tensor:
+    options = {} if cache_dtype is None else {"cache": KVCache(dtype=cache_dtype)}
+    found: Any = model(ids.to(next(model.parameters(), ids).device), **options)
+    if options and options["cache"].lengths != [ids.shape[1]]:
+        raise ValueError(f"cache_dtype: the {name} does not use the KVCache that it is given")
     logits = getattr(found, "logits", found)
     if not isinstance(logits, Tensor) or logits.shape[:-1] != ids.shape:
         got = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__

@@ -36,6 +36,7 @@ from qmoe.functional._ascend import HIFLOAT8
 from qmoe.functional._attention import NO_CACHE_GRADIENT, paged_rotary_attention
 from qmoe.functional._checks import check_expert_ids, picks_as_rows
 from qmoe.functional._input_map import split_map
+from qmoe.functional._int8_cache import CACHE_DTYPES, cached_width, from_cached, to_cached
 from qmoe.functional._op import kernel_of
 from qmoe.functional._outer import divert_weight_gradient
 from qmoe.functional._paging import UNASSIGNED, CacheFullError, reserve_blocks

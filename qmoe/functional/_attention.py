@@ -14,6 +14,7 @@ from qmoe._runtime.checks import FLOATS, INDICES, check, check_dtype, check_rank
 from qmoe._runtime.devices import index_tensor, on_gpu
 from qmoe._runtime.memory import new_result
 from qmoe._runtime.sizes import ceil_div
+from qmoe.functional._int8_cache import CACHE_DTYPES, cached_width, from_cached, to_cached
 from qmoe.functional._op import define_op
 from qmoe.functional._refusal import without_gradient
 from qmoe.functional._schema import Written
@@ -76,6 +77,7 @@ def cached_rotary_attention(
 
     Args:
         key_cache, value_cache: contiguous ``[slots, kv_heads, capacity, D]``, of any float dtype.
+            An int8 one has ``D + 4`` in place of `D`, since each row ends with its scale.
         starts: how many tokens each of the `B` sequences has in the cache already.
             A tensor on a GPU is read there, so a CUDA graph follows its values.
         slots: where in the cache each sequence lives; by default sequence `b` is in slot `b`.
@@ -269,9 +271,12 @@ def _paged_outputs(a: _PagedArguments) -> Tensor:
         "key_cache", a.key_cache, "blocks", "kv_heads", "block_size", "D"
     )
     for name, cache in (("key_cache", a.key_cache), ("value_cache", a.value_cache)):
-        check(name, cache, (count, kv_heads, size, dim), FLOATS, device)
+        width = cached_width(dim, cache.dtype) if isinstance(cache, Tensor) else dim
+        check(name, cache, (count, kv_heads, size, width), CACHE_DTYPES, device)
         if not cache.is_contiguous():
             raise ValueError(f"{name}: expected a contiguous tensor, since it is written in place")
+    if (a.key_cache.dtype == torch.int8) != (a.value_cache.dtype == torch.int8):
+        raise ValueError("value_cache: expected int8 if key_cache is, and only then")
     check_table(a.block_table, batch, device)
     check("starts", a.starts, (batch,), INDICES, device)
     if a.k.numel() and not size * a.block_table.shape[1]:
@@ -298,9 +303,11 @@ def _paged_definition(a: _PagedArguments) -> Tensor:
         sequences.append((start, blocks[places // size], places % size))
     for b, (start, blocks, places) in enumerate(sequences):
         old = len(places) - length
-        keys[blocks[old:], :, places[old:]] = _rotate(k[b], start, o).transpose(0, 1).to(keys.dtype)
-        values[blocks[old:], :, places[old:]] = v[b].to(values.dtype)
-        seen_keys, seen_values = (t[blocks, :, places].transpose(0, 1) for t in (keys, values))
+        rotated = _rotate(k[b], start, o).transpose(0, 1)
+        keys[blocks[old:], :, places[old:]] = to_cached(rotated, keys.dtype, keys=True)
+        values[blocks[old:], :, places[old:]] = to_cached(v[b], values.dtype, keys=False)
+        seen_keys = from_cached(keys[blocks, :, places], keys=True).transpose(0, 1)
+        seen_values = from_cached(values[blocks, :, places], keys=False).transpose(0, 1)
         out[b] = _attend(_rotate(q[b], start, o), seen_keys, seen_values, o)
     return out
 

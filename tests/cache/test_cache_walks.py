@@ -12,18 +12,19 @@ from support.own_models import VOCAB, Model, assert_logits
 import qmoe
 
 CACHES = {
-    "dense": lambda: qmoe.KVCache(3),
-    "rolling": lambda: qmoe.KVCache(3, rolling=True),
-    "paged": lambda: qmoe.PagedKVCache(150, 3, 3),
-    "paged and rolling": lambda: qmoe.PagedKVCache(150, 2, 3, rolling=True),
+    "dense": lambda dtype=None: qmoe.KVCache(3, dtype=dtype),
+    "rolling": lambda dtype=None: qmoe.KVCache(3, rolling=True, dtype=dtype),
+    "paged": lambda dtype=None: qmoe.PagedKVCache(150, 3, 3, dtype=dtype),
+    "paged and rolling": lambda dtype=None: qmoe.PagedKVCache(150, 2, 3, rolling=True, dtype=dtype),
 }
 
 
 class Walk:
-    def __init__(self, kinds, cache, captured, seed):
+    def __init__(self, kinds, cache, captured, seed, int8=False):
         self.model, self.cache, self.random = Model(kinds), cache, random.Random(seed)
         self.call = qmoe.capture(self.model) if captured else self.model
         self.tokens, self.recurrent = [[], [], []], "conv" in kinds
+        self.int8 = int8
         self.floors, self.replays = [], 0  # for each open block, what it would go back to
 
     def rows(self):
@@ -39,7 +40,8 @@ class Walk:
         for i, row in enumerate(rows):
             if count := real[i] if real else length:
                 self.tokens[row] = self.tokens[row] + new[i, :count].tolist()
-                expected = self.model(torch.tensor([self.tokens[row]]))
+                fresh = qmoe.KVCache(dtype=torch.int8) if self.int8 else None
+                expected = self.model(torch.tensor([self.tokens[row]]), fresh)
                 assert_logits(logits[i, :count], expected[0, -count:])
 
     def decode(self):
@@ -112,3 +114,13 @@ def test_a_random_walk(kinds, cache, captured, monkeypatch):
     walk = Walk(kinds, CACHES[cache](), captured, seed=f"{kinds} {cache} {captured}")
     walk.run(40)
     assert (walk.replays > 0) == (captured and qmoe.get_backend() != "torch")
+
+
+@pytest.mark.parametrize("cache", CACHES)
+@pytest.mark.parametrize("kind", ["window", "own_window"])
+def test_a_random_walk_in_int8(kind, cache, monkeypatch):
+    """One layer, since in a second a key's last bits may decide a code."""
+    monkeypatch.setattr("qmoe.cache._stores._GRANULE", 2)
+    walk = Walk(kind, CACHES[cache](torch.int8), True, seed=cache, int8=True)
+    walk.run(20)
+    assert (walk.replays > 0) == (qmoe.get_backend() != "torch")

@@ -307,6 +307,23 @@ def test_ctrl_c_at_the_prompt_keeps_the_conversation(tiny_folder, monkeypatch, c
     assert "more were cached" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("command", ["generate", "chat", "eval", "bench"])
+def test_every_call_uses_the_cache_dtype(command, run, tiny_folder, tmp_path):
+    (text := tmp_path / "text.txt").write_text("Some words to score. " * 9)
+    flags = {
+        "generate": ["--prompt=Hi", "--max-new-tokens=3"],
+        "chat": ["--max-new-tokens=3"],
+        "eval": ["--text", text, "--window=8", "--max-windows=1"],
+        "bench": ["--prompt-tokens=4", "--new-tokens=2", "--repeats=1", "--context=3"],
+    }[command]
+    attend = qmoe.functional.paged_rotary_attention
+    with mock.patch.object(qmoe.functional, "paged_rotary_attention", wraps=attend) as spy:
+        status, out, err = run(command, tiny_folder, *flags, "--cache-dtype=int8", stdin="Hi\nHo\n")
+    assert status == 0, err
+    assert {call.args[3].dtype for call in spy.call_args_list} == {torch.int8}
+    assert ("KL" in out) == (command == "eval")
+
+
 def test_device_and_dtype_reach_the_model(run, tiny_folder):
     with mock.patch.object(qmoe, "load", wraps=qmoe.load) as load:
         options = "--device", "cpu:0", "--dtype", "bfloat16", "--max-new-tokens", 2

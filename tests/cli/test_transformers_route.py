@@ -210,6 +210,7 @@ def test_refusals(folder_of, run, text, tmp_path, monkeypatch):
     folder = folder_of("llama")
     error = run("eval", folder, "--text", text, "--scheme=w8a8", "--layers")[2]
     assert "--layers: is only for the families of qmoe's own decoder" in error
+    assert "--cache-dtype: is only for" in run("bench", folder, "--cache-dtype=int8")[2]
     assert "is too short" in run("eval", folder, "--text", text)[2]
     (tmp_path / "config.json").write_text('{"model_type": "t5"}')
     assert "not a model that continues a text" in run("bench", tmp_path)[2]

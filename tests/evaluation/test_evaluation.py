@@ -10,6 +10,7 @@ import pytest
 import torch
 from support import families
 from support.helpers import edit_config
+from support.own_models import Model
 from support.tiny import reference_model, token_ids
 from torch.nn.functional import cross_entropy, kl_div
 
@@ -45,6 +46,24 @@ def test_the_figures(window, tiny_folder):
         assert {name: getattr(found, name) for name in expected} == pytest.approx(
             expected, rel=1e-3
         )
+
+
+def test_what_a_cache_loses(tiny_folder):
+    ids, model = token_ids(2, 16), qmoe.load(tiny_folder)
+    exact, half, int8 = (
+        qmoe.evaluate(model, ids, model, window=16, cache_dtype=dtype).mean_kl
+        for dtype in (torch.float32, torch.float16, torch.int8)
+    )
+    assert exact == 0
+    assert abs(half) < int8 < 1e-3
+    for message, scored, options in [
+        ("cache_dtype: expected dtype", model, {"cache_dtype": "int8"}),
+        ("per_layer: ", model, {"cache_dtype": torch.int8, "per_layer": True}),
+        ("cache_dtype: the model is transformers'", reference_model(), {"cache_dtype": torch.int8}),
+        ("cache_dtype: the model does not use", Model(""), {"cache_dtype": torch.int8}),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            qmoe.evaluate(scored, ids % 30, window=16, **options)
 
 
 def test_without_a_reference(tiny_folder):

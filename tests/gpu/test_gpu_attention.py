@@ -88,6 +88,25 @@ def test_blocks_rings_and_partial_rotary(card, table, window, rotary_dim):
         assert_near(*pair)
 
 
+@pytest.mark.parametrize(
+    ("length", "dim", "dtype", "table"),
+    [(1, 128, BF16, [[2], [0]]), (20, 24, FP32, [[3, 0], [1, 2]]), (1, 34, FP32, [[2], [0]])],
+    ids=str,
+)
+def test_an_int8_cache(card, length, dim, dtype, table):
+    def attend(cache, *arguments):
+        return functional.paged_rotary_attention(*arguments[:3], *cache, *arguments[3:]), cache
+
+    old = torch.randn(2, 4, 2, 150, dim) * torch.rand(150, 1)
+    inputs = *random_qkv(2, length, 4, 2, dim, dtype), torch.tensor(table), torch.tensor([140, 0])
+    cache = functional.to_cached(old, torch.int8, keys=False)
+    actual, expected = card.and_definition(attend, cache, *inputs)
+    # A key may round the other way, which moves one of its channels by 1/127 of the largest.
+    assert relative_error(actual[0], expected[0]) < (2**-7 if dtype == BF16 else 2**-10)
+    assert (actual[1][..., :dim].int() - expected[1][..., :dim]).abs().max() <= 1
+    assert_near(*(t[1][..., dim:].clone().view(FP32) for t in (actual, expected)))
+
+
 def test_a_bad_block_gives_nan_and_is_not_written(running):
     qkv, cache = running.put([random_qkv(2, 1, 2, 1, 8, FP32), torch.zeros(2, 3, 1, 4, 8)])
     places = running.put([torch.tensor([[0, 1], [2, 3]]), torch.tensor([5, 5])])

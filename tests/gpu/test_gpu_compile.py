@@ -180,6 +180,14 @@ def test_attention_is_on_the_tensor_cores(compiler, dtype, operand, length):
     assert operands(compiler, "_attend") == [{operand}]
 
 
+@pytest.mark.parametrize("length", [1, 512])
+@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
+def test_attention_on_an_int8_cache_is_on_the_tensor_cores(compiler, dtype, length):
+    q, k = (empty(1, length, heads, 128, dtype=dtype) for heads in (32, 4))
+    functional.cached_rotary_attention(q, k, k, *empty(2, 1, 4, 4096, 132, dtype=torch.int8), [7])
+    assert operands(compiler, "_attend") == [{"bf16"}]
+
+
 @pytest.mark.parametrize(
     ("codes", "dtype", "wanted"),
     [(torch.int8, torch.float32, ("s8", "tf32")), (torch.float8_e4m3fn, BF16, ("bf16", "bf16"))],

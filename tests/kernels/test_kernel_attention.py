@@ -4,7 +4,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support.helpers import assert_near, dtypes, kernel_and_definition, needs_kernels, seeds
+from support.helpers import (
+    assert_near,
+    dtypes,
+    kernel_and_definition,
+    needs_kernels,
+    relative_error,
+    seeds,
+    threads,
+)
 
 import qmoe
 from qmoe import functional
@@ -77,6 +85,55 @@ def test_with_a_cache(seed, starts, length, heads, dim, dtype, cache_dtype):
         else 0
     )
     assert_near(out, expected, slack)
+
+
+@given(
+    seeds,
+    st.sampled_from([0, 5, 130, 511, 800]),
+    st.sampled_from([1, 1, 2, 9]),
+    heads,
+    dims,
+    dtypes | st.just(torch.int8),
+    st.sampled_from([None, 70, 600]),
+)
+def test_spans_of_keys_in_each_format(seed, start, length, heads, dim, dtype, window):
+    """The expected result is from the kernel's own cache, where a key may round the other way."""
+    torch.manual_seed(seed)
+    (q, k, v), end = random_qkv(1, length, heads, dim, torch.float32), start + length
+    options = {"window": window, "sinks": torch.randn(q.shape[2]), "rotary_dim": 0}
+    old = torch.randn(2, 1, heads[0], end + 3, dim) * torch.rand(end + 3, 1)
+    old[..., start:, :] = torch.nan
+    cache = functional.to_cached(old, dtype, keys=False)
+    out = functional.cached_rotary_attention(q, k, v, *cache, [start], **options)
+
+    floats = torch.stack([functional.from_cached(t, keys=i == 0) for i, t in enumerate(cache)])
+    kept = floats[..., start:end, :].transpose(2, 3).float().clone()
+    for found, given_ in zip(kept, (k, v), strict=True):
+        assert relative_error(found, given_) < 0.015
+    with qmoe.use_backend("torch"):
+        expected = functional.cached_rotary_attention(q, *kept, *floats.float(), [start], **options)
+    assert_near(out, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8], ids=str)
+@pytest.mark.parametrize("sharing", [2, 8, 20])
+def test_a_long_sequence_has_the_same_bits_with_any_threads_blocks_or_batch(sharing, dtype):
+    qkv, starts = random_qkv(2, 1, (2, sharing), 64, torch.float32), torch.tensor([1100, 1500])
+    cache = functional.to_cached(torch.randn(2, 2, 2, 1536, 64), dtype, keys=False)
+    blocks = cache.unflatten(3, (32, 48)).transpose(2, 3).flatten(1, 2).contiguous()
+    with threads(1):
+        alone = functional.cached_rotary_attention(*(t[:1] for t in qkv), *cache, starts[:1])
+    with threads(5):
+        both = functional.paged_rotary_attention(
+            *qkv, *blocks, torch.arange(64).view(2, 32), starts
+        )
+    assert torch.equal(both[:1], alone)
+
+
+@pytest.mark.parametrize("window", [None, 70])
+def test_a_prompt_whose_tasks_take_several_panels(window):
+    qkv = random_qkv(1, 203, (8, 8), 8, torch.float32)
+    assert_near(*kernel_and_definition(functional.rotary_attention, *qkv, window=window))
 
 
 @given(seeds, lengths, heads, dims, st.floats(0, 1), st.sampled_from([1.0, 1.3]))

@@ -1,9 +1,12 @@
 """Writes pickled models and caches: python tests/samples/pickles.py tests/samples/v3/pickles.pt
 
-A path that ends in slots.pt gets a cache whose state lies in slots.
+A path that ends in slots.pt gets a cache whose state lies in slots. One in int8.pt gets an
+int8 cache.
 """
 
+import copy
 import sys
+from pathlib import Path
 
 import torch
 
@@ -27,6 +30,18 @@ def slots(path):
         qmoe.functional.causal_conv(x, torch.ones(1, 1, 3), state=state)
         cache[0].advance(3)
     torch.save(cache, path)
+
+
+def int8(path):
+    """A rotary layer and one's own, with what each gives for one more token."""
+    torch.manual_seed(0)
+    attention, cache = layers.RotaryAttention(24, 2, 1), qmoe.KVCache(dtype=torch.int8)
+    x, keys = torch.randn(1, 4, 24), torch.randn(1, 1, 3, 12)
+    attention.requires_grad_(False)(x[:, :3], cache[0])
+    cache[1].append(keys, keys)
+    cache[1].advance(3)
+    expected = attention(x[:, 3:], copy.deepcopy(cache)[0])
+    torch.save((attention, cache, x[:, 3:], expected, keys), path)
 
 
 def main(path):
@@ -63,4 +78,4 @@ def main(path):
 
 
 if __name__ == "__main__":
-    (slots if sys.argv[1].endswith("slots.pt") else main)(sys.argv[1])
+    {"slots": slots, "int8": int8}.get(Path(sys.argv[1]).stem, main)(sys.argv[1])

@@ -1,4 +1,7 @@
-"""Rotary attention over a cache: one kernel rotates and appends, and one attends."""
+"""Rotary attention over a cache: one kernel rotates and appends, and one attends.
+
+For an int8 cache the first leaves keys and values in scratch memory, and a third quantizes them.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,6 +13,7 @@ from torch import Tensor
 
 from qmoe._runtime.sizes import ceil_div
 from qmoe.kernels._arguments import AttentionForm, as_rows
+from qmoe.kernels.triton._int8_cache import hadamard, load_scales, store_rows
 from qmoe.kernels.triton._launch import Constants, await_inputs, block_for, dense, launch, scratch
 from qmoe.kernels.triton._numbers import INFINITY, nan_where, store_rounded
 from qmoe.kernels.triton._softmax import (
@@ -32,6 +36,7 @@ class Shape(Constants):
     heads: int
     kv_heads: int
     dim: int
+    pitch: int  # of the cache's rows, which is more than `dim` if they hold int8 and a scale
     window: int
     pairs: int  # that RoPE rotates
     pair_block: int
@@ -78,21 +83,27 @@ def attend(
     form: AttentionForm,
 ) -> None:
     batch, length, heads, dim = out.shape
-    count, kv_heads, size, _ = keys.shape
-    light = out.dtype == keys.dtype == values.dtype == torch.bfloat16
+    count, kv_heads, size, pitch = keys.shape
+    coded = keys.dtype == torch.int8
+    light = out.dtype == torch.bfloat16 and (coded or out.dtype == keys.dtype == values.dtype)
     rows, width = length * heads // kv_heads, table.shape[1]
     side = 64 if light else 32  # fp32 operands take four times the shared memory
     step = block_for(dim, 16) if dim <= 128 else 64
     rope = frequencies.shape[0], block_for(dim // 2)
     places = width > 1 or form.rolling, form.rolling
-    blocks = 16 if rows <= 16 else side, side, step
-    shape = Shape(heads, kv_heads, dim, form.window or 0, *rope, *places, *blocks)
+    blocks = 16 if rows <= 16 else side, 32 if coded else side, step  # 64 keys of int8 would spill
+    shape = Shape(heads, kv_heads, dim, pitch, form.window or 0, *rope, *places, *blocks)
     rotated = scratch(out, out.shape, torch.bfloat16 if light else torch.float32)
     cache = keys, values, dense(table), dense(starts), count, size, width, length
 
     grid = batch * length, ceil_div(heads, _HEADS_AT_ONCE.value)
     inputs = q, k, Heads(v.contiguous()), dense(frequencies)
-    launch(_append, grid, rotated, *inputs, *cache, form.amplitude, shape)
+    if coded:
+        floats = [scratch(out, size, torch.float32) for size in (out.shape, v.shape, v.shape)]
+        launch(_append, grid, floats[0], *inputs, *floats[1:], *cache[2:], form.amplitude, shape)
+        launch(_quantize, grid, rotated, *floats, *cache, shape)
+    else:
+        launch(_append, grid, rotated, *inputs, *cache, form.amplitude, shape)
     programs = batch * kv_heads * ceil_div(rows, shape.rows)
     partial = empty_partial(out, programs, min(width * size, form.window or width * size))
     split_grid = programs, partial.peak.shape[1], ceil_div(dim, shape.step)
@@ -118,6 +129,27 @@ def _block(
     """Which of a sequence's `blocks` holds a position, and where in it."""
     position = tl.maximum(position, 0)
     return tl.load(blocks + position // size % width).to(tl.int64), position % size
+
+
+@triton.jit
+def _new_rows(
+    table: tl.tensor,
+    starts: tl.tensor,
+    count: tl.tensor,
+    size: tl.tensor,
+    width: tl.tensor,
+    length: tl.tensor,
+    S: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """This program's token, its position and heads, their offsets in the cache, and if they fit."""
+    token = tl.program_id(0).to(tl.int64)
+    b = token // length
+    start, fits = _start(starts, b, size.to(tl.int64) * width, length, S)
+    position = start + token % length
+    block, place = _block(table + b * width, position, size, width)
+    h = (tl.program_id(1) * _HEADS_AT_ONCE + tl.arange(0, _HEADS_AT_ONCE))[:, None]
+    cached = ((block * S.kv_heads + h) * size + place) * S.pitch
+    return token, position, h, cached, fits & (block >= 0) & (block < count)
 
 
 @triton.jit
@@ -188,22 +220,46 @@ def _append(
     S: tl.constexpr,
 ) -> None:
     await_inputs()
-    token = tl.program_id(0).to(tl.int64)
-    b = token // length
-    start, fits = _start(starts, b, size.to(tl.int64) * width, length, S)
-    position = start + token % length
-    block, place = _block(table + b * width, position, size, width)
-    h = (tl.program_id(1) * _HEADS_AT_ONCE + tl.arange(0, _HEADS_AT_ONCE))[:, None]
+    token, position, h, cached, placed = _new_rows(table, starts, count, size, width, length, S)
     i = tl.arange(0, S.pair_block)[None, :]
     angles = position.to(tl.float32) * tl.load(frequencies + i, i < S.pairs, other=0)
     cos, sin = tl.cos(angles) * amplitude, tl.sin(angles) * amplitude
 
     head = token * S.heads + h
     _move(rotated + head * S.dim, q, head, h < S.heads, h >= 0, cos, sin, S.pairs, S)
-    head, placed = token * S.kv_heads + h, fits & (block >= 0) & (block < count)
-    cached = ((block * S.kv_heads + h) * size + place) * S.dim
+    head = token * S.kv_heads + h
+    if S.pitch > S.dim:
+        cached = head * S.dim
     _move(keys + cached, k, head, h < S.kv_heads, placed, cos, sin, S.pairs, S)
     _move(values + cached, v, head, h < S.kv_heads, placed, cos, sin, 0, S)
+
+
+@triton.jit(do_not_specialize=["count", "size", "width", "length"])
+def _quantize(
+    mixed: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    table: tl.tensor,
+    starts: tl.tensor,
+    count: tl.tensor,
+    size: tl.tensor,
+    width: tl.tensor,
+    length: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    await_inputs()
+    RUN: tl.constexpr = S.dim & -S.dim
+    token, _, h, cached, placed = _new_rows(table, starts, count, size, width, length, S)
+    i = tl.arange(0, 2 * S.pair_block)[None, :]
+    at, mask = (token * S.heads + h) * S.dim + i, (h < S.heads) & (i < S.dim)
+    tl.store(mixed + at, hadamard(tl.load(q + at, mask, other=0), RUN), mask)
+    kept = (h < S.kv_heads) & placed
+    at, mask = (token * S.kv_heads + h) * S.dim + i, kept & (i < S.dim)
+    store_rows(keys + cached, hadamard(tl.load(k + at, mask, other=0), RUN), kept, S.dim)
+    store_rows(values + cached, tl.load(v + at, mask, other=0), kept, S.dim)
 
 
 @triton.jit(do_not_specialize=["count", "size", "width", "length"])
@@ -248,18 +304,21 @@ def _attend(
         usable, scores = j < stop, tl.zeros((S.rows, S.key_block), tl.float32)
         if S.paged:
             page, place = _block(table + b * width, j, size, width)
-            at = ((page * S.kv_heads + kv_head) * size + place) * S.dim
+            at = ((page * S.kv_heads + kv_head) * size + place) * S.pitch
             usable = usable & (page >= 0) & (page < count)
         else:
-            at = ((slot * S.kv_heads + kv_head) * size + j) * S.dim
+            at = ((slot * S.kv_heads + kv_head) * size + j) * S.pitch
         scores = add_scores(scores, q + heads * S.dim, keys + at, usable, S.dim, S.step)
+        scales = load_scales(values + at, usable, S.dim) if S.pitch > S.dim else None
+        if S.pitch > S.dim:
+            scores *= load_scales(keys + at, usable, S.dim)[None, :]
         if S.paged:
             scores = nan_where(~usable[None, :], scores)
         seen = (j[None, :] <= position[:, None]) & (j[None, :] >= oldest[:, None])
         scores = tl.where(seen, scores * scale, -INFINITY)
         mask = usable[:, None] & (column < S.dim)[None, :]
         v = tl.load(values + at[:, None] + column[None, :], mask, other=0)
-        mixed, peak, total = absorb(mixed, peak, total, scores, v, q.dtype.element_ty)
+        mixed, peak, total = absorb(mixed, peak, total, scores, v, q.dtype.element_ty, scales)
     store_partial(
         out, heads * splits + split, lanes < rows, column, (mixed, peak, total), ~fits, S.dim
     )

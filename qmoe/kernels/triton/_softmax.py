@@ -88,8 +88,16 @@ def add_scores(
         d = start + tl.arange(0, STEP)
         q = tl.load(queries[:, None] + d[None, :], (d < DIM)[None, :], other=0)
         k = tl.load(keys[None, :] + d[:, None], usable[None, :] & (d < DIM)[:, None], other=0)
-        scores = dot(q, k, scores)
+        scores = dot(q, _as_operand(k), scores)
     return scores
+
+
+@triton.jit
+def _as_operand(x: tl.tensor) -> tl.tensor:
+    """bf16 holds any int8 code exactly."""
+    if x.dtype == tl.int8:
+        x = x.to(tl.float32).to(tl.bfloat16)
+    return x
 
 
 @triton.jit
@@ -106,11 +114,14 @@ def absorb(
     scores: tl.tensor,
     values: tl.tensor,
     QUERY: tl.constexpr,
+    value_scales: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """One more block of keys. If queries and values are bf16, so are the weights."""
     highest = tl.maximum(peak, tl.max(scores, 1))
     weights, kept = tl.exp(scores - _floor(highest)[:, None]), tl.exp(peak - _floor(highest))
     total = total * kept + tl.sum(weights, 1)
+    if value_scales is not None:
+        weights, values = weights * value_scales[None, :], _as_operand(values)
     if tl.bfloat16 == QUERY and values.dtype == tl.bfloat16:
         weights = weights.to(tl.bfloat16)
     return dot(weights, values, mixed * kept[:, None]), highest, total

@@ -221,7 +221,7 @@ struct ScanArgs {
 struct AttentionArgs {
   Array out, q;        // [batch, length, heads, dim]
   Array k, v;          // [batch, length, kv_heads, dim]
-  Array keys, values;  // the cache: [blocks, kv_heads, block_size, dim]
+  Array keys, values;  // the cache: [blocks, kv_heads, block_size, dim]; int8 adds an f32 scale
   Array frequencies;   // [pairs], f32: RoPE rotates the first 2 * pairs channels
   Array sinks;         // [heads]
   Array table;         // [batch, table_width]: each sequence's blocks

@@ -1,6 +1,7 @@
 // Attention over keys that arrive a block at a time, with an online softmax.
 //
-// Many queries go across the lanes, which makes both products float tiles; a few go one at a time.
+// Many queries go across the lanes, which makes both products float tiles. With a few, the channels
+// go across the lanes.
 #pragma once
 
 #include <cmath>
@@ -14,8 +15,8 @@ using namespace simd;
 
 constexpr Index kKeys = 64;  // keys per step of the softmax; with their values they fill L1
 constexpr int kTile = 4;
-constexpr Index kHeadPadding = kTile * kLanes;  // value_width is a multiple of this
-constexpr Index kPanelFrom = kPanel * 3 / 8;    // queries; fewer would leave most lanes empty
+constexpr Index kHeadPadding = kTile * kLanes;    // value_width is a multiple of this
+constexpr Index kPanelFrom = kPanel * 3 / 4 + 1;  // queries; fewer would leave too many lanes empty
 
 // Starting here rather than at minus infinity keeps (score - peak) a number for masked scores.
 constexpr float kLowest = std::numeric_limits<float>::lowest();
@@ -26,115 +27,199 @@ struct Queries {
   Index visible[kPanel];  // how many keys each sees; never decreasing
   Index count, width, value_width;
   Index expired[kPanel] = {};  // how many of the first have left its window
-};
 
-// The memory of the next keys and values, to fetch while these are worked on.
-struct Upcoming {
-  const Byte *keys, *values;
-  Index bytes, fetched = 0;
-
-  QMOE_INLINE void fetch(Index more) {
-    for (Index due = std::min(fetched + more, bytes); fetched < due; fetched += kCacheLine) {
-      prefetch(keys, fetched), prefetch(values, fetched);
+  // Hides from query r those of `keys` keys from `first` on that it must not see.
+  void mask(Index r, Index first, Index keys, float* scores, Index stride) const {
+    for (Index j = std::max<Index>(visible[r] - first, 0); j < keys; ++j) {
+      scores[j * stride] = -kInfinity;
     }
+    for (Index j = 0; j < std::min(expired[r] - first, keys); ++j) scores[j * stride] = -kInfinity;
   }
 };
 
-// kKeys or fewer keys, as float rows of Queries::width, and their values.
+// Keys or values. A row of int8 codes is followed by its scale, an f32.
+struct Rows {
+  const Byte* data;
+  DType dtype;
+  Index pitch;      // in bytes
+  Index ahead = 0;  // bytes to the next block's rows, which are fetched while these are worked on
+
+  static Rows of_floats(const float* rows, Index width) {
+    return {reinterpret_cast<const Byte*>(rows), DType::f32, bytes_of<F32>(width)};
+  }
+  const float* floats(Index row) const {
+    return reinterpret_cast<const float*>(data + row * pitch);
+  }
+  Floats scale(Index row) const {
+    return as_floats(splat_word(data + (row + 1) * pitch - sizeof(float)));
+  }
+};
+
+// kKeys or fewer keys, as wide as the queries, and their values.
 struct Keys {
-  const float *keys, *values;
-  Index value_stride, first, count;
-  Upcoming next{};
+  Rows keys, values;
+  Index first, count;
 };
 
-// Each query's largest score so far, and its sum of e^(score - peak). The two kinds below add
-// sum(r, d), the values weighted likewise. Their scratch is kPanel * (width + value_width) floats.
-class Softmax {
- public:
-  Softmax() { std::fill_n(peak_, kPanel, kLowest); }
-  float peak(Index r) const { return peak_[r]; }
-  float total(Index r) const { return total_[r]; }
+// Lane i of the result is lane i ^ distance.
+QMOE_INLINE Floats exchange_lanes(Floats a, int distance) {
+  return permute(a, xor_bits(load_ints(kLaneNumbers.data()), splat_int(distance)));
+}
 
- protected:
-  float peak_[kPanel], total_[kPanel] = {};
-};
+// Both kinds of softmax give, for query r, its largest score so far as peak(r), its sum of
+// e^(score - peak) as total(r), and the values weighted likewise as sum(r, d). They read queries in
+// multiples of kTogether. Their scratch is kPanel * (width + value_width) floats.
 
-class OneByOne : public Softmax {
+// Reads rows of any format in place, and decodes each once for a group of queries. Lane i of the
+// scores belongs to query i % Group.
+template <int Group>
+class InGroups {
  public:
-  OneByOne(const Queries& q, float* scratch) : q_(q), sums_(scratch) {
-    std::fill_n(sums_, q.count * q.value_width, 0.0f);
+  static constexpr Index kTogether = Group;
+
+  InGroups(const Queries& q, float* scratch) : q_(q), sums_(scratch) {
+    std::fill_n(sums_, round_up(q.count, Group) * q.value_width, 0.0f);
+    std::fill_n(peaks_, ceil_div(q.count, Group) * kLanes, kLowest);
+    std::fill_n(totals_, ceil_div(q.count, Group) * kLanes, 0.0f);
   }
 
   void attend(const Keys& block) {
-    next_ = block.next;
-    share_ = ceil_div(next_.bytes, q_.count * kKeys / kLanes);
-    for (Index r = 0; r < q_.count; ++r) {
-      Index skip = std::max<Index>(q_.expired[r] - block.first, 0);
-      Index count = std::min(block.count, q_.visible[r] - block.first) - skip;
-      if (count <= 0) continue;
-      float odds[kKeys];
-      score(q_.values + r * q_.width, block.keys + skip * q_.width, count, odds);
-      const float* values = block.values + skip * block.value_stride;
-      float decay = soften(r, odds, round_up(count, kLanes));
-      const float* row = odds;
-      for (Index d = 0; d < q_.value_width; d += kHeadPadding) {
-        float* sum = sums_ + r * q_.value_width + d;
-        Floats tile[1][kTile];
-        for (int v = 0; v < kTile; ++v) tile[0][v] = mul(load(sum + v * kLanes), splat(decay));
-        outer_products(values + d, block.value_stride, &row, 1, count, tile);
-        store_tile(tile, sum, 0);
+    float key_scales[kScores + kLanes], value_scales[kScores + kLanes];
+    bool scaled = block.keys.dtype == DType::int8;
+    if (scaled) {
+      for (Index j = 0; j < round_up(block.count, kKeysPerVector); ++j) {
+        store(key_scales + j * Group, block.keys.scale(std::min(j, block.count - 1)));
+        store(value_scales + j * Group, block.values.scale(std::min(j, block.count - 1)));
       }
+    }
+    for (Index r = 0; r < q_.count; r += Group) {
+      float odds[kScores], decay[kLanes];
+      with_writable_format(block.keys.dtype, [&](auto format) {
+        score<decltype(format)>(r, block.keys, block.count, key_scales, odds);
+      });
+      mask(r, block, odds);
+      store(decay, soften(r, block.count, scaled ? value_scales : nullptr, odds));
+      with_writable_format(block.values.dtype, [&](auto format) {
+        add_values<decltype(format)>(r, block.values, block.count, odds, decay);
+      });
     }
   }
 
+  float peak(Index r) const { return peaks_[r / Group * kLanes + r % Group]; }
+  float total(Index r) const {
+    float total = 0;
+    for (Index i = r % Group; i < kLanes; i += Group) total += totals_[r / Group * kLanes + i];
+    return total;
+  }
   float sum(Index r, Index d) const { return sums_[r * q_.value_width + d]; }
 
  private:
-  void score(const float* query, const float* keys, Index count, float* scores) {
-    for (Index j = 0; j < count; j += kLanes) {
-      next_.fetch(share_);
+  static constexpr int kKeysPerVector = kLanes / Group, kScores = kKeys * Group;
+
+  template <class Format>
+  QMOE_NOINLINE void score(Index r, Rows rows, Index count, const float* scales,
+                           float* scores) const {
+    const Index width = q_.width;
+    const float* queries = q_.values + r * width;
+    for (Index j = 0; j < count; j += kKeysPerVector) {
       Floats dots[kLanes] = {};
-      const float* key[kLanes];
-      for (int i = 0; i < kLanes; ++i) key[i] = keys + std::min(j + i, count - 1) * q_.width;
-      for (Index d = 0; d < q_.width; d += kLanes) {
-        QMOE_UNROLL for (int i = 0; i < kLanes; ++i) {
-          dots[i] = simd::fma(load(key[i] + d), load(query + d), dots[i]);
+      const Byte* keys[kKeysPerVector];
+      QMOE_UNROLL for (int i = 0; i < kKeysPerVector; ++i) {
+        keys[i] = rows.data + std::min(j + i, count - 1) * rows.pitch;
+      }
+      Index next = rows.ahead + j * rows.pitch;
+      for (Index d = 0; d < width; d += kLanes) {
+        // A step's share of the next block, whose rows are as close together as these.
+        constexpr Index kShare = bytes_of<Format>(kKeysPerVector * kLanes);
+        QMOE_UNROLL for (Index i = 0; i < kShare; i += kCacheLine) prefetch(rows.data, next + i);
+        next += kShare;
+        Floats query[Group];
+        QMOE_UNROLL for (int g = 0; g < Group; ++g) query[g] = load(queries + g * width + d);
+        QMOE_UNROLL for (int i = 0; i < kKeysPerVector; ++i) {
+          Floats key = Format::decode(keys[i] + d * (Format::kBits / 8));
+          QMOE_UNROLL for (int g = 0; g < Group; ++g) {
+            dots[i * Group + g] = simd::fma(key, query[g], dots[i * Group + g]);
+          }
         }
       }
-      store(scores + j, reduce_each<add>(dots));
+      Floats found = reduce_each<add>(dots);
+      if constexpr (std::is_same_v<Format, Int8>) found = mul(found, load(scales + j * Group));
+      store(scores + j * Group, found);
     }
-    std::fill(scores + count, scores + round_up(count, kLanes), -kInfinity);
   }
 
-  // Turns scores into odds against the new peak; returns what that does to the earlier sums.
-  float soften(Index r, float* scores, Index count) {
-    Floats peaks = splat(peak_[r]), totals = splat(0);
-    for (Index j = 0; j < count; j += kLanes) peaks = max(load(scores + j), peaks);
-    float peak = reduce<max>(peaks), decay = std::exp(peak_[r] - peak);
-    for (Index j = 0; j < count; j += kLanes) {
-      Floats odds = exponential(sub(load(scores + j), splat(peak)));
-      store(scores + j, odds);
-      totals = add(totals, odds);
+  void mask(Index r, const Keys& block, float* scores) const {
+    std::fill(scores + block.count * Group, scores + round_up(block.count * Group, kLanes),
+              -kInfinity);
+    for (Index g = 0; g < std::min<Index>(Group, q_.count - r); ++g) {
+      q_.mask(r + g, block.first, block.count, scores + g, Group);
     }
-    peak_[r] = peak;
-    total_[r] = total_[r] * decay + reduce<add>(totals);
+  }
+
+  // Turns scores into odds against the new peaks; returns what that does to the earlier sums.
+  Floats soften(Index r, Index count, const float* value_scales, float* scores) {
+    float *peaks = peaks_ + r / Group * kLanes, *totals = totals_ + r / Group * kLanes;
+    Floats peak = load(peaks);
+    for (Index i = 0; i < count * Group; i += kLanes) peak = max(load(scores + i), peak);
+    for (int i = Group; i < kLanes; i *= 2) peak = max(exchange_lanes(peak, i), peak);
+    Floats decay = exponential(sub(load(peaks), peak)), total = mul(load(totals), decay);
+    for (Index i = 0; i < count * Group; i += kLanes) {
+      Floats odds = exponential(sub(load(scores + i), peak));
+      total = add(total, odds);
+      store(scores + i, value_scales ? mul(odds, load(value_scales + i)) : odds);
+    }
+    store(peaks, peak);
+    store(totals, total);
     return decay;
+  }
+
+  template <class Format>
+  QMOE_NOINLINE void add_values(Index r, Rows rows, Index count, const float* odds,
+                                const float* decay) const {
+    constexpr int kVectors = std::min(kTile, kRegisters / 2 / Group);
+    constexpr Index kShare = bytes_of<Format>(kVectors * kLanes);
+    const Index width = q_.value_width, step = rows.pitch / (width / (kVectors * kLanes));
+    for (Index d = 0, next = rows.ahead; d < width; d += kVectors * kLanes) {
+      Floats tile[Group][kVectors];
+      load_tile(sums_ + r * width + d, width, tile);
+      QMOE_UNROLL for (int g = 0; g < Group; ++g) {
+        QMOE_UNROLL for (Floats& sum : tile[g]) sum = mul(sum, splat(decay[g]));
+      }
+      const Byte* row = rows.data + bytes_of<Format>(d);
+      for (Index j = 0; j < count; ++j, next += step) {
+        QMOE_UNROLL for (Index i = 0; i < kShare; i += kCacheLine) prefetch(rows.data, next + i);
+        Floats values[kVectors];
+        QMOE_UNROLL for (int v = 0; v < kVectors; ++v) {
+          values[v] = Format::decode(row + j * rows.pitch + bytes_of<Format>(v * kLanes));
+        }
+        QMOE_UNROLL for (int g = 0; g < Group; ++g) {
+          Floats weight = splat(odds[j * Group + g]);
+          QMOE_UNROLL for (int v = 0; v < kVectors; ++v) {
+            tile[g][v] = simd::fma(values[v], weight, tile[g][v]);
+          }
+        }
+      }
+      store_tile(tile, sums_ + r * width + d, width);
+    }
   }
 
   const Queries& q_;
   float* sums_;  // [query, width]
-  Upcoming next_{};
-  Index share_ = 0;  // of it to fetch for each vector of scores
+  float peaks_[kPanel / Group * kLanes], totals_[kPanel / Group * kLanes];
 };
 
-class AcrossLanes : public Softmax {
+// Takes rows of floats only.
+class AcrossLanes {
  public:
+  static constexpr Index kTogether = kPanel;
+
   AcrossLanes(const Queries& q, float* scratch)
       : q_(q), panel_(scratch), sums_(scratch + q.width * kPanel) {
     for (Index r = 0; r < kPanel; r += kLanes) {
       transpose_rows(q.values + r * q.width, q.width, panel_ + r);
     }
     std::fill_n(sums_, q.value_width * kPanel, 0.0f);
+    std::fill_n(peak_, kPanel, kLowest);
   }
 
   void attend(const Keys& block) {
@@ -147,16 +232,18 @@ class AcrossLanes : public Softmax {
       Floats tile[kTile][kPanelVectors];
       const float* channels[kTile];
       QMOE_UNROLL for (int i = 0; i < kTile; ++i) {
-        channels[i] = block.values + d + i;
+        channels[i] = block.values.floats(0) + d + i;
         QMOE_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
           tile[i][v] = mul(load(sums_ + (d + i) * kPanel + v * kLanes), decay[v]);
         }
       }
-      outer_products(odds, kPanel, channels, block.value_stride, block.count, tile);
+      outer_products(odds, kPanel, channels, block.values.pitch / sizeof(float), block.count, tile);
       store_tile(tile, sums_ + d * kPanel, kPanel);
     }
   }
 
+  float peak(Index r) const { return peak_[r]; }
+  float total(Index r) const { return total_[r]; }
   float sum(Index r, Index d) const { return sums_[d * kPanel + r]; }
 
  private:
@@ -165,22 +252,15 @@ class AcrossLanes : public Softmax {
       Floats tile[kTile][kPanelVectors] = {};
       const float* keys[kTile];
       for (int i = 0; i < kTile; ++i) {
-        keys[i] = block.keys + std::min(j + i, block.count - 1) * q_.width;
+        keys[i] = block.keys.floats(std::min(j + i, block.count - 1));
       }
       outer_products(panel_, kPanel, keys, 1, q_.width, tile);
       store_tile(tile, scores + j * kPanel, kPanel);
     }
-    for (Index r = 0; r < q_.count; ++r) {
-      for (Index j = std::max<Index>(q_.visible[r] - block.first, 0); j < block.count; ++j) {
-        scores[j * kPanel + r] = -kInfinity;
-      }
-      for (Index j = 0; j < std::min(q_.expired[r] - block.first, block.count); ++j) {
-        scores[j * kPanel + r] = -kInfinity;
-      }
-    }
+    for (Index r = 0; r < q_.count; ++r) q_.mask(r, block.first, block.count, scores + r, kPanel);
   }
 
-  // As OneByOne::soften, for the kLanes queries from r on.
+  // As InGroups::soften, for the kLanes queries from r on.
   Floats soften(Index r, float* scores, Index count) {
     Floats peak = load(peak_ + r);
     for (Index j = 0; j < count; ++j) peak = max(load(scores + j * kPanel + r), peak);
@@ -197,6 +277,20 @@ class AcrossLanes : public Softmax {
 
   const Queries& q_;
   float *panel_, *sums_;  // [width, query]
+  float peak_[kPanel], total_[kPanel] = {};
 };
+
+template <class T>
+struct Tag {
+  using Type = T;
+};
+
+// Calls visit(Tag<Kind>{}) with the kind of softmax that suits so many queries.
+template <class Visit>
+void with_softmax_for(Index queries, const Visit& visit) {
+  if (queries >= kPanelFrom) return visit(Tag<AcrossLanes>{});
+  if (queries > 2) return visit(Tag<InGroups<4>>{});
+  return queries == 2 ? visit(Tag<InGroups<2>>{}) : visit(Tag<InGroups<1>>{});
+}
 
 }  // namespace qmoe::softmax

@@ -33,8 +33,9 @@ class SparseAttention {
       Index heads = std::min(share * kPanel, a_.heads - head);
       std::vector<Index> rows =
           owner[token] ? key_rows(*owner[token], token) : std::vector<Index>{};
-      a_.heads < kPanelFrom ? attend<OneByOne>(token, head, heads, rows)
-                            : attend<AcrossLanes>(token, head, heads, rows);
+      with_softmax_for(a_.heads, [&](auto kind) {
+        attend<typename decltype(kind)::Type>(token, head, heads, rows);
+      });
     });
   }
 
@@ -96,8 +97,8 @@ class SparseAttention {
         read(a_.value, rows[j + i] * a_.value_dim, a_.value_dim, values + i * value_width_,
              value_width_);
       }
-      Keys block = values_are_keys_ ? Keys{keys, keys, width_, j, count}
-                                    : Keys{keys, values, value_width_, j, count};
+      Keys block{Rows::of_floats(keys, width_), Rows::of_floats(values, value_width_), j, count};
+      if (values_are_keys_) block.values = block.keys;
       for (Kind& softmax : softmaxes) softmax.attend(block);
     }
     for (Index h = 0; h < heads; ++h) {
