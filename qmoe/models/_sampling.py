@@ -6,20 +6,41 @@ import torch
 from torch import Tensor
 
 from qmoe._runtime.devices import on_gpu
+from qmoe._runtime.memory import new_result
 from qmoe.models._arguments import as_float, as_int
 
 _COLDEST, _HOTTEST = 1e-30, 1e30  # temperatures whose reciprocals fp32 can hold
+_USUALLY_ENOUGH = 1024  # tokens, for top_p
 _UNIT = 2.0**40  # the likeliest token's odds, as an integer
 
 
 def check_logits(peaks: Tensor, device: torch.device) -> None:
     """`peaks` is the largest logit of each row, which is NaN if any is. They came from `device`."""
     if not all(map(math.isfinite, peaks.tolist())):
-        raise RuntimeError(
-            "the model's logits hold NaN or infinity: a weight is damaged, "
-            "or 16-bit activations overflowed"
-            + ("" if device.type == "cpu" else ", or a token id is not in the vocabulary")
-        )
+        raise bad_logits(device)
+
+
+def bad_logits(device: torch.device) -> RuntimeError:
+    return RuntimeError(
+        "the model's logits hold NaN or infinity: a weight is damaged, "
+        "or 16-bit activations overflowed"
+        + ("" if device.type == "cpu" else ", or a token id is not in the vocabulary")
+    )
+
+
+def _likeliest(logits: Tensor, odds: Tensor, total: Tensor, top_p: float) -> Tensor:
+    """The best tokens in order: enough for `top_p`, but seldom many more."""
+    tokens = logits.topk(min(_USUALLY_ENOUGH, logits.shape[1])).indices
+    if (odds.gather(-1, tokens).sum(-1, keepdim=True) > top_p * total).all():
+        return tokens
+    least = total * ((1 - top_p) / odds.shape[1])  # all below it have less than 1 - top_p together
+    return logits.topk(max(int((odds >= least).count_nonzero(-1).max()), 1)).indices
+
+
+def _first(odds: Tensor, waits: Tensor, tokens: Tensor | None) -> Tensor:
+    """Of exponential waits at these rates, each is the shortest with its token's probability."""
+    choice = odds.div_(waits.clamp_(min=torch.finfo(waits.dtype).tiny)).argmax(-1, keepdim=True)
+    return (choice if tokens is None else tokens.gather(-1, choice))[:, 0]
 
 
 class Sampler:
@@ -58,27 +79,35 @@ class Sampler:
         A GPU is not waited for, so there the caller must `check_logits`. Until then a token may
         mean nothing, but it is in the vocabulary.
         """
-        peaks, best = logits.max(-1)
+        peaks, best = (logits.amax(-1), None) if self.temperature else logits.max(-1)
         if not (gpu := on_gpu(logits.device)):
             check_logits(peaks, logits.device)
-        if self.temperature == 0:
+        if best is not None:
             return best, peaks
         return (self._draw_on_gpu if gpu else self._draw)(logits, peaks), peaks
 
     def _draw(self, logits: Tensor, peaks: Tensor) -> Tensor:
-        scores, tokens = ((logits.double() - peaks[:, None]) / self.temperature).cpu(), None
-        if self.top_k is not None or self.top_p is not None:
-            scores, tokens = scores.topk(min(self.top_k or scores.shape[1], scores.shape[1]))
-        odds = scores.softmax(-1)
+        """What `multinomial` would draw, without its cost on a large vocabulary."""
+        device, logits, tokens = logits.device, logits.detach().cpu(), None
+        if self.top_k is not None:
+            logits, tokens = logits.topk(min(self.top_k, logits.shape[1]))
+        odds, waits = (new_result(logits, logits.shape, torch.float64) for _ in range(2))
+        odds.copy_(logits).sub_(peaks.detach().cpu()[:, None].double())
+        odds.div_(self.temperature).exp_()  # the likeliest has 1
+        waits.uniform_(generator=self.generator)
         if self.top_p is not None:
-            odds = odds.masked_fill(odds.cumsum(-1) - odds >= self.top_p, 0)
+            total = odds.sum(-1, keepdim=True)
+            if tokens is None:
+                tokens = _likeliest(logits, odds, total, self.top_p)
+                odds, waits = odds.gather(-1, tokens), waits[:, : tokens.shape[1]]
+            odds.masked_fill_(odds.cumsum(-1) - odds >= self.top_p * total, 0)
         if self.min_p:
-            odds = odds.masked_fill(odds < self.min_p * odds.amax(-1, keepdim=True), 0)
-        choice = torch.multinomial(odds, 1, generator=self.generator)
-        return (choice if tokens is None else tokens.gather(-1, choice))[:, 0].to(logits.device)
+            odds.masked_fill_(odds < self.min_p, 0)
+        # torch's own `exponential_` takes these logarithms one at a time.
+        return _first(odds, waits.neg_().log1p_().neg_(), tokens).to(device)
 
     def _draw_on_gpu(self, logits: Tensor, peaks: Tensor) -> Tensor:
-        """`_draw` without `multinomial`, whose assertion on NaN would be fatal to CUDA."""
+        """`_draw` without reading a value, or asserting one: that would be fatal to CUDA."""
         tokens, top_p = None, self.top_p or 1
         if self.top_k is not None and self.top_k < logits.shape[1]:
             logits, tokens = logits.topk(self.top_k)
@@ -94,10 +123,8 @@ class Sampler:
             odds.masked_fill_(sums - shares >= sums[:, -1:].double() * top_p, 0)
         if self.min_p:
             odds.masked_fill_(odds < self.min_p, 0)
-        # Of exponential waits at these rates, each is the shortest with its token's probability.
         waits = torch.empty_like(odds).exponential_(generator=self._generator_on(odds.device))
-        choice = odds.div_(waits.clamp_(min=torch.finfo(wide).tiny)).argmax(-1, keepdim=True)
-        return (choice if tokens is None else tokens.gather(-1, choice))[:, 0]
+        return _first(odds, waits, tokens)
 
     def _generator_on(self, device: torch.device) -> torch.Generator:
         """Never the GPU's global one, which fails while another thread captures a graph."""

@@ -126,6 +126,22 @@ def test_sampling_follows_the_distribution(options, expected):
     assert found.tolist() == pytest.approx(expected, abs=0.025)
 
 
+@pytest.mark.parametrize("top_k", [None, 300])
+@pytest.mark.parametrize("top_p", [None, 0.3, 0.95, 1.0])
+@pytest.mark.parametrize("temperature", [0.4, 3.0])
+def test_a_large_vocabulary_draws_as_if_it_were_sorted(temperature, top_p, top_k):
+    sample = qmoe.models.Sampler(temperature, top_k, top_p, seed=3)
+    generator = torch.Generator().manual_seed(3)
+    for logits in torch.randn(2, 16, 2000) * torch.linspace(0.1, 6, 16)[:, None]:
+        scores, tokens = logits.double() / temperature, torch.arange(2000).expand(16, -1)
+        if top_k or top_p:
+            scores, tokens = scores.topk(top_k or 2000)
+        odds = scores.softmax(-1)
+        odds[odds.cumsum(-1) - odds >= (top_p or 2)] = 0
+        expected = tokens.gather(1, torch.multinomial(odds, 1, generator=generator))[:, 0]
+        assert torch.equal(sample(logits)[0], expected)
+
+
 def test_a_seed_repeats_and_spares_the_global_generator(model):
     ids, state = token_ids(1, 3), torch.get_rng_state()
     draws = [rows(model, ids, temperature=1.0, seed=seed) for seed in (1, 1, 2)]
