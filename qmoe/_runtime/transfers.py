@@ -1,6 +1,8 @@
-"""Small copies to and from a GPU that wait for no work queued after them."""
+"""Small copies between the host and a device, which wait for no work queued after them."""
 
+import ctypes
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +21,11 @@ def staged(values: Sequence[int], device: torch.device) -> Tensor:
 
 def upload(values: Sequence[int], device: torch.device) -> Tensor:
     return staged(values, device).to(device, non_blocking=on_gpu(device))
+
+
+def host_view(tensor: Tensor) -> Any:
+    """A contiguous int64 CPU tensor's memory, to use without an op of torch while it stays."""
+    return (ctypes.c_int64 * tensor.numel()).from_address(tensor.data_ptr())
 
 
 class Marker:

@@ -18,7 +18,7 @@ from torch.compiler import is_compiling
 
 from qmoe._runtime.devices import capturing, index_tensor, on_gpu
 from qmoe._runtime.memory import allocate, outside_inference_mode
-from qmoe._runtime.transfers import staged, upload
+from qmoe._runtime.transfers import host_view, staged, upload
 from qmoe.cache._arena import Arena
 
 
@@ -258,14 +258,20 @@ class Sequences:
     def count_one(self, counts: list[Count]) -> None:
         """`update_counters` after a step of one token, whose `starts` have been sent.
 
-        If the step held all rows, a GPU counts by itself: one kernel also readies the next step's
-        `starts`, and nothing is sent.
+        It also readies the next step's `starts`. If the step held all rows, a GPU counts by itself
+        in one kernel, and nothing is sent.
         """
         known, starts = self.sent["starts"]
-        if known is None or len(self.rows) != self.size or not on_gpu(starts.device):
+        gpu = on_gpu(starts.device)
+        if known is None or (gpu and len(self.rows) != self.size):
             return self.update_counters(counts)
-        counters = [count.counter for count in counts if count.counter is not None]
+        later = [start + 1 for start in known]
         self.ahead, self.sent["starts"] = None, (None, starts)
-        with torch.inference_mode():
-            torch._foreach_add_([starts, *counters], 1)
-        self.sent["starts"] = [start + 1 for start in known], starts
+        if gpu:
+            counters = [count.counter for count in counts if count.counter is not None]
+            with torch.inference_mode():
+                torch._foreach_add_([starts, *counters], 1)
+        else:
+            host_view(starts)[:] = later
+            self.update_counters(counts)
+        self.sent["starts"] = later, starts

@@ -53,6 +53,10 @@ class Arguments:
         return self._names, *map(_form_of, self.values)
 
 
+def call_form(args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
+    return Arguments(args, kwargs).form()
+
+
 def _form_of(value: Any) -> tuple[Any, ...]:
     if isinstance(value, Tensor):
         return value.shape, value.dtype, value.device

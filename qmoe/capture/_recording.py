@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import random
 import threading
 from collections.abc import Callable, Sequence
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from qmoe._runtime.checks import FLOATS
+from qmoe._runtime.transfers import host_view
 from qmoe.capture._program import Program
 from qmoe.capture._reach import CONSTANTS
 from qmoe.capture._stepping import Stepping
@@ -26,11 +29,13 @@ class Recording:
     Attributes:
         refusal: why it must not be replayed, if so.
         externals: the tensors that it reads in place, such as parameters.
+        logits: its result as ``[B, V]``, if that is one position's floats. A replay overwrites it.
     """
 
     def __init__(self) -> None:
         self.refusal: str | None = None
         self.externals: list[Tensor] = []
+        self.logits: Tensor | None = None
 
     def record(
         self, run: Callable[[Sequence[Tensor]], Any], inputs: Sequence[Tensor], step: Stepping
@@ -61,6 +66,9 @@ class Recording:
                     given.copy_(own)
             return result
         self._program, self.externals = Program(tracer.calls, device), [*tracer.externals.values()]
+        if isinstance(result, Tensor) and result.dtype in FLOATS and result.is_contiguous():
+            one_position = result.ndim == 3 and result.shape[:2] == inputs[0].shape
+            self.logits = result[:, 0] if one_position else None
         return self._result()
 
     def _why_not_outputs(self) -> str | None:
@@ -73,16 +81,29 @@ class Recording:
 
     def replay(self, inputs: Sequence[Tensor], step: Stepping) -> Any:
         """The step again, after ``step.prepare``. The caller counts its token."""
+        with torch.inference_mode():
+            for own, given in zip(self._inputs, inputs, strict=True):
+                own.copy_(given)
+            self._run(step)
+        return self._result()
+
+    def replay_tokens(self, tokens: Sequence[int], step: Stepping) -> None:
+        """In inference mode: `replay` on a CPU, from token ids to `logits`."""
+        self._tokens[:] = tokens
+        self._run(step)
+
+    @functools.cached_property
+    def _tokens(self) -> Any:
+        return host_view(self._inputs[0])
+
+    def _run(self, step: Stepping) -> None:
         # The recorded ops are those that autocast had already chosen.
-        with torch.inference_mode(), torch._C._DisableAutocast():
+        with torch._C._DisableAutocast():
             if (run := step.binding(self)) is None:
                 with _ONE_TRACE:
                     run = self._program.bind(step.tensors())
                 step.bind(self, run)
-            for own, given in zip(self._inputs, inputs, strict=True):
-                own.copy_(given)
             run()
-        return self._result()
 
     def _result(self) -> Any:
         """Copies, since the next replay overwrites the recording's own."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
 from qmoe._runtime.devices import capturing
 from qmoe.cache import Arena, Cache, Step
@@ -17,6 +18,9 @@ from qmoe.capture._recording import Recording
 from qmoe.capture._stepping import Stepping
 from qmoe.capture._watch import Watch
 
+_Result = TypeVar("_Result")
+
+_CPU = torch.device("cpu")
 _MOST_FORMS = 8  # of calls, whose recordings each hold a step's activations
 _WORTHWHILE = 8  # replays that repay a recording
 _LONGEST_WAIT = 1024  # plain steps between two tries
@@ -100,12 +104,62 @@ class Replayer(Unwatched):
 
     def stamp(self, parts: Sequence[object], device: torch.device) -> object:
         """All that a replay depends on besides its arguments, to compare. None if none may run."""
+        watch = self._replayable(parts, device)
+        return watch and (watch, settings(device), watch.versions())
+
+    def _replayable(self, parts: Sequence[object], device: torch.device) -> Watch | None:
+        """The watch, if the model is as it was recorded and nothing forbids a replay."""
         if capturing() or why_not_here(device) or self._check(parts):
             return None
         watch = self._watch
         if watch is None or watch.hooked() or (self.only_ours and watch.foreign):
             return None
-        return None if watch.wants_gradient() else (watch, settings(device), watch.versions())
+        return None if watch.wants_gradient() else watch
+
+    def replay_tokens(
+        self,
+        parts: Sequence[object],
+        call: Hashable,
+        cache: Cache,
+        tokens: Sequence[int],
+        read: Callable[[Tensor], _Result],
+    ) -> _Result | None:
+        """In inference mode on a CPU: replay a call from token ids to logits, if all is ready.
+
+        Args:
+            call: its `call_form`.
+            read: gets the recording's own logits, ``[B, V]``, which the next replay overwrites.
+
+        Returns:
+            What `read` does. Or None, and then the step is still to be made by `call`.
+        """
+        if self.status is not _REPLAYED or not self._replayable(parts, _CPU):
+            return None
+        step = Step(cache)
+        if step.why_not(len(tokens)) or self._why_not_cache(step):
+            return None
+
+        def replay() -> _Result | None:
+            form = self._forms.get((call, settings(_CPU), step.prepare(_CPU)))
+            if form is None or (recording := form.take()) is None:
+                return None
+            try:
+                if recording.logits is None:
+                    return None
+                try:
+                    recording.replay_tokens(tokens, step)
+                except Exception as error:
+                    raise _ReplayError from error
+                step.advance()
+                self._replays += 1
+                return read(recording.logits)
+            finally:
+                form.idle.append(recording)
+
+        try:
+            return step.atomically(replay)
+        except _ReplayError:
+            return None
 
     def replay_ahead(self, args: Sequence[Any], unseen: bool) -> tuple[Any, Step] | None:
         """Right after a `stamp`: replay a call if all is ready, and leave its token uncounted.

@@ -32,6 +32,7 @@ from qmoe.kernels._backend import BACKENDS, backend_choice
 from qmoe.kernels._deferred import GpuTape
 from qmoe.kernels._faults import GUARDED_TYPES, warn_of_faults
 from qmoe.kernels._launches import LaunchObserver, MisalignedError, PreparedLaunches
+from qmoe.kernels.cpu._fingerprint import Fingerprint
 from qmoe.kernels.cpu._library import BadValueError
 from qmoe.kernels.cpu._prepared import CallObserver, PreparedCall
 from qmoe.kernels.cpu._tape import Tape, recording

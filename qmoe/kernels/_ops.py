@@ -54,6 +54,7 @@ sparse_attention = _on_either(_ops.sparse_attention)
 sliced_linear = _on_either(_matmuls.sliced_linear)
 
 # The PyTorch definitions of these serve the other device as they are.
+argmax = _ops.argmax
 elementwise = _elementwise.elementwise
 map_input = _matmuls.map_input
 round_weight = _matmuls.round_weight

@@ -172,7 +172,9 @@ class Decoder(nn.Module):
         cap = self.config.logits_cap
         if (divisor := self.config.logits_divisor * (cap or 1)) == 1 and cap is None:
             return logits
-        logits = logits.div_(divisor) if self.lm_head is None else logits / divisor
+        # A replay's own kernel divides only out of place.
+        in_place = self.lm_head is None and logits.shape[1] != 1
+        logits = logits.div_(divisor) if in_place else logits / divisor
         if cap is None:
             return logits
         # The gradient of tanh needs its result.

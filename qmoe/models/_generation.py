@@ -2,10 +2,12 @@
 
 import functools
 import math
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from qmoe._runtime.aliases import Progress
@@ -24,8 +26,12 @@ from qmoe.models._arguments import (
 from qmoe.models._processors import LogitsProcessor, ProcessorChain, check_scores, processor_list
 from qmoe.models._runner import Runner
 from qmoe.models._sampling import Sampler, check_logits
+from qmoe.models._shortcut import Greedy
 
 FINISHED = -1
+
+# Of a step: every sequence's token, those of its rows where they were sampled, and what to yield.
+_Outcome = tuple[list[int], Tensor | None, Any]
 
 
 class GenerationStep(NamedTuple):
@@ -164,23 +170,38 @@ class _Run:
         runner.start(unread, max(limits))
         rows, count = list(unread), 0
         forward = functools.partial(runner.prefill, unread, chunk_size, progress)
+        only_argmax = not (self.sample.temperature or self.chain) and self.alternatives is None
+        greedy = Greedy() if only_argmax else None
+        latest: list[int] = []
         while rows:
             count += 1
             going_on = [row for row in rows if count < limits[row]]
             step = functools.partial(self._step, forward, rows, going_on == rows)
+            if greedy and latest:
+                step = functools.partial(self._greedy_step, greedy, rows, latest, step)
             tokens, chosen, result = runner.atomically(step)
             yield result
             rows = [row for row in going_on if tokens[row] not in self.stops]
             latest = [tokens[row] for row in rows]
             forward = functools.partial(runner.decode, rows, latest, chosen, home)
 
-    def _step(
-        self, forward: Callable[[], Tensor], rows: list[int], go_on: bool
-    ) -> tuple[list[int], Tensor, Any]:
-        """Every sequence's token, those of `rows` where they were sampled, and what to yield.
+    def _greedy_step(
+        self, greedy: Greedy, rows: list[int], latest: list[int], otherwise: Callable[[], _Outcome]
+    ) -> _Outcome:
+        if (best := self.runner.replay(rows, latest, greedy)) is None:
+            return otherwise()
+        tokens = self._of_all(rows, best)
+        # Half the time of `torch.tensor`, whose code the step has pushed out of the caches.
+        return tokens, None, torch.frombuffer(array("q", tokens), dtype=torch.int64)
 
-        On a GPU, all work is queued before the one wait. `go_on` says that no row is at its limit.
-        """
+    def _of_all(self, rows: list[int], chosen: list[int]) -> list[int]:
+        tokens = [FINISHED] * len(self.prompts)
+        for row, token in zip(rows, chosen, strict=True):
+            tokens[row] = token
+        return tokens
+
+    def _step(self, forward: Callable[[], Tensor], rows: list[int], go_on: bool) -> _Outcome:
+        """On a GPU, all work is queued before the one wait. `go_on`: no row is at its limit."""
         chain, logits, home = self.chain, forward(), self.prompts[0].device
         scores, raw_peaks = chain(rows, logits) if chain else (logits, None)
         chosen, peaks = self.sample(scores)
@@ -197,9 +218,7 @@ class _Run:
         check_logits(found[1], logits.device)
         if chain:
             check_scores(rows, found[2])
-        tokens = [FINISHED] * len(self.prompts)
-        for row, token in zip(rows, found[0].tolist(), strict=True):
-            tokens[row] = token
+        tokens = self._of_all(rows, found[0].tolist())
         result = upload(tokens, home)
         if not details:
             return tokens, chosen, result

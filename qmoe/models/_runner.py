@@ -19,6 +19,7 @@ from qmoe.kernels import get_backend
 from qmoe.models._lookahead import Lookahead
 from qmoe.models._own_cache import own_cache
 from qmoe.models._prefill import Chunk, padded_chunks, unpadded_chunks
+from qmoe.models._shortcut import Shortcut
 
 _Result = TypeVar("_Result")
 
@@ -65,12 +66,15 @@ class Runner:
         self.keywords = set(inspect.signature(uncompiled(model).forward).parameters)
         self.last_only = {"last_only": True} if "last_only" in self.keywords else {}
         self._lookahead = Lookahead.of(model, self.gpu, self.owns_cache)
+        self._shortcut: Shortcut | None = None
 
     def start(self, prompts: dict[int, Tensor], limit: int) -> None:
         """Before reading these prompts, which at most `limit` tokens will follow."""
         if self.owns_cache:
             longest = max(map(len, prompts.values()))
             self.cache = own_cache(self.model, self.gpu, self.batch_size, longest, limit)
+        if self.gpu is None and all(prompt.is_cpu for prompt in prompts.values()):
+            self._shortcut = Shortcut(self.model, self.cache, self.last_only)
 
     def atomically(self, run: Callable[[], _Result]) -> _Result:
         """If `run` fails, the caller's cache is as it was. Nobody else could see one made here."""
@@ -82,7 +86,7 @@ class Runner:
         return self.cache.select(rows if selected is None else [selected[row] for row in rows])
 
     def decode(
-        self, rows: list[int], tokens: list[int], chosen: Tensor, home: torch.device
+        self, rows: list[int], tokens: list[int], chosen: Tensor | None, home: torch.device
     ) -> Tensor:
         """`feed`, for one token of each row.
 
@@ -90,15 +94,28 @@ class Runner:
             chosen: the last step's tokens where they were sampled, those of ended rows included.
             home: the prompts' device.
         """
+        if (logits := self.replay(rows, tokens, Tensor.clone)) is not None:
+            return logits
         if (lookahead := self._lookahead) is not None:
             with torch.inference_mode():
                 logits = _within(self._select(rows), lambda: lookahead.take(rows))
             if logits is not None:
                 return logits
         device = self.gpu if self.gpu and home.type == "cpu" else home
-        if len(chosen) != len(rows) or chosen.device != device:
+        if chosen is None or len(chosen) != len(rows) or chosen.device != device:
             chosen = upload(tokens, device)
         return self.feed(rows, chosen[:, None])
+
+    def replay(
+        self, rows: list[int], tokens: list[int], read: Callable[[Tensor], _Result]
+    ) -> _Result | None:
+        """`decode` by the `Shortcut`, if it is open: what `read` makes of the logits."""
+        if (shortcut := self._shortcut) is None:
+            return None
+        with torch._C._InferenceMode(True):
+            if self.owns_cache and len(rows) == self.batch_size:
+                return shortcut.replay(tokens, read)
+            return _within(self._select(rows), lambda: shortcut.replay(tokens, read))
 
     def queue(self, rows: list[int], chosen: Tensor, disturbed: bool) -> None:
         """Start the next `decode` now, if that cannot be noticed. It need not follow.

@@ -64,7 +64,7 @@ def open_library(path: Path) -> ctypes.CDLL:
     if library.qmoe_api_checksum() != zlib.crc32((_HERE / "src" / "api.h").read_bytes()):
         raise _UnavailableError("its kernels were built from other sources (reinstall it)")
 
-    pool = ctypes.CDLL(_torch_cpu_library())
+    pool = torch_library()
     library.qmoe_use_pool(pool.torch_parallel_for, pool.torch_get_num_threads)
     return library
 
@@ -86,8 +86,9 @@ def _features() -> set[str]:
     return {name for name, present in reported.items() if present and not name.startswith(barred)}
 
 
-def _torch_cpu_library() -> str:
+def torch_library() -> ctypes.CDLL:
     for name in ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll"):
         if (path := Path(torch.__file__).parent / "lib" / name).exists():
-            return str(path)
-    return torch._C.__file__  # a distribution's torch: symbols are found through its dependencies
+            return ctypes.CDLL(str(path))
+    # A distribution's torch: symbols are found through its dependencies.
+    return ctypes.CDLL(torch._C.__file__)

@@ -149,3 +149,8 @@ def sparse_attention(
     widths = key.shape[-1], 0 if key_rope is None else key_rope.shape[-1], value.shape[-1]
     sizes = query.shape[-2], *widths, indices.shape[-1], keys_per_entry
     call.run("qmoe_sparse_attention", *sizes, reals=[scale])
+
+
+def argmax(out: Tensor, x: Tensor) -> None:
+    """The first place of each row's largest value, or -1 where that is NaN or infinite."""
+    Call(out, x).run("qmoe_argmax", *x.shape)

@@ -270,6 +270,40 @@ struct LimitArgs {
   Index runs, ahead;  // places that each thread reads side by side, and how far it prefetches
 };
 
+// out[row] is the first place of that row's largest value, or -1 if that is NaN or infinite.
+struct ArgmaxArgs {
+  Array out, x;  // [rows], int64, and [rows, width]
+  Index rows, width;
+};
+
+// A Python object, its type's tp_traverse, and how many objects that visits.
+struct WatchedObject {
+  void* object;
+  int (*traverse)(void*, int (*visit)(void*, void*), void*);
+  Index count;
+};
+
+struct WatchedTensor {
+  void *object, *impl, *data;
+  Index size, contiguous;
+};
+
+// The status is bad_value if anything is no longer as these tables have it.
+struct FingerprintArgs {
+  const WatchedObject* objects;
+  void* const* referents;  // of each object in turn
+  const WatchedTensor* tensors;
+  Index object_count, tensor_count;
+  void* impl_name;  // of the attribute that holds a tensor's `impl`
+  // The stable C functions of Python, and then of torch, whose handle points to an `impl`.
+  void* (*get_attribute)(void*, void*);
+  void* (*as_pointer)(void*);
+  void (*release)(void*);
+  std::int32_t (*data_ptr)(void*, void**);
+  std::int32_t (*numel)(void*, Index*);
+  std::int32_t (*is_contiguous)(void*, bool*);
+};
+
 // qmoe_replay takes an Index, then that many of these.
 struct Call {
   Status (*kernel)(const void*);
@@ -310,6 +344,8 @@ QMOE_EXPORT Status qmoe_attention(const void*);
 QMOE_EXPORT Status qmoe_indexer(const void*);
 QMOE_EXPORT Status qmoe_sparse_attention(const void*);
 QMOE_EXPORT Status qmoe_limit(const void*);
+QMOE_EXPORT Status qmoe_argmax(const void*);
+QMOE_EXPORT Status qmoe_fingerprint(const void*);
 
 QMOE_EXPORT Status qmoe_replay(const void*);
 QMOE_EXPORT Status qmoe_trace(const void*);
