@@ -9,6 +9,7 @@
 #define QMOE_NOINLINE __attribute__((noinline))
 #define QMOE_UNROLL _Pragma("GCC unroll 16")
 #define QMOE_UNROLL_TWICE _Pragma("GCC unroll 2")
+#define QMOE_ROLLED _Pragma("GCC unroll 1")
 // Hides where a value in a register came from. The second also holds its place among its like.
 #define QMOE_OPAQUE(kind, value) __asm__("" : "+" kind(value))
 #define QMOE_PINNED(kind, value) __asm__ volatile("" : "+" kind(value))
@@ -26,6 +27,7 @@
 #define QMOE_NOINLINE __declspec(noinline)
 #define QMOE_UNROLL
 #define QMOE_UNROLL_TWICE
+#define QMOE_ROLLED
 #define QMOE_OPAQUE(kind, value)
 #define QMOE_PINNED(kind, value)
 #ifdef _M_ARM64

@@ -97,10 +97,6 @@ QMOE_INLINE Floats round_to_bits(Floats x) {
   return sub(shifted, sub(shifted, x));
 }
 
-template <class Format>
-constexpr bool kInteger = std::is_same_v<Format, Int8> || std::is_same_v<Format, Int4> ||
-                          std::is_same_v<Format, SignedInt4>;
-
 // From codes to W. Ascend rounds fp16 after the addition too, and bf16 only at the end.
 template <class Format, bool Shifted, DType Rounding, int Count>
 QMOE_INLINE void restore(const HeldScales& held, Index at, Index step, Floats (&v)[Count]) {
@@ -108,9 +104,9 @@ QMOE_INLINE void restore(const HeldScales& held, Index at, Index step, Floats (&
     QMOE_UNROLL for (int i = 0; i < Count; ++i) v[i] = pinned(function(v[i], at + i * step));
   };
   auto round_all = [&] {
-    if (Rounding == DType::bf16 && kInteger<Format>) {
+    if (Rounding == DType::bf16 && kIsInteger<Format>) {
       each([](Floats q, Index) { return round_to_bits<8>(q); });
-    } else if (Rounding == DType::f16 && kInteger<Format> && held.normal[at / kRunColumns]) {
+    } else if (Rounding == DType::f16 && kIsInteger<Format> && held.normal[at / kRunColumns]) {
       each([](Floats q, Index) { return round_to_bits<11>(q); });
     } else if (Rounding != DType::f32) {
       each([](Floats q, Index) { return rounded_to(Rounding, q); });
@@ -174,7 +170,7 @@ void visit(const Weight& w, const Patch& whole, const Sink& sink) {
           return walk<Format, shifted, DType::bf16>(w, patch, done, sink);
         walk<Format, shifted, DType::f32>(w, patch, done, sink);
       };
-      w.offset.data ? with_rounding(std::bool_constant<kInteger<Format>>{})
+      w.offset.data ? with_rounding(std::bool_constant<kIsInteger<Format>>{})
                     : with_rounding(std::false_type{});
     });
   }

@@ -1,7 +1,5 @@
 #include "formats.h"
 
-#include <limits>
-
 namespace qmoe {
 namespace {
 
@@ -11,23 +9,26 @@ constexpr float times_power_of_two(float x, int n) {
   return x;
 }
 
-// Seven bits: a prefix that gives the exponent's width, a sign-magnitude exponent, a mantissa.
-constexpr float hifloat8_magnitude(int bits) {
-  if (bits == 0x6F) return std::numeric_limits<float>::infinity();
-  if (bits < 8) return bits ? times_power_of_two(1, bits - 23) : 0;
+// The fp16 of seven bits: a prefix that gives the exponent's width, a sign-magnitude exponent, and
+// a mantissa.
+constexpr int hifloat8_magnitude(int bits) {
+  if (bits == 0x6F) return 0x7C00;
+  if (bits < 8) return bits ? 2 << bits : 0;  // 2^(bits - 23)
   int width = bits >= 0x60 ? 4 : bits >= 0x40 ? 3 : bits >= 0x20 ? 2 : bits >= 0x10 ? 1 : 0;
   int steps = width == 4 ? 2 : width == 3 ? 4 : 8, half = (1 << width) / 2;
   int field = bits / steps % (1 << width), exponent = field < half ? half + field : -field;
-  return times_power_of_two(1 + float(bits % steps) / steps, exponent);
+  int mantissa = bits % steps * 1024 / steps;
+  return exponent == -15 ? (1024 + mantissa) / 2 : (exponent + 15) * 1024 + mantissa;
 }
 
-constexpr std::array<float, 256> hifloat8_values() {
-  std::array<float, 256> values{};
-  for (int bits = 0; bits < 128; ++bits) {
-    values[bits] = hifloat8_magnitude(bits);
-    values[128 + bits] = bits ? -values[bits] : std::numeric_limits<float>::quiet_NaN();
+constexpr simd::ByteTable hifloat8_values() {
+  simd::ByteTable table{};
+  for (int bits = 0; bits < 256; ++bits) {
+    int half = bits == 128 ? 0x7E00 : hifloat8_magnitude(bits % 128) | bits / 128 << 15;
+    table.halves[bits] = std::uint16_t(half);
+    table.low[bits] = Byte(half), table.high[bits] = Byte(half >> 8);
   }
-  return values;
+  return table;
 }
 
 // The values have three significant bits at most, which a bf16 holds.
@@ -55,6 +56,6 @@ const NibbleTable kE2M1Values =
 const NibbleTable kInt4Values[2] = {
     table_of({-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7}),
     table_of({0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1})};
-const std::array<float, 256> HiFloat8::kValues = hifloat8_values();
+const simd::ByteTable HiFloat8::kValues = hifloat8_values();
 
 }  // namespace qmoe

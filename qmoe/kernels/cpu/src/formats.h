@@ -66,6 +66,18 @@ QMOE_INLINE void decode_block(const Byte* p, BlockOfFloats& v) {
   }
 }
 
+// The first few vectors at p, where a whole block may be read if there are several.
+template <class Format, int Count>
+QMOE_INLINE void decode_first(const Byte* p, Floats (&v)[Count]) {
+  if constexpr (Count == 1) {
+    v[0] = Format::decode(p);
+  } else {
+    BlockOfFloats block;
+    decode_block<Format>(p, block);
+    QMOE_UNROLL for (int i = 0; i < Count; ++i) v[i] = block[i];
+  }
+}
+
 struct F32 {
   static constexpr Index kBits = 32;
   static Floats decode(const Byte* p) { return simd::load(p); }
@@ -99,6 +111,8 @@ extern const NibbleTable kE2M1Values;
 template <int Scales>  // in each block
 struct E2M1 : DecodedByBlocks<E2M1<Scales>> {
   static constexpr Index kBits = 4;
+  static constexpr float kUnit = 0.5f;
+  static constexpr Byte kIntegers[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
   static QMOE_INLINE void decode_block(const Byte* p, BlockOfFloats& v) {
     simd::load_nibbles(p, kE2M1Values, v);
   }
@@ -112,17 +126,30 @@ inline constexpr Index kScalesPerBlock = 1;
 template <>
 inline constexpr Index kScalesPerBlock<NvFp4> = 2;
 
-struct Fp8 : DecodedByBlocks<Fp8> {
+// Bytes whose values, or 1 / Format::kGain of them, an fp16 holds.
+template <class Format>
+struct DecodedByHalves : DecodedByBlocks<Format> {
   static constexpr Index kBits = 8;
-  static constexpr float kGain = 256;
-  static QMOE_INLINE void decode_block(const Byte* p, BlockOfFloats& v) { simd::load_e4m3(p, v); }
+  static QMOE_INLINE void decode_block(const Byte* p, BlockOfFloats& v) {
+    simd::Halves halves;
+    Format::to_halves(p, halves);
+    simd::load_halves(halves, v);
+  }
 };
 
-// Its fields move with the exponent, so a table is simpler than arithmetic.
-struct HiFloat8 {
-  static constexpr Index kBits = 8;
-  static const std::array<float, 256> kValues;
-  static Floats decode(const Byte* p) { return simd::look_up(kValues.data(), simd::load_uint8(p)); }
+template <class Format>
+inline constexpr bool kByHalves = std::is_base_of_v<DecodedByHalves<Format>, Format>;
+
+struct Fp8 : DecodedByHalves<Fp8> {
+  static constexpr float kGain = 256;
+  static QMOE_INLINE void to_halves(const Byte* p, simd::Halves& to) { simd::widen_e4m3(p, to); }
+};
+
+struct HiFloat8 : DecodedByHalves<HiFloat8> {
+  static const simd::ByteTable kValues;
+  static QMOE_INLINE void to_halves(const Byte* p, simd::Halves& to) {
+    simd::widen_hifloat8(p, kValues, to);
+  }
 };
 
 struct Int8 {
@@ -136,6 +163,7 @@ extern const NibbleTable kInt4Values[2];  // offset binary, then two's complemen
 template <bool Signed>
 struct Nibbles : DecodedByBlocks<Nibbles<Signed>> {
   static constexpr Index kBits = 4;
+  static constexpr float kUnit = 1;
   static QMOE_INLINE void decode_block(const Byte* p, BlockOfFloats& v) {
     simd::load_nibbles(p, kInt4Values[Signed], v);
   }
@@ -143,6 +171,15 @@ struct Nibbles : DecodedByBlocks<Nibbles<Signed>> {
 
 using Int4 = Nibbles<false>;
 using SignedInt4 = Nibbles<true>;
+
+template <class Format, class... Others>
+inline constexpr bool kIsOneOf = (std::is_same_v<Format, Others> || ...);
+template <class Format>
+inline constexpr bool kIsInt4 = kIsOneOf<Format, Int4, SignedInt4>;
+template <class Format>
+inline constexpr bool kIsInteger = kIsOneOf<Format, Int8, Int4, SignedInt4>;
+template <class Format>
+inline constexpr bool kHasScales = !kIsOneOf<Format, F32, F16, BF16>;
 
 // Calls visit(Format{}) for a dtype that can be written as well as read.
 template <class Visit>
@@ -170,6 +207,21 @@ QMOE_INLINE auto with_readable_format(DType dtype, const Visit& visit) {
   if (dtype == DType::int32) return visit(Int32{});
   if (dtype == DType::e8m0) return visit(E8M0{});
   return with_format(dtype, visit);
+}
+
+// The same for any dtype that the scales of Format may have.
+template <class Format, class Visit>
+QMOE_INLINE auto with_scale_format(DType dtype, const Visit& visit) {
+  if constexpr (std::is_same_v<Format, Fp4>) {
+    if (dtype == DType::e8m0) return visit(E8M0{});
+  } else if constexpr (std::is_same_v<Format, NvFp4>) {
+    if (dtype == DType::fp8) return visit(Fp8{});
+  } else {
+    if (dtype == DType::f32) return visit(F32{});
+    if (dtype == DType::bf16) return visit(BF16{});
+    if (dtype == DType::f16) return visit(F16{});
+  }
+  throw std::invalid_argument("unexpected dtype");
 }
 
 inline Index bytes_of(DType dtype, Index count) {

@@ -1,4 +1,5 @@
-// A token as int8 codes, laid out for one kind of Products.
+// Tokens as int8 codes, laid out for the loop that will read them. Padding has zero codes, so
+// whatever weights it meets add nothing.
 #pragma once
 
 #include "products.h"
@@ -6,54 +7,118 @@
 
 namespace qmoe {
 
-// Padding has zero codes, so whatever weights it meets add nothing.
-template <class Kind>
+// Rounds x and calls take(span, codes, scales), with a scale for each of the span's blocks. With a
+// given scale, x holds codes already. `sums`, if not null, gets each block's sum of rounded values.
+template <class Take>
+QMOE_INLINE void round_spans(const Weight& w, const float* x, const float* given_scale, float* sums,
+                             const Take& take) {
+  using namespace simd;
+  bool per_token = w.activations == Activations::int8_per_token;
+  Floats largest = splat(per_token ? largest_magnitude(x, spans_of(w) * kSpan) : 0);
+  for (Index span = 0; span < spans_of(w); ++span, x += kSpan) {
+    Floats each[kLanes];
+    if (!per_token) {
+      for (int i = 0; i < kLanes; ++i) each[i] = largest_magnitudes(x + i * kBlock, kBlock);
+      largest = reduce_each<max_magnitude>(each);
+    }
+    DynamicScales rounding(given_scale ? splat(127) : largest);  // 127 leaves codes as they are
+    std::int8_t codes[kSpan];
+    for (int i = 0; i < kLanes; ++i) {
+      each[i] = splat(0);
+      QMOE_UNROLL for (Index at = i * kBlock; at < (i + 1) * kBlock; at += kLanes) {
+        Floats q = rounding.codes(x + at, i);
+        store_int8(codes + at, to_ints(q));
+        each[i] = add(each[i], q);
+      }
+    }
+    Floats scales = given_scale ? splat(*given_scale) : load(rounding.scale);
+    if (sums) store(sums + span * kLanes, mul(reduce_each<add>(each), scales));
+    take(span, codes, scales);
+  }
+}
+
+// For sums that are scaled block by block. Every vector has a block in each lane.
+template <class Format>
 struct IntegerToken {
-  Byte* codes;
-  float* scales;         // one per block
-  float* sums;           // of the dequantized activations in each group, for weight offsets
-  std::int32_t* unbias;  // minus the excess of each block
+  using Kind = Products<Format>;
+  static constexpr int kSlots = kScalesPerBlock<Format>, kSlotWords = kBlockWords / kSlots;
+
+  struct Span {
+    Byte codes[kSpan * Kind::kCodeBytes];
+    float scales[kLanes];
+    std::int32_t unbias[kSlots][kLanes];
+    Byte undealt[kSpan * Kind::kCodeBytes];  // in the order of the stored weights
+  };
+
+  Span* spans;
+  float* sums;  // of the rounded activations in each group, for weight offsets
 
   IntegerToken() = default;
-  IntegerToken(Byte* p, Index blocks)
-      : codes(p),
-        scales(reinterpret_cast<float*>(p + blocks * kBlock * Kind::kCodeBytes)),
-        sums(scales + blocks),
-        unbias(reinterpret_cast<std::int32_t*>(sums + blocks)) {}
+  IntegerToken(Byte* p, const Weight& w)
+      : spans(reinterpret_cast<Span*>(p)), sums(reinterpret_cast<float*>(spans + spans_of(w))) {}
 
-  static Index bytes(Index blocks) { return blocks * (kBlock * Kind::kCodeBytes + 3 * 4); }
+  static Index bytes(const Weight& w) { return spans_of(w) * (sizeof(Span) + sizeof(Floats)); }
 
-  // With a given scale, x holds codes already.
   static void prepare(const Weight& w, const float* x, const float* given_scale, Byte* out) {
     using namespace simd;
-    Index blocks = padded_blocks(w);
-    IntegerToken token(out, blocks);
-    bool per_token = w.activations == Activations::int8_per_token;
-    Floats largest = splat(per_token ? largest_magnitude(x, blocks * kBlock) : 0);
-    for (Index b = 0; b < blocks; b += kLanes, x += kSpan) {
-      Floats each[kLanes], excess[kLanes];
-      if (!per_token) {
-        for (int i = 0; i < kLanes; ++i) each[i] = largest_magnitudes(x + i * kBlock, kBlock);
-        largest = reduce_each<max_magnitude>(each);
+    IntegerToken token(out, w);
+    auto take = [&](Index i, const std::int8_t* codes, Floats scales) {
+      Span& span = token.spans[i];
+      Ints words[kBlockWords];
+      QMOE_UNROLL for (int j = 0; j < kBlockWords; ++j) {
+        words[j] = Kind::order(load_ints(codes + j * kVectorBytes));
       }
-      DynamicScales rounding(given_scale ? splat(127) : largest);  // 127 leaves codes as they are
-      std::int8_t codes[kSpan];
-      for (int i = 0; i < kLanes; ++i) {
-        Floats total = splat(0), extra = splat(0);
-        QMOE_UNROLL for (Index at = 0; at < kBlock; at += kLanes) {
-          Floats q = rounding.codes(x + i * kBlock + at, i);
-          store_int8(codes + i * kBlock + at, to_ints(q));
-          total = add(total, q), extra = sub(extra, Kind::excess(q));
-        }
-        each[i] = total, excess[i] = extra;
+      Kind::arrange_undealt(words, span.undealt);
+      deal_blocks(words);
+      Kind::arrange(words, span.codes);
+      store(span.scales, mul(permute(scales, load_ints(kBlockOrder.data())), splat(Kind::kUnit)));
+      QMOE_UNROLL for (int slot = 0; slot < kSlots; ++slot) {
+        const Byte* first = span.codes + slot * kSlotWords * kVectorBytes;
+        store(span.unbias[slot], unbias_of<Kind>(first, kSlotWords));
       }
-      Kind::arrange(codes, token.codes + b * kBlock * Kind::kCodeBytes);
-      Floats scales = given_scale ? splat(*given_scale) : load(rounding.scale);
-      store(token.scales + b, scales);
-      if (w.offset.data) store(token.sums + b, mul(reduce_each<add>(each), scales));
-      store(token.unbias + b, to_ints(reduce_each<add>(excess)));
-    }
+    };
+    round_spans(w, x, given_scale, w.offset.data ? token.sums : nullptr, take);
     sum_by_group(w, token.sums);
+  }
+};
+
+// For sums that stay exact to their end. The channels keep their order: as Products<Int8> wants
+// them, or if Pairs as int16, for the loops that take two at a time.
+template <bool Pairs>
+struct ExactToken {
+  using Kind = Products<Int8>;
+  static constexpr Index kSpanBytes = kSpan * (Pairs ? 2 : Kind::kCodeBytes);
+
+  struct Ending {
+    float scale;
+    std::uint32_t unbias;
+  };
+
+  Byte* codes;
+  Ending* ending;
+
+  ExactToken() = default;
+  ExactToken(Byte* p, const Weight& w)
+      : codes(p), ending(reinterpret_cast<Ending*>(p + spans_of(w) * kSpanBytes)) {}
+
+  static Index bytes(const Weight& w) { return spans_of(w) * kSpanBytes + sizeof(Ending); }
+
+  static void prepare(const Weight& w, const float* x, const float* given_scale, Byte* out) {
+    using namespace simd;
+    ExactToken token(out, w);
+    Ints unbias = splat_int(0);
+    round_spans(w, x, given_scale, nullptr, [&](Index i, const std::int8_t* codes, Floats scales) {
+      Byte* to = token.codes + i * kSpanBytes;
+      token.ending->scale = first_lane(scales);
+      if (Pairs) return void(std::copy_n(codes, kSpan, reinterpret_cast<std::int16_t*>(to)));
+      Ints words[kBlockWords];
+      std::memcpy(words, codes, kSpan);
+      Kind::arrange(words, to);
+      unbias = add(unbias, unbias_of<Kind>(to, kBlockWords));
+    });
+    std::uint32_t lanes[kLanes];
+    store(lanes, unbias);
+    token.ending->unbias = std::accumulate(lanes, lanes + kLanes, 0u);
   }
 };
 

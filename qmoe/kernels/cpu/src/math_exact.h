@@ -8,34 +8,43 @@
 namespace qmoe {
 
 struct ExactMath : IntegerMath<Int8> {
-  static constexpr bool kPanelScales = false;
+  using Token = ExactToken<false>;
+  static constexpr int kInStep = 2;
+  static constexpr Index kPanelFrom = 6;
+  static constexpr bool kScaled = false;
   static constexpr Index kDeepest = (Index{1} << 17) - 1;  // products of up to 2^14 fit an int32
 
   static QMOE_INLINE Floats add_sums(Floats a, Floats b) {
     return simd::as_floats(simd::add(simd::as_ints(a), simd::as_ints(b)));
   }
 
-  template <class, int Rows>
-  static QMOE_INLINE void dot_span(const Byte* const* w, const Byte* const*, const Token& x,
-                                   Index b, Index, Floats (&sums)[Rows]) {
+  template <int Tokens, int Rows>
+  static QMOE_INLINE void dot_rows(const RowPointers* w, Index k, const float*, const Token* x,
+                                   Floats (&sums)[Tokens][Rows]) {
     using namespace simd;
-    QMOE_UNROLL for (Index i = 0; i < kSpan; i += kVectorBytes) {
-      const Byte* codes = x.codes + (b * kBlock + i) * Kind::kCodeBytes;
+    for (std::size_t at = 0; at < std::size_t(k); at += kVectorBytes) {
+      std::size_t place = at / kSpan * Token::kSpanBytes + at % kSpan;
       QMOE_UNROLL for (int r = 0; r < Rows; ++r) {
-        sums[r] = as_floats(Kind::mac<load_ints>(as_ints(sums[r]), Kind::read(w[r] + i), codes));
+        Ints word = Kind::read(w[r].codes + at);
+        QMOE_UNROLL for (int t = 0; t < Tokens; ++t) {
+          sums[t][r] =
+              as_floats(Kind::mac<load_ints>(as_ints(sums[t][r]), word, x[t].codes + place));
+        }
       }
     }
   }
 
-  static void pack(const Strip<Int8>& strip, float* panel) { pack_codes(strip, panel); }
-
   template <int Tokens>
-  static QMOE_NOINLINE void tile(const Strip<Int8>& strip, const float* panel, const Token* x,
-                                 float* y, Index stride, Lookahead next) {
+  static QMOE_NOINLINE void tile(const Panel panel, const Token* x, float* y, Index stride,
+                                 Lookahead next) {
     Ints sums[Tokens][kPanelVectors] = {};
-    for (Index b = 0, blocks = ceil_div(strip.weight.k, kBlock); b < blocks; ++b) {
+    for (std::size_t b = 0; b < std::size_t(panel.blocks); ++b) {
       next.fetch();
-      add_block(panel + b * kBlockFloats, x, b, sums);
+      const Byte* codes[Tokens];
+      QMOE_UNROLL for (int t = 0; t < Tokens; ++t) {
+        codes[t] = x[t].codes + b / kLanes * Token::kSpanBytes + b % kLanes * kBlock;
+      }
+      add_words<kBlockWords, 4>(panel.words + b * kBlockWords * kRows, codes, sums);
     }
     store_tile(sums, y, stride);
   }
@@ -44,7 +53,7 @@ struct ExactMath : IntegerMath<Int8> {
   // have an entry per output of the whole stack, or are absent.
   template <class AnyToken>
   static void scale_sums(Array scale, Array bias, Index first, Index columns, const AnyToken* x,
-                         Index blocks, Index count, float* y, Index stride) {
+                         Index count, float* y, Index stride) {
     using namespace simd;
     thread_local Scratch<float> scratch;
     Index padded = round_up(columns, kLanes);
@@ -54,14 +63,14 @@ struct ExactMath : IntegerMath<Int8> {
 
     for (Index t = 0; t < count; ++t, y += stride) {
       // The excess may have wrapped the sums around; taking it off wraps them back.
-      Ints unbias = splat_int(std::int32_t(std::accumulate(x[t].unbias, x[t].unbias + blocks, 0u)));
+      Ints unbias = splat_int(std::int32_t(x[t].ending->unbias));
       for (Index j = 0; j < padded; j += kLanes) store(y + j, add(load_ints(y + j), unbias));
       for (Index j = 0; j < Index(biases.size()); ++j) {
         std::int32_t sum;
         std::memcpy(&sum, y + j, sizeof sum);
         y[j] = float(sum + biases[j]);
       }
-      Floats token_scale = splat(x[t].scales[0]);
+      Floats token_scale = splat(x[t].ending->scale);
       for (Index j = 0; j < padded; j += kLanes) {
         Floats sums = bias.data ? load(y + j) : to_floats(load_ints(y + j));
         store(y + j, mul(mul(sums, load(scales + j)), token_scale));

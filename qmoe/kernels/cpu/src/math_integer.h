@@ -1,138 +1,198 @@
-// Integer weights times int8 activations: exact within a block, summed in float across blocks.
+// Integer weights times int8 activations: exact within a slot, summed in float across slots.
 #pragma once
 
 #include "integer_token.h"
 
 namespace qmoe {
 
-// Where lane i is after the quads of four vectors have been added up.
-inline constexpr auto kBlockOrder =
-    simd::by_lane([](int i) { return i % (kLanes / 4) * 4 + i / (kLanes / 4); });
-
 // A panel of other than kPanelVectors is for weights without scales or offsets.
 template <class WeightFormat, int Vectors = kPanelVectors>
 struct IntegerMath {
   using Format = WeightFormat;
   using Kind = Products<Format>;
-  using Token = IntegerToken<Kind>;
+  using Token = IntegerToken<Format>;
 
   static constexpr Index kRows = Vectors * kLanes;  // of a panel
   // Tokens. With 16 registers the totals wait in memory, and only narrow sums leave room for 12.
   static constexpr int kTile = (simd::kRegisters > 16 || Kind::kNarrow ? 12 : 8) / Vectors;
-  static constexpr Index kPanelFrom = Format::kBits == 4 ? 4 : 6;  // tokens; measured on Zen 3
-  static constexpr bool kPanelScales = true;               // whether pack() reads the strip's
-  static constexpr bool kHalfScales = Format::kBits == 4;  // whether dot_span() takes 16-bit ones
+  // Nibbles take so much arithmetic that the processor sees too few loads ahead, unless they are
+  // prefetched. Two runs then do better than four. All these were measured on Zen 3.
+  static constexpr int kStreams = Format::kBits == 4 ? 2 : kMostStreams;
+  static constexpr Index kAhead = Format::kBits == 4 ? 1024 : 0;  // bytes
+  static constexpr int kInStep = 4;       // tokens that share the unpacking of a streamed row
+  static constexpr Index kPanelFrom = 5;  // tokens
+  static constexpr bool kScaled = true;   // whether the loops can apply scales by group
+  static constexpr float kGain = 1;  // what the sums of dot_rows() have yet to be multiplied by
   static bool can_stream(const Weight&) { return true; }
   static QMOE_INLINE Floats add_sums(Floats a, Floats b) { return simd::add(a, b); }
 
-  // Adds the span at w[r], which starts at block b and has its scales at scales[r], to sums[r].
-  // The unnamed count is of the blocks that are not padding.
-  // The rows go in step, since one row's chain of operations would leave the processor idle.
-  template <class Scale, int Rows>
-  static QMOE_INLINE void dot_span(const Byte* const* w, const Byte* const* scales, const Token& x,
-                                   Index b, Index, Floats (&sums)[Rows]) {
+  // Adds the products of x[t] and the k channels at w[r] to sums[t][r], whose lanes have yet to be
+  // added up. `scales` are as RowReader::decode_scales() gives them.
+  template <int Tokens, int Rows>
+  static QMOE_INLINE void dot_rows(const RowPointers* w, Index k, const float* scales,
+                                   const Token* x, Floats (&sums)[Tokens][Rows]) {
     using namespace simd;
-    constexpr Index kQuarter = kSpan / 4;
-    Ints dots[4][Rows];
-    QMOE_UNROLL for (int i = 0; i < 4; ++i) {
-      const Byte* codes = x.codes + (b * kBlock + i * kQuarter) * Kind::kCodeBytes;
-      QMOE_UNROLL for (int r = 0; r < Rows; ++r) {
-        dots[i][r] = Kind::quads(w[r] + bytes_of<Format>(i * kQuarter), codes);
+    // Several sums end together, since one chain of operations would leave the processor idle.
+    constexpr int kTogether = Tokens * kSlots == 1 ? Rows : Tokens * kSlots == 2 ? 2 : 1;
+    for (Index span = 0; span * kSpan < k; ++span, scales += kSlots * Rows * kLanes) {
+      QMOE_UNROLL for (int r = 0; kAhead && r < Rows; ++r) {
+        QMOE_UNROLL for (int i = 0; i < kSpanBytes; i += kCacheLine)
+            prefetch(w[r].codes, span * kSpanBytes + kAhead + i);
       }
-      QMOE_UNROLL for (int r = 0; r < Rows; ++r) {
-        if (i % 2) dots[i][r] = in_order(add_lanes<Kind::kNarrow>(dots[i - 1][r], dots[i][r]));
+      QMOE_UNROLL for (int first = 0; first < Rows; first += kTogether) {
+        Ints dots[kTogether][Tokens][kSlots];
+        if constexpr (Tokens * kSlots == 1) {
+          dot_span_alone(w, span, x[0].spans[span], dots);
+        } else {
+          QMOE_UNROLL for (int r = 0; r < kTogether; ++r)
+              dot_span(w[first + r].codes, span, x, dots[r]);
+        }
+        QMOE_UNROLL for (int r = first; r < first + kTogether; ++r) {
+          QMOE_UNROLL for (int t = 0; t < Tokens; ++t) {
+            QMOE_UNROLL for (int slot = 0; slot < kSlots; ++slot) {
+              Floats scale =
+                  mul(load(scales + (slot * Rows + r) * kLanes), load(x[t].spans[span].scales));
+              sums[t][r] =
+                  simd::fma(to_floats(widened(dots[r - first][t][slot])), scale, sums[t][r]);
+            }
+          }
+        }
       }
-    }
-    QMOE_UNROLL for (int r = 0; r < Rows; ++r) {
-      Ints totals = widened(add_lanes<Kind::kNarrow>(dots[1][r], dots[3][r]));
-      totals = as_ints(permute(as_floats(totals), load_ints(kBlockOrder.data())));
-      Floats scale = mul(Scale::decode(scales[r]), load(x.scales + b));
-      sums[r] = simd::fma(to_floats(add(totals, load_ints(x.unbias + b))), scale, sums[r]);
     }
   }
 
-  // A panel is [block][word][kRows rows] of weights, then [block][kRows rows] scales.
-  static constexpr Index kBlockFloats = kBlockWords * kRows;
-  static Index panel_floats(Index blocks) { return blocks * (kBlockFloats + kRows); }
+  // A panel has a row in each lane: [word][kRows] of weights, [span][slot][lane][kRows] of scales,
+  // and then [group][kRows] of what the offsets add.
+  struct Panel {
+    float *words, *scales, *shifts;
+    Index blocks, groups;
+  };
 
-  static void pack(const Strip<Format>& strip, float* panel) {
-    pack_codes(strip, panel);
-    for (Index r = 0; strip.weight.scale.data && r < kRows; r += kLanes) {
-      transpose_rows(strip.scales(r), strip.blocks, panel + strip.blocks * kBlockFloats + r);
-    }
+  static Panel panel_for(const Weight& w) {
+    thread_local Scratch<float> scratch;
+    Index floats = spans_of(w) * kLanes * kRows;
+    float* words = scratch.get(floats * (kBlockWords + kSlots + 1));
+    float* scales = words + floats * kBlockWords;
+    return {words, w.scale.data ? scales : nullptr, scales + floats * kSlots, ceil_div(w.k, kBlock),
+            w.offset.data ? groups_per_row(w) : 0};
   }
 
-  static void pack_codes(const Strip<Format>& strip, float* panel) {
-    for (int v = 0; v < Vectors; ++v) {
-      const Byte* rows[kLanes];
-      for (int r = 0; r < kLanes; ++r) rows[r] = strip.codes(v * kLanes + r);
-      float* to = panel + v * kLanes;
-      Index at = 0;
-      for (; at + simd::kVectorBytes <= strip.row_bytes; at += simd::kVectorBytes) {
+  // A short panel repeats its last row, so no loop needs a ragged edge.
+  static void pack(RowReader<Format>& reader, Index row, Index count, const Panel& panel) {
+    RowPointers top = reader.get(row, count);
+    for (Index first = 0; first < kRows; first += kLanes) {
+      RowPointers rows[kLanes];
+      for (int r = 0; r < kLanes; ++r) rows[r] = reader.below(top, std::min(first + r, count - 1));
+      float* to = panel.words + first;
+      for (Index at = 0; at < bytes_of<Format>(panel.blocks * kBlock); at += simd::kVectorBytes) {
         to = pack_words(rows, at, to);
       }
-      // Tiles run over whole blocks, so the codes are padded that far.
-      for (; at < bytes_of<Format>(round_up(strip.weight.k, kBlock)); at += simd::kVectorBytes) {
-        Byte tails[kLanes][simd::kVectorBytes] = {};
-        const Byte* padded[kLanes];
-        for (int r = 0; r < kLanes; ++r) {
-          if (at < strip.row_bytes) std::memcpy(tails[r], rows[r] + at, strip.row_bytes - at);
-          padded[r] = tails[r];
-        }
-        to = pack_words(padded, 0, to);
-      }
+      if (panel.scales) pack_scales(reader, rows, first, panel);
     }
   }
 
   template <int Tokens>
-  static void tile(const Strip<Format>& strip, const float* panel, const Token* x, float* y,
-                   Index stride, Lookahead next) {
-    auto run = strip.weight.scale.data ? run_tile<Tokens, true> : run_tile<Tokens, false>;
-    run(panel, panel + strip.blocks * kBlockFloats, ceil_div(strip.weight.k, kBlock), x, y, stride,
-        next);
+  static void tile(const Panel& panel, const Token* x, float* y, Index stride, Lookahead next) {
+    auto run = panel.scales ? run_tile<Tokens, true> : run_tile<Tokens, false>;
+    run(panel, x, y, stride, next);
   }
 
  protected:
-  template <int Tokens>
-  static QMOE_INLINE void add_block(const float* words, const Token* x, Index b,
+  // The products of Words words of the panel with each token's, which lie Step bytes apart.
+  template <int Words, Index Step, int Tokens>
+  static QMOE_INLINE void add_words(const float* words, const Byte* const (&codes)[Tokens],
                                     Ints (&sums)[Tokens][Vectors]) {
     using namespace simd;
-    QMOE_UNROLL for (int word = 0; word < kBlockWords; ++word, words += kRows) {
+    QMOE_UNROLL for (int word = 0; word < Words; ++word, words += kRows) {
       Ints w[Vectors];
       QMOE_UNROLL for (int v = 0; v < Vectors; ++v) w[v] = load_ints(words + v * kLanes);
       QMOE_UNROLL for (int t = 0; t < Tokens; ++t) {
-        const Byte* codes = x[t].codes + Kind::partner(b, 0) + Kind::partner(0, word);
         QMOE_UNROLL for (int v = 0; v < Vectors; ++v) {
-          sums[t][v] = Kind::template mac<splat_word>(sums[t][v], w[v], codes);
+          sums[t][v] = Kind::template mac<splat_word>(sums[t][v], w[v], codes[t] + word * Step);
         }
       }
     }
   }
 
  private:
+  static constexpr int kSlots = Token::kSlots, kSlotWords = Token::kSlotWords;
+  static constexpr int kStored = kBlockWords / Kind::kParts;  // vectors of a span
+  static constexpr Index kSpanBytes = bytes_of<Format>(kSpan);
+
+  // The integer sums of one span of the row at w, with a lane for each block.
+  template <int Tokens>
+  static QMOE_INLINE void dot_span(const Byte* w, Index span, const Token* x,
+                                   Ints (&dots)[Tokens][kSlots]) {
+    using namespace simd;
+    Ints stored[kStored];
+    QMOE_UNROLL for (int i = 0; i < kStored; ++i) {
+      stored[i] = in_order(Kind::read(w + (span * kStored + i) * kVectorBytes));
+    }
+    deal_blocks(stored);
+    QMOE_UNROLL for (int i = 0; i < kBlockWords; ++i) {
+      Ints word = Kind::unpack(stored[i / Kind::kParts], i % Kind::kParts);
+      QMOE_UNROLL for (int t = 0; t < Tokens; ++t) {
+        const auto& token = x[t].spans[span];
+        Ints& sum = dots[t][i / kSlotWords];
+        if (i % kSlotWords == 0) sum = load_ints(token.unbias[i / kSlotWords]);
+        sum = Kind::template mac<load_ints>(sum, word, token.codes + i * kVectorBytes);
+      }
+    }
+  }
+
+  // The same for some rows and a lone token, which has nobody to share the dealing of weights with.
+  // Adding up its products across the lanes takes less.
+  template <int Rows>
+  static QMOE_INLINE void dot_span_alone(const RowPointers* w, Index span,
+                                         const typename Token::Span& x, Ints (&dots)[Rows][1][1]) {
+    using namespace simd;
+    Ints quads[4][Rows];
+    QMOE_UNROLL for (int i = 0; i < 4; ++i) {
+      QMOE_UNROLL for (int r = 0; r < Rows; ++r) {
+        const Byte* codes = w[r].codes + span * kSpanBytes + i * kSpanBytes / 4;
+        quads[i][r] = Kind::quads(codes, x.undealt + i * kSpan / 4);
+      }
+      QMOE_UNROLL for (int r = 0; r < Rows; ++r) {
+        if (i % 2) quads[i][r] = in_order(add_lanes<Kind::kNarrow>(quads[i - 1][r], quads[i][r]));
+      }
+    }
+    QMOE_UNROLL for (int r = 0; r < Rows; ++r) {
+      Ints sums = add_lanes<Kind::kNarrow>(quads[1][r], quads[3][r]);
+      dots[r][0][0] = simd::add_sums<Kind::kNarrow>(sums, load_ints(x.unbias[0]));
+    }
+  }
+
   template <int Tokens, bool Scaled>
-  static QMOE_NOINLINE void run_tile(const float* panel, const float* scales, Index blocks,
-                                     const Token* x, float* y, Index stride, Lookahead next) {
+  static QMOE_NOINLINE void run_tile(const Panel panel, const Token* x, float* y, Index stride,
+                                     Lookahead next) {
     using namespace simd;
     Floats totals[Tokens][Vectors] = {};
-    for (Index b = 0; b < blocks; ++b) {
+    const float* words = panel.words;
+    for (Index b = 0; b < panel.blocks; ++b) {
       next.fetch();
-      // Starting from the unbias saves an addition, but narrow sums have no room for it.
-      auto unbias = [&](int t, bool now) { return splat_int(now ? x[t].unbias[b] : 0); };
-      Ints sums[Tokens][Vectors];
-      QMOE_UNROLL for (int t = 0; t < Tokens; ++t) {
-        QMOE_UNROLL for (Ints& sum : sums[t]) sum = unbias(t, !Kind::kNarrow);
-      }
-      add_block(panel + b * kBlockFloats, x, b, sums);
-      QMOE_UNROLL for (int t = 0; t < Tokens; ++t) {
-        QMOE_UNROLL for (int v = 0; v < Vectors; ++v) {
-          Floats dots = to_floats(add(widened(sums[t][v]), unbias(t, Kind::kNarrow)));
-          Floats scale = splat(x[t].scales[b]);
-          if constexpr (Scaled) scale = mul(scale, load(scales + b * kRows + v * kLanes));
-          totals[t][v] = simd::fma(dots, scale, totals[t][v]);
+      std::size_t span = std::size_t(b) / kLanes, lane = lane_of(b);
+      QMOE_UNROLL for (int slot = 0; slot < kSlots; ++slot, words += kSlotWords * kRows) {
+        Ints sums[Tokens][Vectors];
+        const Byte* codes[Tokens];
+        QMOE_UNROLL for (int t = 0; t < Tokens; ++t) {
+          const auto& token = x[t].spans[span];
+          codes[t] = token.codes + slot * kSlotWords * kVectorBytes + 4 * lane;
+          QMOE_UNROLL for (Ints& sum : sums[t]) sum = splat_int(token.unbias[slot][lane]);
+        }
+        add_words<kSlotWords, kVectorBytes>(words, codes, sums);
+        Index place = ((span * kSlots + slot) * kLanes + lane) * kRows;
+        QMOE_UNROLL for (int t = 0; t < Tokens; ++t) {
+          QMOE_UNROLL for (int v = 0; v < Vectors; ++v) {
+            Floats scale = splat(x[t].spans[span].scales[lane]);
+            if constexpr (Scaled) scale = mul(scale, load(panel.scales + place + v * kLanes));
+            totals[t][v] = simd::fma(to_floats(widened(sums[t][v])), scale, totals[t][v]);
+          }
         }
       }
     }
+    const float* group_sums[Tokens];
+    QMOE_UNROLL for (int t = 0; t < Tokens; ++t) group_sums[t] = x[t].sums;
+    if constexpr (Scaled) outer_products(panel.shifts, kRows, group_sums, 1, panel.groups, totals);
     store_tile(totals, y, stride);
   }
 
@@ -141,10 +201,10 @@ struct IntegerMath {
     return sums;
   }
 
-  static QMOE_INLINE float* pack_words(const Byte* const* rows, Index at, float* to) {
+  static QMOE_INLINE float* pack_words(const RowPointers* rows, Index at, float* to) {
     Floats words[kLanes];
     QMOE_UNROLL for (int r = 0; r < kLanes; ++r) {
-      words[r] = simd::as_floats(Kind::read(rows[r] + at));
+      words[r] = simd::as_floats(Kind::read(rows[r].codes + at));
     }
     simd::transpose(words);
     QMOE_UNROLL for (Floats word : words) {
@@ -153,6 +213,22 @@ struct IntegerMath {
       }
     }
     return to;
+  }
+
+  // For the kLanes rows from `first` on.
+  static void pack_scales(const RowReader<Format>& reader, const RowPointers (&rows)[kLanes],
+                          Index first, const Panel& panel) {
+    thread_local Scratch<float> scratch;
+    Index padded = round_up(panel.blocks, kLanes);
+    float* scales = scratch.get(padded * (kSlots + 1) * kLanes);
+    float* shifts = scales + padded * kSlots * kLanes;
+    reader.decode_scales(rows, scales, shifts);
+    for (Index i = 0; i < padded * kSlots; i += kLanes) {
+      transpose_rows(scales + i * kLanes, kLanes, panel.scales + i * kRows + first);
+    }
+    for (Index i = 0; i < panel.groups; i += kLanes) {
+      transpose_rows(shifts + i * kLanes, kLanes, panel.shifts + i * kRows + first);
+    }
   }
 };
 

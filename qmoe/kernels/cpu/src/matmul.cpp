@@ -13,50 +13,33 @@
 namespace qmoe {
 namespace {
 
-template <class Math>
-using StripOf = Strip<typename Math::Format>;
-
 // Runs the tile of the right height for the `count` tokens at x.
 template <class Math, int Tokens = Math::kTile>
-void tile(const StripOf<Math>& strip, const float* panel, const typename Math::Token* x,
-          Index count, float* y, Index stride, Lookahead next) {
+void tile(const typename Math::Panel& panel, const typename Math::Token* x, Index count, float* y,
+          Index stride, Lookahead next) {
   if constexpr (Tokens > 1) {
-    if (count < Tokens) return tile<Math, Tokens - 1>(strip, panel, x, count, y, stride, next);
+    if (count < Tokens) return tile<Math, Tokens - 1>(panel, x, count, y, stride, next);
   }
-  Math::template tile<Tokens>(strip, panel, x, y, stride, next);
-}
-
-template <class Math>
-void tiles(const StripOf<Math>& strip, const float* panel, const typename Math::Token* x,
-           Index count, float* y, Index stride) {
-  Index parts = ceil_div(count, Math::kTile), blocks = ceil_div(strip.weight.k, kBlock);
-  // The next strip is fetched a step for each block of each tile, so memory works while they do.
-  Lookahead next{strip.codes(Math::kRows - 1) + strip.row_bytes,
-                 ceil_div(Math::kRows * strip.row_bytes, parts * blocks)};
-  Index least = count / parts, higher = count % parts;  // even heights, since a low tile is slow
-  for (Index i = 0, t = 0; i < parts; t += least + (i++ < higher)) {
-    if (Math::kPanelScales) strip.prefetch_scales(i, parts);
-    tile<Math>(strip, panel, x + t, least + (i < higher), y + t * stride, stride, next);
-    next.from += blocks * next.step;
-  }
+  Math::template tile<Tokens>(panel, x, y, stride, next);
 }
 
 template <class Math>
 void by_panels(const Weight& w, Index row, Index columns, const typename Math::Token* x,
                Index count, float* y, Index stride) {
-  thread_local Scratch<float> scratch;
-  StripOf<Math> strip(w, Math::kRows);
-  float* panel = scratch.get(Math::panel_floats(strip.blocks));
+  RowReader<typename Math::Format> reader(w, row, Math::kRows);
+  typename Math::Panel panel = Math::panel_for(w);
+  Index parts = ceil_div(count, Math::kTile), blocks = ceil_div(w.k, kBlock);
+  Index least = count / parts, higher = count % parts;  // even heights, since a low tile is slow
+  Index step = ceil_div(Math::kRows * reader.codes.pitch, parts * blocks);
+  Index share = ceil_div(Math::kRows, parts);
   for (Index j = 0; j < columns; j += Math::kRows) {
-    strip.move_to(row + j, std::min(Math::kRows, columns - j));
-    if (Math::kPanelScales) strip.load_scales();
-    Math::pack(strip, panel);
-    tiles<Math>(strip, panel, x, count, y + j, stride);
-    for (Index t = 0; Math::kPanelScales && w.offset.data && t < count; ++t) {
-      for (Index first = 0; first < Math::kRows; first += kLanes) {
-        float* sums = y + t * stride + j + first;
-        simd::store(sums, simd::add(simd::load(sums), strip.offsets(first, x[t].sums)));
-      }
+    Math::pack(reader, row + j, std::min(Math::kRows, columns - j), panel);
+    // The next strip is fetched a step for each block of each tile, so memory works while they do.
+    Index next = row + j + Math::kRows;
+    for (Index i = 0, t = 0; i < parts; t += least + (i++ < higher)) {
+      reader.prefetch_scales(next + i * share, share);
+      tile<Math>(panel, x + t, least + (i < higher), y + t * stride + j, stride,
+                 {reader.codes.in_place(next) + i * blocks * step, step});
     }
   }
 }
@@ -99,7 +82,7 @@ void multiply_with(const Weight& w, Array bias, Index row, Index columns, Byte* 
   if (count <= 2 && !Math::can_stream(w))
     return dot_rows(w, row, columns, tokens, count, y, stride);
   typename Math::Token x[kTokenChunk];
-  for (Index t = 0; t < count; ++t) x[t] = {tokens[t], padded_blocks(w)};
+  for (Index t = 0; t < count; ++t) x[t] = {tokens[t], w};
   if (!Math::can_stream(w)) return by_panels<Math>(w, row, columns, x, count, y, stride);
 
   // What scales a whole row waits until its sum is done.
@@ -110,14 +93,14 @@ void multiply_with(const Weight& w, Array bias, Index row, Index columns, Byte* 
     Index from = bytes_of(whole_rows.dtype, row);
     simd::prefetch_range(whole_rows.data, from, from + bytes_of(whole_rows.dtype, columns));
   }
-  auto loop = count < Math::kPanelFrom ? streams_for<Math>(inner) : by_panels<Math>;
+  auto loop = count < Math::kPanelFrom ? Streams<Math>::multiply : by_panels<Math>;
   if constexpr (std::is_same_v<Math, IntegerMath<Int8>> && Products<Int8>::kMagnitudes) {
     if (count >= Math::kPanelFrom) loop = by_wide_panels<Math>;
   }
   loop(inner, row, columns, x, count, y, stride);
 
   if constexpr (std::is_same_v<Math, ExactMath>) {
-    Math::scale_sums(whole_rows, bias, row, columns, x, padded_blocks(w), count, y, stride);
+    Math::scale_sums(whole_rows, bias, row, columns, x, count, y, stride);
   } else {
     scale_columns(whole_rows, row, columns, count, y, stride);
     scale_columns(w.row_scale, row, columns, count, y, stride);
@@ -144,10 +127,13 @@ void Matmul::use() {
 
 Matmul::Matmul(const Weight& w, Array bias) : TokenCoder(w), bias_(bias) {
   bool one_scale = w.activations == Activations::int8_per_token && w.group >= w.k;
+  bool floating = w.activations == Activations::floating;
   if (w.codes.dtype == DType::fp4 && w.group == FloatMath<NvFp4>::kSlot) {
-    use<FloatMath<NvFp4>>();
-  } else if (w.activations == Activations::floating) {
+    floating ? use<FloatMath<NvFp4>>() : use<IntegerMath<NvFp4>>();
+  } else if (floating) {
     with_format(w.codes.dtype, [this](auto format) { use<FloatMath<decltype(format)>>(); });
+  } else if (w.codes.dtype == DType::fp4) {
+    use<IntegerMath<Fp4>>();
   } else if (w.codes.dtype == DType::int4) {
     use<IntegerMath<Int4>>();
   } else if (w.codes.dtype == DType::int4_signed) {

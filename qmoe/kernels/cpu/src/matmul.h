@@ -45,7 +45,7 @@ class TokenCoder {
 
   template <class Token>
   void code_for() {
-    token_bytes_ = round_up(Token::bytes(padded_blocks(partner_)), simd::kCacheLine);
+    token_bytes_ = round_up(Token::bytes(partner_), simd::kCacheLine);
     prepare_ = Token::prepare;
   }
 

@@ -8,7 +8,7 @@
 namespace qmoe {
 namespace {
 
-using PairToken = IntegerToken<PairProducts>;
+using PairToken = ExactToken<true>;
 
 // Steps in a block. A few tokens keep it in L1; many spread the cost of visiting y over more.
 Index block_depth(Index tokens) { return tokens < kFewTokens ? 4 : 128; }
@@ -92,9 +92,8 @@ void TransposedMatmul::multiply(Index row, Index column, Index columns, Byte* co
   };
   sum_blocks<add_pair_products>(ceil_div(depth, 2), columns, tokens, count, y, stride, pack);
   PairToken x[kTokenChunk];
-  for (Index t = 0; t < count; ++t) x[t] = {tokens[t], padded_blocks(partner_)};
-  ExactMath::scale_sums(w.scale, bias_, row / w.n * w.k + column, columns, x,
-                        padded_blocks(partner_), count, y, stride);
+  for (Index t = 0; t < count; ++t) x[t] = {tokens[t], partner_};
+  ExactMath::scale_sums(w.scale, bias_, row / w.n * w.k + column, columns, x, count, y, stride);
 }
 
 }  // namespace qmoe

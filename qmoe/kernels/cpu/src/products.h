@@ -1,10 +1,12 @@
 // How integer weights meet int8 activations. For each kind of weight:
 //
 //   kCodeBytes, arrange()  the room that an activation takes, and how a span of them is laid out
-//   excess()               what each activation adds to a sum, beyond its true product
+//   arrange_undealt()      the same for quads(), whose weights stay in their lanes
 //   read(), unpack()       a vector of weights as it is stored, and its kParts as they multiply
-//   partner(), mac()       where the activations for some word of a block lie, and their product
+//   mac()                  their product with activations, four channels in each lane
 //   quads()                the products of the next blocks of a row, a quad for each block
+//   zero()                 what a weight of 0 unpacks to
+//   kUnit                  what an integer weight of 1 stands for
 //   kNarrow                whether the sums are pairs of int16
 #pragma once
 
@@ -14,81 +16,69 @@
 
 namespace qmoe {
 
-constexpr int kBlockWords = kBlock / 4;  // a lane multiplies four channels at a time
+constexpr int kBlockWords = kBlock / 4;
 
+// Gives each block of a span a lane of its own: words[i] gets word i of every block, which then
+// sums up without leaving that lane. The lanes' order is that of block_in().
+template <int Words>
+QMOE_INLINE void deal_blocks(Ints (&words)[Words]) {
+  using namespace simd;
+  Floats v[Words];
+  QMOE_UNROLL for (int i = 0; i < 4; ++i) {
+    if constexpr (Words == 4) {
+      v[i] = as_floats(words[i]);
+    } else {
+      Floats a = as_floats(words[2 * i]), b = as_floats(words[2 * i + 1]);
+      v[i] = pick_quads<false>(a, b), v[4 + i] = pick_quads<true>(a, b);
+    }
+  }
+  QMOE_UNROLL for (int i = 0; i < Words; i += 4) {
+    Floats a = pick_lanes<false>(v[i], v[i + 1]), b = pick_lanes<false>(v[i + 2], v[i + 3]);
+    Floats c = pick_lanes<true>(v[i], v[i + 1]), d = pick_lanes<true>(v[i + 2], v[i + 3]);
+    words[i] = as_ints(pick_lanes<false>(a, b)), words[i + 2] = as_ints(pick_lanes<true>(a, b));
+    words[i + 1] = as_ints(pick_lanes<false>(c, d)), words[i + 3] = as_ints(pick_lanes<true>(c, d));
+  }
+}
+
+// Any 4-bit format. Nibbles multiply as unsigned bytes, so a format whose values are not its codes
+// looks them up in Format::kIntegers, raised until none is negative. Narrow sums have room for
+// values of up to 15 either side of zero.
 template <class Format>
-struct Products;
+struct Products {
+  static constexpr bool kNarrow = simd::kNarrowSums, kByTable = !kIsInt4<Format>;
+  static constexpr int kCodeBytes = 1, kParts = 2;
+  static constexpr float kUnit = Format::kUnit;
 
-template <>
-struct Products<Int8> {
-  static constexpr bool kMagnitudes = simd::kInt8Trick == simd::Int8Trick::magnitudes;
-  static constexpr bool kUnsigned = simd::kInt8Trick == simd::Int8Trick::unsigned_weights;
-  static constexpr bool kNarrow = false;
-  static constexpr int kCodeBytes = kMagnitudes ? 2 : 1, kParts = 1;
+  // Low nibbles are the even channels, so words of even and of odd channels take turns.
+  static QMOE_INLINE Ints order(Ints codes) {
+    static constexpr Byte kPlaces[16] = {0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15};
+    return simd::shuffle_bytes(codes, simd::splat_quad(kPlaces));
+  }
+  static void arrange(const Ints (&codes)[kBlockWords], Byte* to) { std::memcpy(to, codes, kSpan); }
 
-  // With magnitudes, each block of them is followed by masks that are set where x < 0.
-  static void arrange(const std::int8_t* codes, Byte* to) {
-    if (!kMagnitudes) return void(std::memcpy(to, codes, kSpan));
-    for (Index b = 0; b < kLanes; ++b, codes += kBlock, to += 2 * kBlock) {
-      for (Index i = 0; i < kBlock; ++i) {
-        to[i] = Byte(codes[i] < 0 ? -codes[i] : codes[i]), to[kBlock + i] = codes[i] < 0 ? 255 : 0;
-      }
+  // A vector of even channels, then one of odd.
+  static void arrange_undealt(const Ints (&codes)[kBlockWords], Byte* to) {
+    using namespace simd;
+    QMOE_UNROLL for (int i = 0; i < kBlockWords; i += 2) {
+      Floats a = as_floats(codes[i]), b = as_floats(codes[i + 1]);
+      Floats firsts = pick_quads<false>(a, b), seconds = pick_quads<true>(a, b);
+      store(to + i * kVectorBytes, pick_lanes<false>(firsts, seconds));
+      store(to + (i + 1) * kVectorBytes, pick_lanes<true>(firsts, seconds));
     }
   }
-  static QMOE_INLINE Floats excess(Floats x) {
-    using namespace simd;
-    return kMagnitudes ? min(x, splat(0)) : kUnsigned ? mul(x, splat(128)) : splat(0);
-  }
-
-  static QMOE_INLINE Ints read(const Byte* w) {
-    return simd::xor_bits(simd::load_ints(w), simd::splat_int(kUnsigned ? int(0x80808080) : 0));
-  }
-  static QMOE_INLINE Ints unpack(Ints w, int) { return w; }
-  static constexpr Index partner(Index block, int word) {
-    return block * kBlock * kCodeBytes + 4 * word;
-  }
-
-  template <Ints (*fetch)(const void*)>
-  static QMOE_INLINE Ints mac(Ints sum, Ints w, const Byte* x) {
-    if constexpr (kMagnitudes) w = simd::xor_bits(w, fetch(x + kBlock));
-    return simd::dot_int8(sum, w, fetch(x));
-  }
-
-  static QMOE_INLINE Ints quads(const Byte* w, const Byte* x) {
-    using namespace simd;
-    return add_quads(
-        mac<load_ints>(splat_int(0), read(w), x),
-        mac<load_ints>(splat_int(0), read(w + kVectorBytes), x + kVectorBytes * kCodeBytes));
-  }
-};
-
-// The nibbles multiply as they are, 8 too large. The low ones are the even channels, so activations
-// come as a vector of even channels, then one of odd.
-template <bool Signed>
-struct Products<Nibbles<Signed>> {
-  static constexpr bool kNarrow = simd::kNarrowSums;
-  static constexpr int kCodeBytes = 1, kParts = 2, kHalf = simd::kVectorBytes;
-
-  static void arrange(const std::int8_t* codes, Byte* to) {
-    for (Index done = 0; done < kSpan; done += 2 * kHalf, codes += 2 * kHalf, to += 2 * kHalf) {
-      for (Index i = 0; i < kHalf; ++i)
-        to[i] = Byte(codes[2 * i]), to[kHalf + i] = Byte(codes[2 * i + 1]);
-    }
-  }
-  static QMOE_INLINE Floats excess(Floats x) { return simd::mul(x, simd::splat(8)); }
 
   // Flipping each nibble's top bit turns two's complement into offset binary.
   static QMOE_INLINE Ints read(const Byte* w) {
-    return simd::xor_bits(simd::load_ints(w), simd::splat_int(Signed ? int(0x88888888) : 0));
+    constexpr int kFlips = std::is_same_v<Format, SignedInt4> ? int(0x88888888) : 0;
+    return simd::xor_bits(simd::load_ints(w), simd::splat_int(kFlips));
   }
   static QMOE_INLINE Ints unpack(Ints w, int part) {
-    return simd::and_bits(part ? simd::shift_right<4>(w) : w, simd::splat_int(0x0F0F0F0F));
+    using namespace simd;
+    Ints nibbles = and_bits(part ? shift_right<4>(w) : w, splat_int(0x0F0F0F0F));
+    if constexpr (kByTable) return shuffle_bytes(splat_quad(Format::kIntegers), nibbles);
+    return nibbles;
   }
-  static constexpr Index partner(std::size_t block, int word) {
-    constexpr std::size_t kBlocks = 2 * kHalf / kBlock;
-    return block / kBlocks * 2 * kHalf + block % kBlocks * (kBlock / 2) + word % 2 * kHalf +
-           word / 2 * 4;
-  }
+  static QMOE_INLINE Ints zero() { return unpack(simd::splat_int(kByTable ? 0 : 0x08080808), 0); }
 
   template <Ints (*fetch)(const void*)>
   static QMOE_INLINE Ints mac(Ints sum, Ints w, const Byte* x) {
@@ -99,17 +89,55 @@ struct Products<Nibbles<Signed>> {
     using namespace simd;
     Ints both = in_order(read(w));
     return mac<load_ints>(mac<load_ints>(splat_int(0), unpack(both, 0), x), unpack(both, 1),
-                          x + kHalf);
+                          x + kVectorBytes);
   }
 };
 
-// Activations as int16, for the loops that take two channels at a time. They only prepare tokens.
-struct PairProducts {
-  static constexpr int kCodeBytes = 2;
-  static void arrange(const std::int8_t* codes, Byte* to) {
-    std::copy_n(codes, kSpan, reinterpret_cast<std::int16_t*>(to));
+template <>
+struct Products<Int8> {
+  static constexpr bool kMagnitudes = simd::kInt8Trick == simd::Int8Trick::magnitudes;
+  static constexpr bool kUnsigned = simd::kInt8Trick == simd::Int8Trick::unsigned_weights;
+  static constexpr bool kNarrow = false;
+  static constexpr int kCodeBytes = kMagnitudes ? 2 : 1, kParts = 1;
+  static constexpr float kUnit = 1;
+
+  static QMOE_INLINE Ints order(Ints codes) { return codes; }
+
+  // With magnitudes, the span of them is followed by masks that are set where x < 0.
+  static void arrange(const Ints (&codes)[kBlockWords], Byte* to) {
+    std::memcpy(to, codes, kSpan);
+    for (Index i = 0; kMagnitudes && i < kSpan; ++i) {
+      std::int8_t code = std::int8_t(to[i]);
+      to[i] = Byte(code < 0 ? -code : code), to[kSpan + i] = code < 0 ? 255 : 0;
+    }
   }
-  static Floats excess(Floats) { return simd::splat(0); }
+  static void arrange_undealt(const Ints (&codes)[kBlockWords], Byte* to) { arrange(codes, to); }
+
+  static QMOE_INLINE Ints read(const Byte* w) { return simd::xor_bits(simd::load_ints(w), zero()); }
+  static QMOE_INLINE Ints unpack(Ints w, int) { return w; }
+  static QMOE_INLINE Ints zero() { return simd::splat_int(kUnsigned ? int(0x80808080) : 0); }
+
+  template <Ints (*fetch)(const void*)>
+  static QMOE_INLINE Ints mac(Ints sum, Ints w, const Byte* x) {
+    if constexpr (kMagnitudes) w = simd::xor_bits(w, fetch(x + kSpan));
+    return simd::dot_int8(sum, w, fetch(x));
+  }
+
+  static QMOE_INLINE Ints quads(const Byte* w, const Byte* x) {
+    using namespace simd;
+    return add_quads(mac<load_ints>(splat_int(0), read(w), x),
+                     mac<load_ints>(splat_int(0), read(w + kVectorBytes), x + kVectorBytes));
+  }
 };
+
+// What a sum over `count` vectors of activations starts from, so that weights of 0 give 0.
+template <class Kind>
+QMOE_INLINE Ints unbias_of(const Byte* x, int count) {
+  Ints excess = simd::splat_int(0);
+  QMOE_UNROLL for (int i = 0; i < count; ++i) {
+    excess = Kind::template mac<simd::load_ints>(excess, Kind::zero(), x + i * simd::kVectorBytes);
+  }
+  return simd::negated<Kind::kNarrow>(excess);
+}
 
 }  // namespace qmoe

@@ -26,6 +26,17 @@ struct NibbleTable {
   std::uint8_t low[16], high[16];
 };
 
+// What each byte stands for: as an fp16, and as the two bytes of that.
+struct ByteTable {
+  std::uint16_t halves[256];
+  std::uint8_t low[256], high[256];
+};
+
+// 32 values as fp16, in an order that only load_halves() knows.
+struct alignas(64) Halves {
+  std::uint16_t bits[32];
+};
+
 }  // namespace qmoe::simd
 
 #if defined(QMOE_AVX512)

@@ -122,18 +122,53 @@ QMOE_INLINE void load_nibbles(const void* p, const NibbleTable& table, Floats (&
   v[3] = as_floats(_mm256_unpackhi_epi16(splat_int(0), second));
 }
 
-// 1/256 of each value. Moved up seven bits, an E4M3 code is the fp16 of that, but for a copy of the
-// sign in bit 14. Only NaN's all-ones pattern carries into that bit, so the carry both clears the
-// copy and makes an fp16 NaN.
-QMOE_INLINE void load_e4m3(const std::uint8_t* p, Floats (&v)[4]) {
-  QMOE_UNROLL for (int i = 0; i < 4; i += 2) {
-    Ints moved = _mm256_slli_epi16(_mm256_cvtepi8_epi16(detail::load16(p + i * kLanes)), 7);
-    Ints carry = _mm256_add_epi16(moved, _mm256_set1_epi16(0x80));
-    Ints halves = xor_bits(moved, and_bits(carry, _mm256_set1_epi16(0x4000)));
-    v[i] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
-    QMOE_OPAQUE("m", halves);  // by way of memory, since the conversions keep the shuffler busy
-    v[i + 1] = load_f16(reinterpret_cast<const char*>(&halves) + 16);
-  }
+QMOE_INLINE void load_halves(const Halves& from, Floats (&v)[4]) {
+  QMOE_UNROLL for (int i = 0; i < 4; ++i) v[i] = load_f16(from.bits + i % 2 * 16 + i / 2 * 8);
+}
+
+namespace detail {
+// Each fp16 has the sign of a byte of `codes`, and then the eight bits of a byte of `fields`.
+QMOE_INLINE void store_halves(Ints codes, Ints fields, Halves& to) {
+  Ints signs = _mm256_cmpgt_epi8(splat_int(0), codes);
+  store(to.bits, as_floats(_mm256_slli_epi16(_mm256_unpacklo_epi8(fields, signs), 7)));
+  store(to.bits + 16, as_floats(_mm256_slli_epi16(_mm256_unpackhi_epi8(fields, signs), 7)));
+}
+
+inline QMOE_NOINLINE void look_up_halves(const std::uint8_t* p, const ByteTable& table,
+                                         Halves& to) {
+  for (int i = 0; i < 32; ++i) to.bits[i / 8 % 2 * 16 + i / 16 * 8 + i % 8] = table.halves[p[i]];
+}
+}  // namespace detail
+
+// 1/256 of each value, whose fields are an E4M3 code's own with a zero in front. Adding 1 carries
+// into the sign only for NaN's all-ones pattern, which so gets a 1 there, and stays NaN.
+QMOE_INLINE void widen_e4m3(const std::uint8_t* p, Halves& to) {
+  Ints codes = in_order(load_ints(p)), carried = _mm256_add_epi8(codes, _mm256_set1_epi8(1));
+  detail::store_halves(codes, xor_bits(codes, and_bits(carried, _mm256_set1_epi8(-128))), to);
+}
+
+// Within each run of eight codes, the fields rise evenly from some base: by 1, 2 or 4 a code, once
+// negative exponents have been flipped into order. What is subnormal in fp16, infinite or NaN does
+// not, but is rare enough to be looked up one by one.
+QMOE_INLINE void widen_hifloat8(const std::uint8_t* p, const ByteTable& table, Halves& to) {
+  // For each run. A flip of 128 stands for steps of 1, and one from 8 to 15 for steps of 4.
+  static constexpr std::uint8_t kFlips[16] = {128, 128, 128, 128, 128, 128, 128, 128,
+                                              0,   0,   4,   4,   8,   8,   14,  14};
+  static constexpr std::uint8_t kBases[16] = {128, 248, 0,  240, 8,   16,  232, 224,
+                                              152, 168, 80, 64,  184, 216, 32,  0};
+  // For each flipped place: what it lacks of its whole step. The bases make up for a flip of 128.
+  static constexpr std::int8_t kRises[16] = {0, 1, 2, 3, 4, 5, 6, 7, -8, -5, -2, 1, 4, 7, 10, 13};
+  auto find = [](const void* list, Ints at) {
+    return _mm256_shuffle_epi8(detail::twice(list), at);
+  };
+  auto bytes = [](char value) { return _mm256_set1_epi8(value); };
+  Ints codes = in_order(load_ints(p)), run = and_bits(shift_right<3>(codes), bytes(15));
+  Ints place = xor_bits(and_bits(codes, bytes(7)), find(kFlips, run));
+  Ints fields = _mm256_add_epi8(_mm256_add_epi8(find(kBases, run), place), find(kRises, place));
+  detail::store_halves(codes, fields, to);
+  Ints ends = _mm256_cmpgt_epi8(bytes(-108), _mm256_add_epi8(fields, bytes(-116)));  // 244 to 7
+  Ints rare = _mm256_andnot_si256(_mm256_cmpeq_epi8(codes, bytes(0)), ends);
+  if (_mm256_movemask_epi8(rare)) detail::look_up_halves(p, table, to);
 }
 
 // Across lanes. A quad is four lanes side by side.
@@ -153,12 +188,18 @@ QMOE_INLINE Floats pick_quads(Floats a, Floats b) {
   return _mm256_permute2f128_ps(a, b, Odd ? 0x31 : 0x20);
 }
 
-// The sum of the two pick_lanes: as pairs of int16 if Narrow.
+// As pairs of int16 if Narrow.
+template <bool Narrow>
+QMOE_INLINE Ints add_sums(Ints a, Ints b) {
+  return Narrow ? _mm256_add_epi16(a, b) : add(a, b);
+}
+
+// The sum of the two pick_lanes.
 template <bool Narrow>
 QMOE_INLINE Ints add_lanes(Ints a, Ints b) {
   Ints even = as_ints(pick_lanes<false>(as_floats(a), as_floats(b)));
   Ints odd = as_ints(pick_lanes<true>(as_floats(a), as_floats(b)));
-  return Narrow ? _mm256_add_epi16(even, odd) : add(even, odd);
+  return add_sums<Narrow>(even, odd);
 }
 
 // The sum of the two pick_quads.
@@ -166,12 +207,23 @@ QMOE_INLINE Ints add_quads(Ints a, Ints b) {
   return add(_mm256_permute2x128_si256(a, b, 0x21), _mm256_blend_epi32(a, b, 0xF0));
 }
 
+// The 16 bytes at p in every quad.
+QMOE_INLINE Ints splat_quad(const void* p) { return detail::twice(p); }
+
+// In each quad, byte i of the result is byte places[i] of a. Places are 0 to 15.
+QMOE_INLINE Ints shuffle_bytes(Ints a, Ints places) { return _mm256_shuffle_epi8(a, places); }
+
 // Integer products: each lane of `sum` gains the dot product of that lane of w and of x.
 //
 //   dot_int16     two int16 each; pair_int8 makes lane i the pair (a[i], b[i])
-//   dot_nibbles   four bytes of 0 to 15, and four int8. With kNarrowSums, the sums are pairs of
-//                 int16 until widen_sums(). Eight products fit: 16 * 15 * 128 = 30,720.
+//   dot_nibbles   four bytes of 0 to 30, and four int8. With kNarrowSums, the sums are pairs of
+//                 int16 until widen_sums(). They wrap around, so only the result has to fit.
 //   dot_int8      four int8 each, in the form that kInt8Trick says
+
+template <bool Narrow>
+QMOE_INLINE Ints negated(Ints sums) {
+  return Narrow ? _mm256_sub_epi16(splat_int(0), sums) : _mm256_sub_epi32(splat_int(0), sums);
+}
 
 QMOE_INLINE Ints pair_int8(const void* a, const void* b) {
   return _mm256_cvtepi8_epi16(_mm_unpacklo_epi8(detail::load8(a), detail::load8(b)));

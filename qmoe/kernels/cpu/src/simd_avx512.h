@@ -106,6 +106,10 @@ QMOE_INLINE Floats pick_quads(Floats a, Floats b) {
   return as_floats(_mm512_shuffle_i32x4(as_ints(a), as_ints(b), (Odd ? 0xDD : 0x88)));
 }
 template <bool Narrow>
+QMOE_INLINE Ints add_sums(Ints a, Ints b) {
+  return add(a, b);
+}
+template <bool Narrow>
 QMOE_INLINE Ints add_lanes(Ints a, Ints b) {
   Floats x = as_floats(a), y = as_floats(b);
   return add(as_ints(pick_lanes<false>(x, y)), as_ints(pick_lanes<true>(x, y)));
@@ -113,6 +117,8 @@ QMOE_INLINE Ints add_lanes(Ints a, Ints b) {
 QMOE_INLINE Ints add_quads(Ints a, Ints b) {
   return add(_mm512_shuffle_i32x4(a, b, 0x88), _mm512_shuffle_i32x4(a, b, 0xDD));
 }
+QMOE_INLINE Ints splat_quad(const void* p) { return _mm512_broadcast_i32x4(detail::load16(p)); }
+QMOE_INLINE Ints shuffle_bytes(Ints a, Ints places) { return _mm512_shuffle_epi8(a, places); }
 
 // Decoding 32 values
 
@@ -122,12 +128,28 @@ QMOE_INLINE void load_nibbles(const void* p, const NibbleTable& table, Floats (&
   v[1] = permute(load(table.values), _mm512_cvtepu8_epi32(_mm_unpackhi_epi8(low, high)));
 }
 
-QMOE_INLINE void load_e4m3(const std::uint8_t* p, Floats (&v)[2]) {
+QMOE_INLINE void load_halves(const Halves& from, Floats (&v)[2]) {
+  v[0] = load_f16(from.bits), v[1] = load_f16(from.bits + kLanes);
+}
+
+// Moved up seven bits, a code has a copy of its sign in bit 14, which the carry clears.
+QMOE_INLINE void widen_e4m3(const std::uint8_t* p, Halves& to) {
   Ints moved = _mm512_slli_epi16(_mm512_cvtepi8_epi16(detail::load32(p)), 7);
   Ints carry = _mm512_add_epi16(moved, _mm512_set1_epi16(0x80));
-  Ints halves = xor_bits(moved, and_bits(carry, _mm512_set1_epi16(0x4000)));
-  v[0] = _mm512_cvtph_ps(_mm512_castsi512_si256(halves));
-  v[1] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1));
+  store(to.bits, as_floats(xor_bits(moved, and_bits(carry, _mm512_set1_epi16(0x4000)))));
+}
+
+QMOE_INLINE void widen_hifloat8(const std::uint8_t* p, const ByteTable& table, Halves& to) {
+  Ints codes = _mm512_cvtepi8_epi16(detail::load32(p)), found[4];
+  QMOE_UNROLL for (int i = 0; i < 4; ++i) {
+    const std::uint16_t* part = table.halves + 64 * i;
+    found[i] = _mm512_permutex2var_epi16(load_ints(part), codes, load_ints(part + 32));
+  }
+  auto odd = _mm512_movepi16_mask(_mm512_slli_epi16(codes, 9));
+  Ints positive = _mm512_mask_blend_epi16(odd, found[0], found[1]);
+  Ints negative = _mm512_mask_blend_epi16(odd, found[2], found[3]);
+  store(to.bits,
+        as_floats(_mm512_mask_blend_epi16(_mm512_movepi16_mask(codes), positive, negative)));
 }
 
 // Integer products
@@ -135,6 +157,10 @@ QMOE_INLINE void load_e4m3(const std::uint8_t* p, Floats (&v)[2]) {
 constexpr bool kNarrowSums = false;
 constexpr Int8Trick kInt8Trick = Int8Trick::unsigned_weights;
 
+template <bool Narrow>
+QMOE_INLINE Ints negated(Ints sums) {
+  return _mm512_sub_epi32(splat_int(0), sums);
+}
 QMOE_INLINE Ints pair_int8(const void* a, const void* b) {
   return _mm512_cvtepi8_epi16(detail::interleave(detail::load16(a), detail::load16(b)));
 }

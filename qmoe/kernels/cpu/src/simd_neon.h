@@ -153,12 +153,33 @@ QMOE_INLINE void load_nibbles(const void* p, const NibbleTable& table, Floats (&
   }
 }
 
-QMOE_INLINE void load_e4m3(const std::uint8_t* p, Floats (&v)[4]) {
-  QMOE_UNROLL for (int i = 0; i < 4; ++i) {
+QMOE_INLINE void load_halves(const Halves& from, Floats (&v)[4]) {
+  QMOE_UNROLL for (int i = 0; i < 4; ++i) v[i] = load_f16(from.bits + i * kLanes);
+}
+
+// Moved up seven bits, a code has a copy of its sign in bit 14, which the carry clears.
+QMOE_INLINE void widen_e4m3(const std::uint8_t* p, Halves& to) {
+  QMOE_UNROLL for (int i = 0; i < 32; i += kLanes) {
     uint16x8_t moved =
-        vreinterpretq_u16_s16(vshll_n_s8(vreinterpret_s8_u8(detail::load8(p + i * kLanes)), 7));
+        vreinterpretq_u16_s16(vshll_n_s8(vreinterpret_s8_u8(detail::load8(p + i)), 7));
     uint16x8_t carry = vandq_u16(vaddq_u16(moved, vdupq_n_u16(0x80)), vdupq_n_u16(0x4000));
-    v[i] = detail::from_f16(veorq_u16(moved, carry));
+    vst1q_u16(to.bits + i, veorq_u16(moved, carry));
+  }
+}
+
+QMOE_INLINE void widen_hifloat8(const std::uint8_t* p, const ByteTable& table, Halves& to) {
+  auto find = [](const std::uint8_t* bytes, uint8x16_t codes) {
+    uint8x16_t found = vdupq_n_u8(0);
+    QMOE_UNROLL for (int first = 0; first < 256; first += 64) {
+      found = vqtbx4q_u8(found, vld1q_u8_x4(bytes + first), vsubq_u8(codes, vdupq_n_u8(first)));
+    }
+    return found;
+  };
+  QMOE_UNROLL for (int i = 0; i < 32; i += 16) {
+    uint8x16_t codes = detail::load16(p + i), low = find(table.low, codes),
+               high = find(table.high, codes);
+    detail::store16(to.bits + i, vzip1q_u8(low, high));
+    detail::store16(to.bits + i, vzip2q_u8(low, high), 16);
   }
 }
 
@@ -182,11 +203,26 @@ QMOE_INLINE Floats pick_quads(Floats a, Floats b) {
   return Odd ? Floats{a.hi, b.hi} : Floats{a.lo, b.lo};
 }
 template <bool Narrow>
+QMOE_INLINE Ints add_sums(Ints a, Ints b) {
+  return add(a, b);
+}
+template <bool Narrow>
 QMOE_INLINE Ints add_lanes(Ints a, Ints b) {
   return {vpaddq_s32(a.lo, b.lo), vpaddq_s32(a.hi, b.hi)};
 }
 QMOE_INLINE Ints add_quads(Ints a, Ints b) {
   return {vaddq_s32(a.lo, a.hi), vaddq_s32(b.lo, b.hi)};
+}
+QMOE_INLINE Ints splat_quad(const void* p) {
+  int32x4_t quad = vreinterpretq_s32_u8(detail::load16(p));
+  return {quad, quad};
+}
+QMOE_INLINE Ints shuffle_bytes(Ints a, Ints places) {
+  auto half = [](int32x4_t table, int32x4_t from) {
+    return vreinterpretq_s32_u8(
+        vqtbl1q_u8(vreinterpretq_u8_s32(table), vreinterpretq_u8_s32(from)));
+  };
+  return {half(a.lo, places.lo), half(a.hi, places.hi)};
 }
 
 // Integer products
@@ -194,6 +230,10 @@ QMOE_INLINE Ints add_quads(Ints a, Ints b) {
 constexpr bool kNarrowSums = false;
 constexpr Int8Trick kInt8Trick = Int8Trick::none;
 
+template <bool Narrow>
+QMOE_INLINE Ints negated(Ints sums) {
+  return {vnegq_s32(sums.lo), vnegq_s32(sums.hi)};
+}
 QMOE_INLINE Ints pair_int8(const void* a, const void* b) {
   int8x8_t first = vreinterpret_s8_u8(detail::load8(a)),
            second = vreinterpret_s8_u8(detail::load8(b));

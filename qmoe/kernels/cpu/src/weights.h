@@ -1,4 +1,4 @@
-// Reading a Weight: its rows of codes, and the scales that go with them.
+// Reading a Weight where it lies: its rows of codes, and the scales that go with them.
 #pragma once
 
 #include <numeric>
@@ -9,14 +9,20 @@
 namespace qmoe {
 
 inline Index groups_per_row(const Weight& w) { return ceil_div(w.k, w.group); }
+inline Index spans_of(const Weight& w) { return ceil_div(w.k, kSpan); }
 
-// Blocks in a row, counting those that pad it to whole spans.
-inline Index padded_blocks(const Weight& w) { return round_up(w.k, kSpan) / kBlock; }
+// The block of a span that a lane stands for, and the reverse. This order takes the fewest
+// shuffles.
+constexpr int block_in(int lane) { return lane % 4 * (kLanes / 4) + lane / 4; }
+constexpr std::size_t lane_of(std::size_t block) {
+  return block % (kLanes / 4) * 4 + block % kLanes / (kLanes / 4);
+}
+inline constexpr auto kBlockOrder = simd::by_lane(block_in);
 
 // Turns a token's sums by block into its sums by group, and then zeros, if the offsets need them.
 inline void sum_by_group(const Weight& w, float* sums) {
   if (!w.offset.data || w.group <= kBlock) return;
-  Index blocks = padded_blocks(w), run = ceil_div(w.group, kBlock), group = 0;
+  Index blocks = spans_of(w) * kLanes, run = ceil_div(w.group, kBlock), group = 0;
   for (Index b = 0; b < blocks; b += run) {
     sums[group++] = std::accumulate(sums + b, sums + std::min(b + run, blocks), 0.0f);
   }
@@ -27,6 +33,10 @@ template <class Format>
 const Byte* codes_of_row(const Weight& w, Index row) {
   return static_cast<const Byte*>(w.codes.data) + row * bytes_of<Format>(w.k);
 }
+
+// A processor fetches ahead for each run of rows, so four keep more of the memory busy than one: on
+// a Zen 3 core 26 GB/s against 20. Prefetching by hand as well costs up to a fifth there.
+constexpr int kMostStreams = 4;
 
 // Bytes that will be needed soon, to be fetched a step at a time. Asked for at once, they would
 // fill the processor's queue of misses, and stall it.
@@ -40,107 +50,168 @@ struct Lookahead {
   }
 };
 
-// Some consecutive rows of a weight, with their scales as floats.
-template <class Format>
-class Strip {
+// A table with a row for each of a weight's, up to row `end`. Each may be read `slack` bytes too
+// far, so that no loop needs a ragged edge. For that the last few are copied, if they are asked
+// for.
+class PaddedRows {
  public:
-  static constexpr int kMostStrips = 4;
-  static constexpr Index kSlot = kBlock / kScalesPerBlock<Format>;  // channels under one scale
+  const Index pitch;
 
-  const Weight& weight;
-  const Index blocks, row_bytes;
+  // Up to `most` rows are asked for at once.
+  PaddedRows(const void* data, Index row_bytes, Index slack, Index end, Index most)
+      : pitch(row_bytes),
+        data_(static_cast<const Byte*>(data)),
+        slack_(slack),
+        end_(end),
+        safe_(slack ? end - ceil_div(slack, pitch) : end),
+        copied_(std::max<Index>(safe_ - most, 0)) {}
 
-  // Up to `rows` of them. Strips that exist together each need a `place` of their own.
-  Strip(const Weight& w, Index rows, int place = 0)
-      : weight(w),
-        blocks(padded_blocks(w)),
-        row_bytes(bytes_of<Format>(w.k)),
-        slots_(blocks * kScalesPerBlock<Format>),
-        groups_(groups_per_row(w)) {
-    thread_local Scratch<float> scratch[kMostStrips];
-    thread_local Scratch<std::int32_t> lane_scratch[kMostStrips];
-    scales_ = scratch[place].get(3 * rows * slots_ + kLanes);
-    shifts_ = scales_ + rows * slots_;
-    stored_ = shifts_ + rows * slots_;
-    std::fill(scales_, w.offset.data ? stored_ : shifts_, 1.0f);
-    if (!w.scale.data || stored_as_slots()) return;
-
-    lanes_ = lane_scratch[place].get(slots_ + slots_ / kLanes);
-    firsts_ = lanes_ + slots_;
-    for (Index slot = 0, group = 0; slot < slots_; ++slot) {
-      group += group + 1 < groups_ && slot * kSlot >= (group + 1) * w.group;
-      if (slot % kLanes == 0) firsts_[slot / kLanes] = std::int32_t(group);
-      lanes_[slot] = std::int32_t(group) - firsts_[slot / kLanes];
-    }
+  QMOE_INLINE const Byte* get(Index first, Index count) {
+    return first + count <= safe_ ? in_place(first) : copy_from(first);
   }
 
-  void move_to(Index first, Index count) { first_ = first, count_ = count; }
+  const Byte* in_place(Index row) const { return data_ + row * pitch; }
 
-  // A short strip repeats its last row, so no loop needs a ragged edge.
-  Index row(Index r) const { return first_ + std::min(r, count_ - 1); }
-  const Byte* codes(Index r) const { return codes_of_row<Format>(weight, row(r)); }
-
-  // These two follow load_scales(). The first is a scale per slot.
-  const float* scales(Index r) const { return scales_ + r * slots_; }
-
-  // What the offsets add to the kLanes rows from `first` on. They stay out of the inner loops: each
-  // group adds offset * scale * (its activations' sum). A row's last vector may reach into the next
-  // row's shifts, where the sums are zero.
-  Floats offsets(Index first, const float* sums) const {
-    using namespace simd;
-    Floats dots[kLanes] = {};
-    for (Index g = 0; g < groups_; g += kLanes) {
-      QMOE_UNROLL for (int r = 0; r < kLanes; ++r) {
-        dots[r] = simd::fma(load(shifts_ + (first + r) * groups_ + g), load(sums + g), dots[r]);
-      }
-    }
-    return reduce_each<add>(dots);
-  }
-
-  // One of some equal parts of the next strip's scales and offsets.
-  void prefetch_scales(Index part = 0, Index parts = 1) const {
-    for (Array source : {weight.scale, weight.offset}) {
-      if (!source.data) continue;
-      Index bytes = bytes_of(source.dtype, groups_), share = ceil_div(count_ * bytes, parts);
-      Index from = (first_ + count_) * bytes + part * share;
-      simd::prefetch_range(source.data, from, from + share);
-    }
-  }
-
-  void load_scales() {
-    if (weight.scale.data) spread_scales();
-    if (weight.offset.data) {
-      read_groups(weight.offset, shifts_);
-      const float* by_group = stored_as_slots() ? scales_ : stored_;
-      for (Index i = 0; i < count_ * groups_; ++i) shifts_[i] *= by_group[i];
-    }
+  QMOE_INLINE void prefetch(Index first, Index count) const {
+    simd::prefetch_range(data_, first * pitch, (first + count) * pitch);
   }
 
  private:
-  bool stored_as_slots() const { return weight.group == kSlot && groups_ == slots_; }
-
-  void read_groups(Array source, float* to) const {
-    read(source, first_ * groups_, count_ * groups_, to);
+  QMOE_NOINLINE const Byte* copy_from(Index row) {
+    if (copy_.empty()) {
+      copy_.resize((end_ - copied_) * pitch + slack_);
+      std::copy(in_place(copied_), in_place(end_), copy_.begin());
+    }
+    return copy_.data() + (row - copied_) * pitch;
   }
 
-  // From one per group to one per slot.
-  void spread_scales() const {
-    if (stored_as_slots()) return read_groups(weight.scale, scales_);
-    read_groups(weight.scale, stored_);
-    float* to = scales_;
-    for (Index r = 0; r < count_; ++r, to += slots_) {
-      for (Index i = 0; i < slots_; i += kLanes) {
-        Floats nearby = simd::load(stored_ + r * groups_ + firsts_[i / kLanes]);
-        simd::store(to + i, simd::permute(nearby, simd::load_ints(lanes_ + i)));
+  const Byte* const data_;
+  const Index slack_, end_, safe_, copied_;
+  std::vector<Byte> copy_;
+};
+
+// Where some consecutive rows lie.
+struct RowPointers {
+  const Byte *codes, *scales, *offsets;
+};
+
+// Reads the rows of the matrix that has row `some_row`, up to `most` at a time and in whole spans.
+// Groups are whole slots, or whole rows.
+template <class Format>
+class RowReader {
+ public:
+  static constexpr int kSlots = kScalesPerBlock<Format>;
+  const Weight& weight;
+  const Index spans, groups, shifted;  // in a row; the last are the groups that have an offset
+  PaddedRows codes, scales, offsets;
+
+  RowReader(const Weight& w, Index some_row, Index most)
+      : weight(w),
+        spans(spans_of(w)),
+        groups(groups_per_row(w)),
+        shifted(w.offset.data ? groups : 0),
+        codes(w.codes.data, bytes_of<Format>(w.k),
+              bytes_of<Format>(spans * kSpan) - bytes_of<Format>(w.k), round_up(some_row + 1, w.n),
+              most),
+        scales(table(w.scale, some_row, most)),
+        offsets(table(w.offset, some_row, most)) {
+    if (!w.scale.data) return;
+    thread_local Scratch<Window> scratch;
+    Window* windows = scratch.get(spans_of(w));
+    Index bytes = bytes_of(w.scale.dtype, 1);
+    for (Index span = 0, group = 0; span < spans_of(w); ++span) {
+      Index first = 0;
+      for (Index slot = 0; slot < kLanes * kSlots; ++slot) {
+        group +=
+            group + 1 < groups && span * kSpan + slot * kBlock / kSlots >= (group + 1) * w.group;
+        if (slot == 0) first = group;
+        windows[span].places[slot % kSlots][lane_of(slot / kSlots)] = std::int32_t(group - first);
       }
+      windows[span].start = first * bytes;
+    }
+    windows_ = windows;
+  }
+
+  QMOE_INLINE RowPointers get(Index first, Index count) {
+    return {codes.get(first, count), scales.get(first, count), offsets.get(first, count)};
+  }
+
+  QMOE_INLINE RowPointers below(const RowPointers& row, Index r) const {
+    return {row.codes + r * codes.pitch, row.scales + r * scales.pitch,
+            row.offsets + r * offsets.pitch};
+  }
+
+  QMOE_INLINE void prefetch_scales(Index first, Index count) const {
+    scales.prefetch(first, count), offsets.prefetch(first, count);
+  }
+
+  // `to` gets [span][slot][row] vectors of scales, with a lane for each block.
+  // Offsets stay out of the inner loops: each group adds offset * scale * (its activations' sum).
+  // `shifts` gets the first two factors, as [group / kLanes][row] vectors.
+  template <int Rows>
+  QMOE_INLINE void decode_scales(const RowPointers (&rows)[Rows], float* to, float* shifts) const {
+    with_scale_format<Format>(weight.scale.dtype, [&](auto scale) QMOE_INLINE_LAMBDA {
+      spread<decltype(scale)>(rows, to);
+      if constexpr (kIsInteger<Format>) {
+        if (shifted) multiply_offsets<decltype(scale)>(rows, shifts);
+      }
+    });
+  }
+
+ private:
+  // Where a span's scales start in their row, and how far beyond that each slot's own lies.
+  struct Window {
+    std::int32_t places[kSlots][kLanes];
+    Index start;
+  };
+
+  template <class Scale, int Rows>
+  QMOE_INLINE void spread(const RowPointers (&rows)[Rows], float* to) const {
+    using namespace simd;
+    for (const Window *at = windows_, *end = at + spans; at < end; ++at) {
+      Ints places[kSlots];
+      QMOE_UNROLL for (int slot = 0; slot < kSlots; ++slot) places[slot] =
+          load_ints(at->places[slot]);
+      Index start = at->start;
+      QMOE_UNROLL for (int r = 0; r < Rows; ++r) {
+        Floats stored[kSlots];
+        decode_first<Scale>(rows[r].scales + start, stored);
+        QMOE_UNROLL for (int slot = 0; slot < kSlots; ++slot) {
+          Floats own = permute(stored[0], places[slot]);
+          if constexpr (kSlots == 2) {
+            own = if_less(to_floats(places[slot]), splat(kLanes), own,
+                          permute(stored[1], places[slot]));
+          }
+          store(to + (slot * Rows + r) * kLanes, own);
+        }
+      }
+      to += kSlots * Rows * kLanes;
     }
   }
 
-  const Index slots_, groups_;
-  Index first_ = 0, count_ = 0;
-  float *scales_, *shifts_, *stored_;
-  // The group of each vector's first slot, and how far beyond it each slot's own lies.
-  std::int32_t *firsts_ = nullptr, *lanes_ = nullptr;
+  template <class Scale, int Rows>
+  QMOE_INLINE void multiply_offsets(const RowPointers (&rows)[Rows], float* to) const {
+    using namespace simd;
+    with_writable_format(weight.offset.dtype, [&](auto format) QMOE_INLINE_LAMBDA {
+      using Offset = decltype(format);
+      for (Index group = 0, count = groups; group < count; group += kLanes) {
+        Ints own = as_ints(keep_first(as_floats(splat_int(-1)), count - group));
+        QMOE_UNROLL for (int r = 0; r < Rows; ++r, to += kLanes) {
+          Floats shifts = mul(Scale::decode(rows[r].scales + group * bytes_of<Scale>(1)),
+                              Offset::decode(rows[r].offsets + group * bytes_of<Offset>(1)));
+          store(to, and_bits(as_ints(shifts), own));
+        }
+      }
+    });
+  }
+
+  PaddedRows table(Array array, Index some_row, Index most) const {
+    Index bytes = array.data ? bytes_of(array.dtype, 1) : 0;
+    Index slack = kSlots == 1 && groups == spans * kLanes ? 0 : kBlock;
+    return {array.data, groups * bytes, slack * bytes, round_up(some_row + 1, weight.n), most};
+  }
+
+  const Window* windows_ = nullptr;
 };
 
 }  // namespace qmoe
