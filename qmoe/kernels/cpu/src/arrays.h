@@ -33,9 +33,15 @@ inline void read(const Strided& rows, Index row, Index first, Index count, float
   read(rows.array, row * rows.pitch + first, count, to);
 }
 
+// Worth it for results too: by the time that a step writes one again, its weights have swept it out
+// of the caches.
+inline void prefetch(Array array, Index first, Index count) {
+  Index from = bytes_of(array.dtype, first);
+  simd::prefetch_range(array.data, from, from + bytes_of(array.dtype, count));
+}
+
 inline void prefetch(const Strided& rows, Index row, Index first, Index count) {
-  Index from = bytes_of(rows.array.dtype, row * rows.pitch + first);
-  simd::prefetch_range(rows.array.data, from, from + bytes_of(rows.array.dtype, count));
+  prefetch(rows.array, row * rows.pitch + first, count);
 }
 
 float read_one(Array array, Index at);

@@ -1,4 +1,5 @@
 // The whole expert pass: quantize, sort, gate and up, activate, requantize, down, weighted sum.
+#include <atomic>
 #include <numeric>
 
 #include "activation.h"
@@ -19,6 +20,22 @@ void add_bias(Array bias, Index first, Index columns, float* y, Index count, Ind
   }
 }
 
+// Calls part(whole, i) for each of the parts of each whole, in parallel. The thread that ends a
+// whole's last part goes on to finish(whole), which so needs no loop and no barrier of its own.
+template <class Part, class Finish>
+void in_parts(Index wholes, Index parts, Index work, const Part& part, const Finish& finish) {
+  struct alignas(simd::kCacheLine) Count {
+    std::atomic<Index> ended{0};
+  };
+  thread_local Scratch<Count> scratch;
+  Count* counts = scratch.get(wholes);
+  std::uninitialized_default_construct_n(counts, wholes);
+  parallel(wholes * parts, work, [&](Index task) {
+    part(task / parts, task % parts);
+    if (++counts[task / parts].ended == parts) finish(task / parts);
+  });
+}
+
 // One pass over at most kTokenPass tokens. A "pick" is one (token, expert) pair.
 class Pass {
  public:
@@ -29,7 +46,7 @@ class Pass {
 
   void run() {
     thread_local Scratch<Byte> input_scratch, inner_scratch;
-    thread_local Scratch<float> activation_scratch;
+    thread_local Scratch<float> activation_scratch, product_scratch;
     Index picks = token_.size(), hidden = a_.down.n, inner = a_.down.k;
     Index work = picks * hidden * inner;
 
@@ -46,22 +63,49 @@ class Pass {
     }
 
     Array activations{activation_scratch.get(picks * inner), DType::f32};
-    Index each = picks / std::max<Index>(batches_.size(), 1);
-    Index width = columns_per_task(inner, batches_.size(), each), splits = ceil_div(inner, width);
-    parallel(batches_.size() * splits, work, [&](Index task) {
-      project_up(batches_[task / splits], inputs, task % splits * width, width, activations);
-    });
-
     Byte* inners = inner_scratch.get(picks * down_.token_bytes());
-    down_.prepare(picks, inners, [&](Index pick, float* row, Index padded) {
-      read_mapped(activations, pick, inner, a_.down_map, expert_[pick], row, padded);
-    });
+    Index batches = batches_.size(), each = picks / std::max<Index>(batches, 1);
+    Index width = columns_per_task(inner, batches, each);
+    in_parts(
+        batches, ceil_div(inner, width), work,
+        [&](Index b, Index split) {
+          project_up(batches_[b], inputs, split * width, width, activations);
+        },
+        [&](Index b) { requantize(batches_[b], activations, inners); });
 
-    width = columns_per_task(hidden, 1, each);
-    parallel(ceil_div(hidden, width), work, [&](Index task) { mix(inners, task * width, width); });
+    if (picks == 0 || picks > kFewPicks) {
+      width = columns_per_task(hidden, 1, each);
+      return parallel(ceil_div(hidden, width), work, [&](Index split) {
+        thread_local Scratch<float> scratch;
+        float* y = scratch.get(kTokenChunk * width);
+        mix(split * width, width, [&](const Batch& batch) {
+          project_down(batch, inners, split * width, width, y);
+          return y;
+        });
+      });
+    }
+
+    // Few products can all be kept until they are mixed, which lets a task read one long run of
+    // rows, and not a short one of every expert.
+    width = columns_per_task(hidden, batches, each);
+    Index splits = ceil_div(hidden, width);
+    float* products = product_scratch.get(splits * picks * width);
+    auto place = [&](Index split, const Batch& batch) {
+      return products + (split * picks + batch.first) * width;
+    };
+    in_parts(
+        splits, batches, work,
+        [&](Index split, Index b) {
+          project_down(batches_[b], inners, split * width, width, place(split, batches_[b]));
+        },
+        [&](Index split) {
+          mix(split * width, width, [&](const Batch& batch) { return place(split, batch); });
+        });
   }
 
  private:
+  static constexpr Index kFewPicks = 64;
+
   // A counting sort of the picks by expert, dropping those marked "skip".
   void sort(const Index* ids) {
     Index count = tokens_ * a_.top_k;
@@ -119,23 +163,38 @@ class Pass {
     }
   }
 
-  // Some columns of the output. The task visits every expert in turn, so the order of the weighted
-  // sum is fixed and no two threads add to the same place.
-  void mix(Byte* inners, Index column, Index width) const {
+  // Brings a batch's activations into the form that the second projection reads.
+  void requantize(const Batch& batch, Array activations, Byte* inners) const {
+    for (Index pick = batch.first; pick < batch.first + batch.count; ++pick) {
+      down_.prepare(1, inners + pick * down_.token_bytes(), [&](Index, float* row, Index padded) {
+        read_mapped(activations, pick, a_.down.k, a_.down_map, batch.group, row, padded);
+      });
+    }
+  }
+
+  // Some columns of the second projection, for one batch of picks. The rows of y are `width` apart.
+  void project_down(const Batch& batch, Byte* inners, Index column, Index width, float* y) const {
+    Byte* tokens[kTokenChunk];
+    for (Index t = 0; t < batch.count; ++t) {
+      tokens[t] = inners + (batch.first + t) * down_.token_bytes();
+    }
+    Index row = batch.group * a_.down.n + column, columns = std::min(width, a_.down.n - column);
+    down_.multiply(row, columns, tokens, batch.count, y, width);
+    add_bias(a_.down_bias, row, columns, y, batch.count, width);
+  }
+
+  // Some columns of the output, from each batch's projected(batch). One thread visits every expert
+  // in turn, so the order of the weighted sum is fixed and no two add to the same place.
+  template <class Projected>
+  void mix(Index column, Index width, const Projected& projected) const {
     thread_local Scratch<float> scratch;
-    float* sums = scratch.get((tokens_ + kTokenChunk) * width);
-    float* y = sums + tokens_ * width;
-    std::fill(sums, y, 0.0f);
+    float* sums = scratch.get(tokens_ * width);
+    std::fill_n(sums, tokens_ * width, 0.0f);
     Index hidden = a_.down.n, columns = std::min(width, hidden - column);
+    prefetch(a_.out, first_ * hidden + column, columns);
 
     for (const Batch& batch : batches_) {
-      Byte* tokens[kTokenChunk];
-      for (Index t = 0; t < batch.count; ++t) {
-        tokens[t] = inners + (batch.first + t) * down_.token_bytes();
-      }
-      Index row = batch.group * hidden + column;
-      down_.multiply(row, columns, tokens, batch.count, y, width);
-      add_bias(a_.down_bias, row, columns, y, batch.count, width);
+      const float* y = projected(batch);
       for (Index t = 0; t < batch.count; ++t) {
         float* sum = sums + token_[batch.first + t] * width;
         Floats share = simd::splat(mixing_[batch.first + t]);

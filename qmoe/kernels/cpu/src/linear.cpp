@@ -7,9 +7,14 @@
 namespace qmoe {
 namespace {
 
+Index outputs_of(const LinearArgs& a) { return a.transposed ? a.weight.k : a.window; }
+
+Array exact_bias(const LinearArgs& a) { return a.bias.dtype == DType::int32 ? a.bias : Array{}; }
+
 // Bias, activation and the output's type, for some columns of a batch.
-void finish(const LinearArgs& a, Index outputs, const Batch& batch, Index column, Index columns,
-            float* y, Index stride) {
+void finish(const LinearArgs& a, const Batch& batch, Index column, Index columns, float* y,
+            Index stride) {
+  Index outputs = outputs_of(a);
   float* bias = y + batch.count * stride;
   bool biased = a.bias.data && a.bias.dtype != DType::int32;
   if (biased) read(a.bias, batch.group * outputs + column, columns, bias);
@@ -23,9 +28,27 @@ void finish(const LinearArgs& a, Index outputs, const Batch& batch, Index column
   }
 }
 
-// multiply(row, column, ...) gives some columns of the product with the window that starts at row.
-template <class Multiply>
-void run(const LinearArgs& a, const TokenCoder& coder, Index outputs, const Multiply& multiply) {
+// Some columns of a batch's result.
+void compute(const LinearArgs& a, const Batch& batch, Byte* const* tokens, Index column,
+             Index columns) {
+  thread_local Scratch<float> scratch;
+  Index stride = round_up(columns, kPanel), row = batch.group * a.weight.n + a.first_row;
+  float* y = scratch.get((batch.count + 1) * stride);
+  if (batch.count == 1) prefetch(a.out, batch.first * outputs_of(a) + column, columns);
+  if (a.transposed) {
+    TransposedMatmul(a.weight, a.window, exact_bias(a))
+        .multiply(row, column, columns, tokens, batch.count, y, stride);
+  } else {
+    Matmul(a.weight, exact_bias(a)).multiply(row + column, columns, tokens, batch.count, y, stride);
+  }
+  finish(a, batch, column, columns, y, stride);
+}
+
+// The maps' columns are laid end to end, and then cut into tasks.
+void run(const LinearArgs* maps, Index map_count, const TokenCoder& coder) {
+  const LinearArgs& a = maps[0];
+  Index outputs = 0;
+  for (Index i = 0; i < map_count; ++i) outputs += outputs_of(maps[i]);
   std::vector<Index> ends = read_group_ends(a.ends, a.groups, a.rows);
   Index covered = ends.back(), bytes = coder.token_bytes();
   thread_local Scratch<Byte> token_scratch;
@@ -38,18 +61,19 @@ void run(const LinearArgs& a, const TokenCoder& coder, Index outputs, const Mult
     std::vector<Batch> batches = batches_of(ends, first, first + count);
     Index width = columns_per_task(outputs, batches.size(), count / batches.size());
     Index splits = ceil_div(outputs, width);
-    parallel(batches.size() * splits, count * a.window * a.weight.k, [&](Index task) {
-      thread_local Scratch<float> scratch;
-      const Batch& batch = batches[task / splits];
-      Index column = task % splits * width, columns = std::min(width, outputs - column);
-      float* y = scratch.get((batch.count + 1) * width);
-      Byte* tokens[kTokenChunk];
-      for (Index t = 0; t < batch.count; ++t)
-        tokens[t] = prepared + (batch.first - first + t) * bytes;
-      multiply(batch.group * a.weight.n + a.first_row, column, columns, tokens, batch.count, y,
-               width);
-      finish(a, outputs, batch, column, columns, y, width);
-    });
+    parallel(batches.size() * splits, count * outputs * (a.transposed ? a.window : a.weight.k),
+             [&](Index task) {
+               const Batch& batch = batches[task / splits];
+               Byte* tokens[kTokenChunk];
+               for (Index t = 0; t < batch.count; ++t)
+                 tokens[t] = prepared + (batch.first - first + t) * bytes;
+               Index start = task % splits * width;
+               for (Index i = 0; i < map_count; start -= outputs_of(maps[i++])) {
+                 Index from = std::max<Index>(start, 0),
+                       to = std::min(start + width, outputs_of(maps[i]));
+                 if (from < to) compute(maps[i], batch, tokens, from, to - from);
+               }
+             });
   }
 
   for_each_row(a.rows - covered, round_up(outputs, kLanes), [&](Index i, float* zeros) {
@@ -60,17 +84,14 @@ void run(const LinearArgs& a, const TokenCoder& coder, Index outputs, const Mult
 
 }  // namespace
 
-void linear(const LinearArgs& a) {
-  Array exact_bias = a.bias.dtype == DType::int32 ? a.bias : Array{};
-  if (a.transposed) {
-    TransposedMatmul matmul(a.weight, a.window, exact_bias);
-    return run(a, matmul, a.weight.k, [&](auto... all) { matmul.multiply(all...); });
-  }
-  Matmul matmul(a.weight, exact_bias);
-  run(a, matmul, a.window,
-      [&](Index row, Index column, auto... rest) { matmul.multiply(row + column, rest...); });
+void linear(const LinearArgs* maps, Index count) {
+  const LinearArgs& a = maps[0];
+  if (a.transposed) return run(maps, count, TransposedMatmul(a.weight, a.window));
+  run(maps, count, Matmul(a.weight));
 }
 
-Status qmoe_linear(const void* args) { return guarded(linear, args); }
+Status qmoe_linear(const void* args) {
+  return guarded<LinearArgs>([](const LinearArgs& a) { linear(&a, 1); }, args);
+}
 
 }  // namespace qmoe

@@ -3,6 +3,7 @@
 // sum.
 #include "matmul.h"
 
+#include <numeric>
 #include <type_traits>
 #include <utility>
 
@@ -145,13 +146,16 @@ Matmul::Matmul(const Weight& w, Array bias) : TokenCoder(w), bias_(bias) {
   }
 }
 
-Index columns_per_task(Index columns, Index batches, Index tokens) {
-  // Streams start cold, so they should be long. Tiles want their outputs to stay in L2.
+Index columns_per_task(Index columns, Index batches, Index tokens, Index threads) {
   batches = std::max<Index>(batches, 1);
-  bool few = tokens < kFewTokens;
-  Index splits = std::max(ceil_div((few ? 1 : 4) * thread_count(), batches),
-                          ceil_div(columns, few ? 2048 : 256));
-  return round_up(ceil_div(columns, splits), few ? 2 * kPanel : kPanel);
+  Index plenty = ceil_div(4 * threads, batches);  // splits that even out whatever their number
+  if (tokens >= kFewTokens) {                     // tiles want their outputs to stay in L2
+    return round_up(ceil_div(columns, std::max(plenty, ceil_div(columns, 256))), kPanel);
+  }
+  // Streams start cold, so they are as long as they can be while each thread gets as many.
+  Index even = std::min(threads / std::gcd(threads, batches), plenty);
+  Index width = ceil_div(columns, round_up(ceil_div(columns, 4096), even));
+  return width <= kPanel ? kPanel : round_up(width, 2 * kPanel);
 }
 
 std::vector<Batch> batches_of(const std::vector<Index>& ends, Index first, Index last) {

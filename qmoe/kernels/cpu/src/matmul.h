@@ -18,7 +18,7 @@ constexpr Index kFewTokens = 8;
 
 // Output columns in one task, when each column is needed by `batches` sets of about `tokens`.
 // This follows the thread count, which is safe: no sum is ever split between tasks.
-Index columns_per_task(Index columns, Index batches, Index tokens);
+Index columns_per_task(Index columns, Index batches, Index tokens, Index threads = thread_count());
 
 // Brings tokens into the form that some arithmetic reads.
 class TokenCoder {
@@ -101,6 +101,7 @@ struct Batch {
 // kTokenChunk.
 std::vector<Batch> batches_of(const std::vector<Index>& ends, Index first, Index last);
 
-void linear(const LinearArgs& args);
+// Several maps share one loop. They must be dense, and take the same tokens in the same form.
+void linear(const LinearArgs* maps, Index count);
 
 }  // namespace qmoe

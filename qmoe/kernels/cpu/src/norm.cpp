@@ -17,6 +17,7 @@ void rms_norm(const NormArgs& a) {
   }
 
   for_each_row(a.rows * a.groups, padded, [&](Index row, float* x) {
+    prefetch(a.out, row * width, width);
     read(a.x, row / a.groups, row % a.groups * width, width, x);
     float mean = sum_of_squares(x, padded) / float(width);
     float factor = 1 / std::sqrt(mean + float(a.eps));

@@ -9,6 +9,7 @@ void add_scaled(const AddArgs& a) {
   for_each_row(ceil_div(a.count, kRun), 2 * kRun, [&](Index run, float* x) {
     Index first = run * kRun, count = std::min(kRun, a.count - first);
     float *y = x + kRun, alpha = float(a.alpha);
+    prefetch(a.out, first, count);
     a.x.data ? read(a.x, first, count, x) : std::fill(x, y, -0.0f);  // keeps a zero's sign
     read(a.y, first, count, y);
     for (Index i = 0; i < count; ++i) x[i] += alpha * y[i];

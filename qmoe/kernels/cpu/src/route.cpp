@@ -62,7 +62,8 @@ void route(const RouteArgs& a) {
   Index experts = a.weight.n;
   float* logits = scratch.get(a.tokens * experts);
   Array out{logits, DType::f32};
-  linear({out, a.x, {}, a.bias, {}, a.weight, a.tokens, 1, 0, experts, false, Activation::none});
+  LinearArgs map{out, a.x, {}, a.bias, {}, a.weight, a.tokens, 1, 0, experts, false, {}};
+  linear(&map, 1);
 
   parallel(a.tokens, a.tokens * experts * a.top_k, [&](Index t) {
     Index* ids = static_cast<Index*>(a.ids.data) + t * a.top_k;

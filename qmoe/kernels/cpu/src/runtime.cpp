@@ -12,16 +12,11 @@ thread_local Pool* playing = nullptr;
 
 }  // namespace
 
-Status Pool::play(const void* calls) {
-  const char* packed = static_cast<const char*>(calls);
-  Index count;
-  std::memcpy(&count, packed, sizeof count);
+Status Pool::play() {
   Status status = Status::ok;
   playing = this;
-  for (Index i = 0; i < count && status == Status::ok; ++i) {
-    Call call;
-    std::memcpy(&call, packed + sizeof count + i * sizeof call, sizeof call);
-    status = call.kernel(call.args);
+  while (next_call_ < tape.size() && status == Status::ok) {
+    status = tape.advance(next_call_);
     after_call();
   }
   playing = nullptr;

@@ -15,13 +15,18 @@ constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
 struct BadValue {};
 
-// Runs a kernel on the struct that Python packed, which may be unaligned.
-template <class Args>
-Status guarded(void (*kernel)(const Args&), const void* packed) {
-  Args args;
-  std::memcpy(&args, packed, sizeof args);
+// What Python packed may be unaligned.
+template <class Struct>
+Struct unpacked(const void* packed) {
+  Struct copy;
+  std::memcpy(&copy, packed, sizeof copy);
+  return copy;
+}
+
+template <class Work>
+Status status_of(const Work& work) {
   try {
-    kernel(args);
+    work();
     return Status::ok;
   } catch (const BadValue&) {
     return Status::bad_value;
@@ -30,6 +35,12 @@ Status guarded(void (*kernel)(const Args&), const void* packed) {
   } catch (...) {
     return Status::failed;
   }
+}
+
+// Runs a kernel on the struct that Python packed.
+template <class Args>
+Status guarded(void (*kernel)(const Args&), const void* packed) {
+  return status_of([&] { kernel(unpacked<Args>(packed)); });
 }
 
 Index thread_count();

@@ -8,13 +8,13 @@ namespace {
 
 class Trace final : public Pool {
  public:
-  explicit Trace(const TraceArgs& args) : Pool(args.threads), a_(args) {}
+  explicit Trace(const TraceArgs& args) : Pool(args.calls, args.threads), a_(args) {}
 
   void share(Queue& queue) override {
     end_span(0);
     ++loop_;
     for (Index i = 0; i < queue.tasks; ++i) {
-      queue.run(queue.context, i);
+      queue.run(i);
       end_span(loop_);
     }
   }
@@ -26,7 +26,7 @@ class Trace final : public Pool {
 
   void after_call() override {
     end_span(0);
-    ++call_, loop_ = 0;
+    call_ = next_call_, loop_ = 0;
   }
 
   void end_span(Index loop) {
@@ -46,10 +46,9 @@ class Trace final : public Pool {
 }  // namespace
 
 Status qmoe_trace(const void* packed) {
-  TraceArgs args;
-  std::memcpy(&args, packed, sizeof args);
+  TraceArgs args = unpacked<TraceArgs>(packed);
   Trace trace(args);
-  Status status = trace.play(args.calls);
+  Status status = trace.play();
   return status == Status::ok && trace.overflowed() ? Status::out_of_memory : status;
 }
 
