@@ -16,7 +16,7 @@ from torch import Tensor
 
 Device = torch.device | str | None
 
-_LARGE = 1 << 18
+LARGE = 1 << 18
 _MAPPED_BY_MALLOC = 1 << 25  # from here on glibc leaves no holes
 _CACHE_LINE = 64
 # This leaves new bytes as they are, where `bytearray(n)` would clear them, on one thread.
@@ -41,7 +41,7 @@ def allocate(
     if torch.compiler.is_compiling() or type(probe) is not Tensor or not probe.is_cpu:
         return probe.new_empty(shape)
     nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes < _LARGE or not hasattr(mmap, "MAP_PRIVATE"):
+    if nbytes < LARGE or not hasattr(mmap, "MAP_PRIVATE"):
         return probe.new_empty(shape)
 
     try:
@@ -59,7 +59,7 @@ def new_result(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = N
     if type(like) is not Tensor or not like.is_cpu:
         return like.new_empty(shape, dtype=dtype)
     count = math.prod(shape)
-    if (nbytes := count * dtype.itemsize) < _LARGE:
+    if (nbytes := count * dtype.itemsize) < LARGE:
         return like.new_empty(shape, dtype=dtype)
     try:
         if nbytes >= _MAPPED_BY_MALLOC:
@@ -85,7 +85,7 @@ def _keep_holes() -> None:
 
     Each layer's results would then be paged in anew, which costs a tenth of Granite's prefill.
     """
-    bytes(_MAPPED_BY_MALLOC - _LARGE)  # the largest that counts; never touched
+    bytes(_MAPPED_BY_MALLOC - LARGE)  # the largest that counts; never touched
 
 
 def outside_inference_mode() -> contextlib.AbstractContextManager[object]:

@@ -19,10 +19,12 @@ def own_cache(
     A CUDA graph points into its cache. So if the model replays its steps on a GPU, the cache gets
     one of a few sizes, and the memory of the last such cache.
     """
-    if gpu is None or (replayer := _replayer_of(model)) is None:
+    wanted = longest + min(limit, _ANSWERS // batch_size)
+    if gpu is None:  # where room costs nothing until it is written, and growing costs a copy
+        return KVCache(capacity=wanted, rolling=True)
+    if (replayer := _replayer_of(model)) is None:
         return KVCache(rolling=True)
-    wanted = max(longest + min(limit, _ANSWERS // batch_size), _SMALLEST // batch_size)
-    cache = KVCache(capacity=_round_size(wanted), rolling=True)
+    cache = KVCache(capacity=_round_size(max(wanted, _SMALLEST // batch_size)), rolling=True)
     replayer.lend_memory(cache, gpu)
     return cache
 

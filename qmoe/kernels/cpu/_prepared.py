@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,13 +13,19 @@ from torch import Tensor
 # What torch.compile's own code allocates with: it skips the dispatcher and argument parsing.
 from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
+from qmoe._runtime.memory import LARGE, new_result
 from qmoe.kernels._arguments import is_constant
 from qmoe.kernels._backend import current_library
 from qmoe.kernels.cpu import _library as library
 from qmoe.kernels.cpu._tape import Tape
 
-# Larger results need `new_result`'s memory, and their kernel's time hides Python's.
-_LARGEST_RESULT = 1 << 18
+_ON_CPU = torch.empty(0, device="cpu")
+
+
+def _allocator(like: Tensor) -> Callable[[], Tensor]:
+    if like.nbytes >= LARGE:
+        return functools.partial(new_result, _ON_CPU, like.shape, like.dtype)
+    return functools.partial(_empty_strided_cpu, tuple(like.shape), like.stride(), like.dtype)
 
 
 class PreparedCall:
@@ -31,18 +38,15 @@ class PreparedCall:
     ) -> None:
         self._library, self._kernel, self._fields = current_library(), kernel, fields
         self._places = places[len(results) :]
-        self._results = [
-            (place, tuple(result.shape), result.stride(), result.dtype)
-            for place, result in zip(places, results, strict=False)
-        ]
+        self._results = list(zip(places, map(_allocator, results), strict=False))
 
     def run(self, addresses: list[int]) -> Tensor | tuple[Tensor, ...] | None:
         """Make new results from the arguments at `addresses`."""
         fields, results = self._fields[:], []
         for place, address in zip(self._places, addresses):  # noqa: B905 (strict= is slow)
             fields[place] = address
-        for place, shape, strides, dtype in self._results:
-            results.append(result := _empty_strided_cpu(shape, strides, dtype))
+        for place, allocate in self._results:
+            results.append(result := allocate())
             fields[place] = result.data_ptr()
         library.run(self._library, self._kernel, fields.tobytes())
         return results[0] if len(results) == 1 else tuple(results) or None
@@ -65,7 +69,8 @@ class CallObserver(Tape):
         """
         if len(self._seen) != 1 or not isinstance(current_library(), ctypes.CDLL):
             return None
-        if any(result.nbytes >= _LARGEST_RESULT for result in results):
+        # Of large results, it can make only those that lie in `new_result`'s own memory.
+        if any(t.nbytes >= LARGE and t.untyped_storage().resizable() for t in results):
             return None
         kernel, arguments, tensors = self._seen[0]
         fields, known = array("q", arguments), [*map(torch.Tensor.data_ptr, results), *addresses]
