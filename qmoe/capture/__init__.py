@@ -6,7 +6,7 @@ from qmoe.capture._replayer import CaptureStatus
 # isort: split
 # For qmoe's other packages. Only `__all__` is public.
 from qmoe.capture._arguments import call_form
-from qmoe.capture._reach import CONSTANTS
+from qmoe.capture._reach import CONSTANTS, is_ours
 from qmoe.capture._replayer import Replayer
 from qmoe.capture._trace import called_again
 

@@ -242,6 +242,11 @@ class Reach:
         return found + (self._mapping(vars(value), name) if hasattr(value, "__dict__") else [])
 
 
+def is_ours(module: nn.Module) -> bool:
+    """Whether all its code is qmoe's own, or that of a few plain layers of torch."""
+    return Reach([module]).foreign is None
+
+
 def _global_paths(code: CodeType) -> set[tuple[str, ...]]:
     """The globals that some code loads, each with the attributes that it then takes."""
     paths: list[list[str]] = []

@@ -186,16 +186,37 @@ class RotaryAttention(nn.Module):
             y = functional.paged_rotary_attention(
                 q, k, v, keys, values, table, starts, rolling, **options
             )
-        if gates:
-            y = functional.gate(y, gates[0], "sigmoid")
-        y = self.o_proj(y.flatten(2))
+        y = self._output(y, gates)
         if cache is not None:
             cache._commit(length, length)
         return y
 
-    def _project(self, x: Tensor) -> list[Tensor]:
-        """Queries, keys, values and any gates, each ``[B, S, heads, D]``."""
-        q, k, v_proj = self.q_proj(x), self.k_proj(x), self.v_proj
+    def _forward_at(self, x: Tensor, cache: LayerCache, positions: Tensor) -> Tensor:
+        """`forward` at only one position of each row, ``[B, 1, H]``. The cache gets them all."""
+        at = torch.arange(len(x), device=x.device)[:, None], positions[:, None]
+        (q, k, v, *gates), options = self._project(x, x[at]), self._options(x.device)
+        (keys, values), table, starts, rolling = cache._reserve(
+            "rotary", (k, v), window=self.window
+        )
+        attend = functional.paged_rotary_attention
+        # With a window of one token, this does little but write to the cache.
+        only_writing = options | {"window": 1, "sinks": None}
+        attend(k, k, v, keys, values, table, starts, rolling, **only_writing)
+        y = attend(q, k[at], v[at], keys, values, table, starts + positions, rolling, **options)
+        y = self._output(y, gates)
+        cache._commit(x.shape[1], x.shape[1])
+        return y
+
+    def _output(self, y: Tensor, gates: list[Tensor]) -> Tensor:
+        return self.o_proj((functional.gate(y, gates[0], "sigmoid") if gates else y).flatten(2))
+
+    def _project(self, x: Tensor, asking: Tensor | None = None) -> list[Tensor]:
+        """Queries, keys, values and any gates, each ``[B, S, heads, D]``.
+
+        Args:
+            asking: the input of the queries and gates, if that is not `x`.
+        """
+        q, k, v_proj = self.q_proj(x if asking is None else asking), self.k_proj(x), self.v_proj
         v = k if v_proj is None else v_proj(x)
         gates = []
         if self._output_gate:

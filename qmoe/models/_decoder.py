@@ -10,16 +10,18 @@ from torch import Tensor, nn
 
 from qmoe import functional
 from qmoe._runtime.checks import INDICES, can_read, check, check_positive, check_rank
+from qmoe._runtime.devices import on_gpu
 from qmoe._runtime.modules import is_observed
 from qmoe.cache import Cache, KVCache, PagedKVCache
-from qmoe.capture import Replayer
+from qmoe.capture import Replayer, is_ours
 from qmoe.functional import Weight, add_scaled
 from qmoe.layers import Linear, QuantEmbedding, RMSNorm, reset_submodules
 from qmoe.models._config import DecoderConfig
-from qmoe.models._layer import DecoderLayer
+from qmoe.models._layer import DecoderLayer, at_positions
 from qmoe.models._layout import check_layout
 from qmoe.models._relay import Relay
 
+_WORTH_SKIPPING = 32  # tokens in a row; with fewer, asking whether it may would take as long
 _LOOKUPS: dict[type, object] = {kind: kind.forward for kind in (nn.Embedding, QuantEmbedding)}
 _LOOKUP_OPTIONS = {
     "padding_idx": None,
@@ -162,10 +164,27 @@ class Decoder(nn.Module):
     def _logits(
         self, input_ids: Tensor, cache: Cache | None, last_only: bool, logits_at: Tensor | None
     ) -> Tensor:
+        if (last_only or logits_at is not None) and self._may_skip_positions(input_ids):
+            batch, length = input_ids.shape
+            at = torch.full((batch,), length - 1, device="cpu") if logits_at is None else logits_at
+            x = self._run_layers(self._embed(input_ids), cache, at.to("cpu", torch.int64))
+            return self._scaled(self._head(x))
         x = self._run_layers(self._embed(input_ids), cache)
         if logits_at is not None:
-            x = x.take_along_dim(logits_at.to(x.device, torch.int64)[:, None, None], 1)
+            x = at_positions(x, logits_at.to(x.device, torch.int64))
         return self._scaled(self._head(x[:, -1:] if last_only else x))
+
+    def _may_skip_positions(self, input_ids: Tensor) -> bool:
+        """Whether the last layer can leave out those without logits, and nobody would notice."""
+        if torch.compiler.is_compiling() or torch.is_grad_enabled() or not self.layers:
+            return False
+        if (
+            input_ids.shape[1] < _WORTH_SKIPPING
+            or type(last := self.layers[-1]) is not DecoderLayer
+        ):
+            return False
+        plain = all(p.is_cpu and not on_gpu(p.device) for p in last.parameters())
+        return plain and not any(map(is_observed, last.modules())) and is_ours(last)
 
     def _scaled(self, logits: Tensor) -> Tensor:
         """In place only where no module returned them, and so no hook can have kept them."""
@@ -196,8 +215,11 @@ class Decoder(nn.Module):
         x = functional.embedding(input_ids, self._table(), dtype=self.dtype)
         return x if scale == 1 else add_scaled(None, x, scale)
 
-    def _run_layers(self, x: Tensor, cache: Cache | None) -> Tensor:
+    def _run_layers(self, x: Tensor, cache: Cache | None, only_at: Tensor | None = None) -> Tensor:
         relay = Relay(self.config)
-        for i, layer in enumerate(self.layers):
+        layers: list[Any] = [*self.layers]
+        if only_at is not None:
+            layers[-1] = functools.partial(layers[-1]._forward_at, only_at)
+        for i, layer in enumerate(layers):
             x = relay.call(i, layer, x, None if cache is None else cache[i])
         return x

@@ -1,5 +1,7 @@
 """A decoder's layer, assembled from `qmoe.layers` as its description says."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,6 +27,11 @@ _MIXER_NAMES: dict[type, str] = {
     Mamba2Config: "mamba",
     ShortConvConfig: "conv",
 }
+
+
+def at_positions(x: Tensor, positions: Tensor) -> Tensor:
+    """``[B, S, H]`` and int64 ``[B]`` -> ``[B, 1, H]``."""
+    return x.take_along_dim(positions[:, None, None], 1)
 
 
 class DecoderLayer(nn.Module):
@@ -73,11 +80,40 @@ class DecoderLayer(nn.Module):
         self, x: Tensor, cache: LayerCache | None = None, choice: KeyChoice | None = None
     ) -> Tensor:
         if (mixer := self.mixer) is not None:
-            norm, shared = self.input_layernorm, {} if choice is None else {"choice": choice}
-            y = mixer(x if norm is None else norm(x), cache, **shared)
-            y = self.mixer_output_norm(y) if self.output_norms else y
-            x = add_scaled(x, y, self.residual_scale)
-            del y  # or a long prompt would hold it throughout the next block
+            x = self._add_mixed(x, self._mix(mixer, x, cache, choice))
+        return self._feed_forward(x)
+
+    def _forward_at(
+        self,
+        positions: Tensor,
+        x: Tensor,
+        cache: LayerCache | None = None,
+        choice: KeyChoice | None = None,
+    ) -> Tensor:
+        """`forward` at only one position of each row, ``[B, 1, H]``. The cache gets them all."""
+        if (mixer := self.mixer) is None:
+            return self._feed_forward(at_positions(x, positions))
+        if type(mixer) is layers.RotaryAttention and cache is not None:
+            y = self._mix(functools.partial(mixer._forward_at, positions=positions), x, cache, None)
+        else:
+            y = at_positions(self._mix(mixer, x, cache, choice), positions)
+        return self._feed_forward(self._add_mixed(at_positions(x, positions), y))
+
+    def _mix(
+        self,
+        mixer: Callable[..., Tensor],
+        x: Tensor,
+        cache: LayerCache | None,
+        choice: KeyChoice | None,
+    ) -> Tensor:
+        norm, shared = self.input_layernorm, {} if choice is None else {"choice": choice}
+        return mixer(x if norm is None else norm(x), cache, **shared)
+
+    def _add_mixed(self, x: Tensor, y: Tensor) -> Tensor:
+        y = self.mixer_output_norm(y) if self.output_norms else y
+        return add_scaled(x, y, self.residual_scale)
+
+    def _feed_forward(self, x: Tensor) -> Tensor:
         if (mlp := self.mlp) is not None:
             norm = self.post_attention_layernorm
             y = mlp(x if norm is None else norm(x))

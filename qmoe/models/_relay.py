@@ -1,6 +1,8 @@
 """What a decoder's layers hand to each other besides the residual stream."""
 
-from torch import Tensor, nn
+from collections.abc import Callable
+
+from torch import Tensor
 
 from qmoe.cache import LayerCache
 from qmoe.layers import KeyChoice
@@ -15,7 +17,7 @@ class Relay:
         self._choice: KeyChoice | None = None
 
     def call(
-        self, index: int, layer: nn.Module, x: Tensor, cache: LayerCache | None = None
+        self, index: int, layer: Callable[..., Tensor], x: Tensor, cache: LayerCache | None = None
     ) -> Tensor:
         if index not in self._sharing:
             # A new one for each run of layers, so that a layer which is computed again in the
