@@ -9,9 +9,10 @@ COLORS = ("#1f6feb", "#57606a", "#8c959f", "#c4ccd4")  # qmoe's, then the peers'
 
 
 def draw(rates: dict[str, dict[str, dict[str, float]]], caption: str, path: Path) -> None:
-    """`rates` are tokens per second: by panel, then by scheme, then by engine."""
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
-    panels = figure.subplots(1, len(rates), squeeze=False)[0]
+    """`rates` are tokens per second: by panel, then by row, then by engine."""
+    rows = max(map(len, rates.values()))
+    figure = Figure(figsize=(9, 1.2 + 0.7 * rows), layout="constrained")
+    panels = figure.subplots(1, len(rates), squeeze=False, sharey=True)[0]
     legend = {}
     for panel, (title, schemes) in zip(panels, rates.items(), strict=True):
         for row, engines in enumerate(schemes.values()):
@@ -23,7 +24,7 @@ def draw(rates: dict[str, dict[str, dict[str, float]]], caption: str, path: Path
         panel.set_yticks(range(len(schemes)), list(schemes))
         panel.set(title=f"{title.capitalize()} (tokens/s)", xticks=[])
         panel.margins(x=0.1)
-        panel.invert_yaxis()
+        panel.yaxis.set_inverted(True)
         panel.spines[["top", "right", "bottom"]].set_visible(False)
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False)
     figure.suptitle(caption, fontsize=10)

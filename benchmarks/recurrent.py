@@ -15,7 +15,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
-from engines import Case, Peer
+from engines import Case, Peer, race
 from machine import Limits, seconds
 from speed import heading, row, spread
 from torch import nn
@@ -137,16 +137,18 @@ def model_table(model: Decoder, args: argparse.Namespace) -> Iterator[str]:
 def peer_table(model: Decoder, args: argparse.Namespace) -> Iterator[str]:
     """qmoe runs before and after each run of the peer, since the machine's speed drifts."""
     peer = Peer(args.llama_bench, args.gguf, args.threads)
-    rates = {
-        Case(prompt=args.tokens): lambda: args.tokens / prefill(model, args.tokens)[0],
-        Case(steps=64): lambda: 1 / decode_step(model, 64),
-    }
+    cases = [Case(prompt=args.tokens), Case(steps=64)]
+
+    def ours(_: object) -> dict[Case, float]:
+        rates = args.tokens / prefill(model, args.tokens)[0], 1 / decode_step(model, 64)
+        return dict(zip(cases, rates, strict=True))
+
     yield heading("Tokens per second", "Case", "qmoe", peer.name, "Ratio (lowest to highest)")
-    for case, rate in rates.items():
-        rounds = [(rate(), peer.rate(case), rate()) for _ in range(args.rounds)]
-        ours, theirs = [(r[0] + r[2]) / 2 for r in rounds], [r[1] for r in rounds]
-        ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-        yield row(str(case), spread(ours, 1), spread(theirs, 1), spread(ratios, 2))
+    for case, results in race(ours, [peer], cases, args.rounds)[1].items():
+        found = results[peer.name]
+        yield row(
+            str(case), spread(found.ours, 1), spread(found.theirs, 1), spread(found.ratios, 2)
+        )
 
 
 def scaling_table(args: argparse.Namespace) -> Iterator[str]:

@@ -74,18 +74,33 @@ def test_the_loading_benchmark(tmp_path):
     assert '| `w4a16-g128-fp16`, `activations="int8"` |' in out
 
 
+# As ik_llama.cpp's: faster with flash attention, and decoding faster still on a quantized cache.
 PEER = """
 import json, sys
-flash = "-fa" in sys.argv and sys.argv[sys.argv.index("-fa") + 1] == "1"
-print(json.dumps([{"avg_ts": 7.0 if flash else 5.0}]))
+option = dict(zip(sys.argv, sys.argv[1:])).get
+rate, small = 7.0 if option("-fa") == "1" else 5.0, option("-ctk") == "q8_0"
+tests = [{"n_prompt": int(option("-p", 0)), "avg_ts": 10 * rate}, {"n_prompt": 0, "avg_ts": rate}]
+if option("-gp"):
+    tests = [{"avg_ts": rate + 2 * small}]
+    print(f"prompt eval time = 1000.00 ms / {int(rate) * 10 - 20 * small} tokens", file=sys.stderr)
+print(json.dumps(tests))
 """
+
+
+def program(path, code):
+    path.write_text(f"#!{sys.executable}\n{code}")
+    path.chmod(0o755)
+    return path
 
 
 @pytest.fixture
 def peer(tmp_path):
-    (path := tmp_path / "llama-bench").write_text(f"#!{sys.executable}{PEER}")
-    path.chmod(0o755)
-    return path
+    return program(tmp_path / "llama-bench", PEER)
+
+
+def claim_perplexity(peer, value):
+    line = f"Final estimate: PPL over 1 chunks for n_ctx=512 = {value} +/- 0.1"
+    program(peer.with_name("llama-perplexity"), f"print({line!r})")
 
 
 @needs_kernels
@@ -99,16 +114,40 @@ def test_the_recurrent_benchmark(peer, tmp_path):
 
 @needs_kernels
 def test_the_speed_benchmark(tiny_folder, peer, tmp_path):
-    sizes = "--rounds", 1, "--prompt-tokens", 8, "--new-tokens", 3, "--context", 9
-    peers = "--llama-bench", f"best={peer}", "--llama-bench", f"told={peer} -fa 0"
+    (text := tmp_path / "text.txt").write_text("A few words, again and again. " * 30)
+    claim_perplexity(peer, qmoe.evaluate(qmoe.load(tiny_folder, "w4a8"), text).perplexity * 1.1)
+    sizes = "--rounds", 1, "--long-rounds", 2, "--prompt-tokens", 8, "--new-tokens", 3
+    long = "--context", 9, "--cache-dtype", "int8"
+    peers = "--llama-bench", f"best={peer}", "--llama-bench", f"told={peer} -fa 0", "--text", text
     model = "--model", tiny_folder, "--schemes", "w4a8", "--gguf", f"w4a8={peer}"
-    parts = "--parts", "limits", "models"
-    run("benchmarks/speed.py", "--out", tmp_path, *parts, *sizes, *peers, *model)
-    tables = (tmp_path / "speed.md").read_text()
-    assert "| Reading memory, GB/s |" in tables
-    assert re.search(r"\| decode \| [\d.]+ \| best \| 7.0 \|.*\| told \| 5.0 \|", tables, re.DOTALL)
-    assert re.search(r"\| decode, 8 sequences \| [\d.]+ \|  \|", tables)
-    assert ">best<" in (tmp_path / "speed.svg").read_text()
+    parts = "--parts", "limits", "models", "overheads"
+    run("benchmarks/speed.py", "--out", tmp_path, *parts, *sizes, *long, *peers, *model)
+    tables = re.sub(
+        r"(tokens|decode|sequences) \| [\d.]+", r"\1", (tmp_path / "speed.md").read_text()
+    )
+    for expected in (
+        "| Reading memory, GB/s |",
+        "| prefill, 8 tokens | best | -fa 1 | 70.0 |",
+        "| decode | best | -fa 1 | 7.0 |",
+        "| decode | told |  | 5.0 |",
+        "int8 cache | prefill, 9 tokens | best | -fa 1 | 70.0 |",
+        "| decode after 9 tokens | best | -fa 1 -ctk q8_0 -ctv q8_0 | 9.0 |",
+        "| decode, 8 sequences |  |",
+        "| Python in a decode, % |",
+    ):
+        assert expected in tables
+    assert ">w4a8, 9 tokens, int8 cache<" in (tmp_path / "speed.svg").read_text()
+
+
+@pytest.mark.parametrize("claimed", [153000.0, 11.5, 6.0, "nan", None])
+def test_a_peer_that_computes_another_model_is_refused(claimed, peer, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    from engines import Peer
+
+    if claimed:
+        claim_perplexity(peer, claimed)
+    with pytest.raises(SystemExit, match="where qmoe's is 8.62" if claimed else "is missing"):
+        Peer(str(peer), "model.gguf", 1).check("text.txt", 8.62)
 
 
 @needs_kernels

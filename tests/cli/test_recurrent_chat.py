@@ -104,8 +104,10 @@ def test_the_reading_stays_short_even_if_every_guess_is_wrong(hope):
 
 def test_bench_goes_back_between_its_runs(run, tiny_folder, monkeypatch):
     model, starts = hybrid_decoder("nemotron_h"), []
-    model.register_forward_pre_hook(lambda _, args: starts.extend(c.lengths for c in args[1:]))
+    model.register_forward_pre_hook(
+        lambda _, __, options: starts.append(options["cache"].lengths), with_kwargs=True
+    )
     monkeypatch.setattr("qmoe.cli._bench.load", lambda _: model)
     flags = "--context", 5, "--batch", 2, "--prompt-tokens", 4, "--new-tokens", 2, "--repeats", 2
     assert len(json.loads(run("bench", tiny_folder, *flags, "--json")[1])["decode"]) == 2
-    assert starts == [[5, 5], [6, 6]] * 3
+    assert starts[-8:] == [[0], [5, 5], [6, 6], [7, 7]] * 2
