@@ -35,7 +35,7 @@ def tasks_by_loop(tape, count):
     return spans[spans[:, 1] > 0, :2].unique(dim=0, return_counts=True)[1].tolist()
 
 
-# With 17 sequences there are too many products of experts to keep them all.
+# With 17 sequences, the number of threads decides how the experts' second projection is cut.
 @pytest.mark.parametrize(("scheme", "batch"), [("w4a8", 1), ("w4a8", 17), ("w8a8", 3), (None, 1)])
 def test_a_step_has_the_same_bits_on_any_number_of_threads(scheme, batch):
     config = qmoe.models.DecoderConfig(

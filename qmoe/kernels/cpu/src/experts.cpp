@@ -46,7 +46,7 @@ class Pass {
 
   void run() {
     thread_local Scratch<Byte> input_scratch, inner_scratch;
-    thread_local Scratch<float> activation_scratch, product_scratch;
+    thread_local Scratch<float> activation_scratch;
     Index picks = token_.size(), hidden = a_.down.n, inner = a_.down.k;
     Index work = picks * hidden * inner;
 
@@ -73,28 +73,36 @@ class Pass {
         },
         [&](Index b) { requantize(batches_[b], activations, inners); });
 
-    if (picks == 0 || picks > kFewPicks) {
-      width = columns_per_task(hidden, 1, each);
-      return parallel(ceil_div(hidden, width), work, [&](Index split) {
-        thread_local Scratch<float> scratch;
-        float* y = scratch.get(kTokenChunk * width);
-        mix(split * width, width, [&](const Batch& batch) {
-          project_down(batch, inners, split * width, width, y);
-          return y;
-        });
-      });
-    }
-
-    // Few products can all be kept until they are mixed, which lets a task read one long run of
-    // rows, and not a short one of every expert.
+    // Mixing a kept product costs about as much as starting a stream, if it is not split.
     width = columns_per_task(hidden, batches, each);
-    Index splits = ceil_div(hidden, width);
-    float* products = product_scratch.get(splits * picks * width);
+    bool few = picks > 0 && each < kFewTokens && picks <= batches * ceil_div(hidden, width);
+    few ? down_by_experts(inners, width, work)
+        : down_by_columns(inners, columns_per_task(hidden, 1, each), work);
+  }
+
+ private:
+  // A task takes some columns of every expert, and mixes each product as it comes.
+  void down_by_columns(Byte* inners, Index width, Index work) const {
+    parallel(ceil_div(a_.down.n, width), work, [&](Index split) {
+      thread_local Scratch<float> scratch;
+      float* y = scratch.get(kTokenChunk * width);
+      mix(split * width, width, [&](const Batch& batch) {
+        project_down(batch, inners, split * width, width, y);
+        return y;
+      });
+    });
+  }
+
+  // A task reads one long run of one expert's rows, and the products are kept until all are there.
+  void down_by_experts(Byte* inners, Index width, Index work) const {
+    thread_local Scratch<float> scratch;
+    Index splits = ceil_div(a_.down.n, width), picks = token_.size();
+    float* products = scratch.get(splits * picks * width);
     auto place = [&](Index split, const Batch& batch) {
       return products + (split * picks + batch.first) * width;
     };
     in_parts(
-        splits, batches, work,
+        splits, batches_.size(), work,
         [&](Index split, Index b) {
           project_down(batches_[b], inners, split * width, width, place(split, batches_[b]));
         },
@@ -102,9 +110,6 @@ class Pass {
           mix(split * width, width, [&](const Batch& batch) { return place(split, batch); });
         });
   }
-
- private:
-  static constexpr Index kFewPicks = 64;
 
   // A counting sort of the picks by expert, dropping those marked "skip".
   void sort(const Index* ids) {
