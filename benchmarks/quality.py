@@ -15,7 +15,8 @@ import qmoe
 from qmoe.cli._bench import decode_rate, prefill_rate, warm_cache
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-PRESETS = ["w8a8", "w4a8", "w8a16", "w4a16", "w8a8-token", "fp8", "hif8", "mxfp4", "nvfp4"]
+PRESETS = ["w8a8", "w4a8", "w8a16", "w4a16", "w8a8-token", "fp8", "hif8"]
+PRESETS += ["mxfp4", "mxfp4a8", "nvfp4", "nvfp4a8"]
 
 
 class Reference(nn.Module):

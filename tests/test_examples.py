@@ -201,7 +201,8 @@ def test_benchmarks(tiny_folder):
     assert "| unquantized | 1 MB | 32.00 | 0.0000 |" in run(
         "benchmarks/quality.py", ROOT / "README.md", "--length", 32, *model
     )
-    assert "| `nvfp4` |" in run("benchmarks/formats.py", "--rounds", 1, *model[:2])
+    brief = "--rounds", 1, "--prompt-tokens", 8, "--new-tokens", 4
+    assert "| `nvfp4` | `w4a8` |" in run("benchmarks/formats.py", *brief, *model[:2])
     if sys.platform == "linux":
         assert "| `w8a8` | 0 MB |" in run("benchmarks/memory.py", *model)
 

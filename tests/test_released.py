@@ -180,8 +180,9 @@ def test_adapters_under_the_checkpoints_names_open_whole(name, backend):
     torch.testing.assert_close(model(INPUT_IDS), load_file(folder / "outputs.safetensors")["lora"])
 
 
-def test_files_with_fp8_activations_open_whole(backend):
-    folder = SAMPLES / "v4/fp8"
+@pytest.mark.parametrize("name", ["v4/fp8", "v4/fp4"])
+def test_files_of_floats_with_rounded_activations_open_whole(name, backend):
+    folder = SAMPLES / name
     model, expected = qmoe.load(folder / "folder"), load_file(folder / "outputs.safetensors")
     qmoe.load_weights(again := qmoe.models.Decoder(model.config), folder / "weights.safetensors")
     torch.testing.assert_close([model(INPUT_IDS), again(INPUT_IDS)], [expected["logits"]] * 2)

@@ -17,7 +17,7 @@ from qmoe.checkpoint._tensors import TensorFiles
 from qmoe.formats import Scheme
 from qmoe.models import FAMILIES, family_of
 
-FORMAT_VERSION = 2  # 1 has no FP8 activations, and its readers would leave them in float
+FORMAT_VERSION = 2  # in 1, weights that are coded in floats meet only float activations
 
 _UNNEEDED = re.compile(
     r"""(

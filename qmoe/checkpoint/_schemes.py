@@ -11,7 +11,7 @@ from qmoe.quantization import HEAD_WEIGHTS, ROUTER
 
 ACTIVATIONS = (None, "int8", "fp8", "float")
 _WEIGHTS_NEEDED = {
-    "int8": f"integer weights in groups of a multiple of {BLOCK}",
+    "int8": f"integer weights in groups of a multiple of {BLOCK}, or mxfp4 or nvfp4 ones",
     "fp8": "fp8 weights",
 }
 
@@ -20,7 +20,9 @@ def with_activations(scheme: Scheme, activations: str | None) -> Scheme:
     """The scheme with dynamic int8, FP8 or float activations, if its kernels have that choice."""
     if activations is None or activations not in scheme.coding.presets.values():
         return scheme
-    if activations == "int8" and (scheme.group_size % BLOCK or scheme.per_token):
+    if activations == "int8" and (
+        scheme.per_token or not scheme.coding.meets_int8(scheme.group_size)
+    ):
         return scheme
     return replace(scheme, activations=activations, per_token=False, static=False)
 

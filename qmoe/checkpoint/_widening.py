@@ -17,6 +17,8 @@ def common_scheme(a: Scheme, b: Scheme) -> Scheme | None:
     if (a.activations, a.per_token, a.static) != (b.activations, b.per_token, b.static):
         return None
     if a.weights != b.weights:
+        if a.activations == "int8" and not (a.coding.integer and b.coding.integer):
+            return None  # fp8 does not meet them
         a, b = _in_8_bits(a), _in_8_bits(b)
     if a.weights != b.weights:
         return None

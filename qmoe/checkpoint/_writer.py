@@ -39,7 +39,7 @@ class Writer:
 
     Attributes:
         obstacle: why compressed-tensors cannot hold these weights; None if it can.
-        fp8_activations: whether any of them has those.
+        rounds_for_floats: whether any that is coded in floats meets rounded activations.
     """
 
     def __init__(
@@ -53,7 +53,10 @@ class Writer:
         obstacles = (f"{n} {why}" for n, w in self._weights.items() if (why := _obstacle(w)))
         biases = (f"{name} has a bias that its family lacks" for name in added_biases)
         self.obstacle = next(biases, None) or next(obstacles, None)
-        self.fp8_activations = any(w.scheme.activations == "fp8" for w in weights.values())
+        self.rounds_for_floats = any(
+            w.scheme.activations != "float" and not w.scheme.coding.integer
+            for w in weights.values()
+        )
         grouped = [w for w in self._weights.values() if w.scheme.group_size]
         blocked = [w for w in grouped if w.scheme.coding.square_groups]
         uneven = {w.scheme for w in blocked if not has_square_blocks(w)}

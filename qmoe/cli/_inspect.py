@@ -15,7 +15,8 @@ def inspect(args: Namespace) -> None:
     """Show a checkpoint's formats and sizes, without loading it."""
     report, parts = _describe(args.model, find_checkpoint(args.model, args.revision))
     print(json.dumps(report) if args.json else _as_table(report))
-    suggest_activations(scheme for part in parts for scheme in part.formats)
+    formats = (scheme for part in parts for scheme in part.formats)
+    suggest_activations(formats, ", given to generate, chat, eval or bench,")
 
 
 def table_of(name: str, folder: Path) -> str:

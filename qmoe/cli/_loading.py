@@ -102,7 +102,10 @@ def cache_dtype(args: Namespace) -> torch.dtype | None:
     return args.cache_dtype and getattr(torch, args.cache_dtype)
 
 
-def suggest_activations(formats: Iterable[object]) -> None:
+def suggest_activations(formats: Iterable[object], where: str = "") -> None:
+    """Name the flag if it would change any of these. `where` is for a command that lacks it."""
     schemes = (scheme for scheme in formats if isinstance(scheme, qmoe.Scheme))
     if any(with_activations(scheme, "int8") != scheme for scheme in schemes):
-        note("hint: --activations int8 runs these weights faster, for a little more rounding")
+        note(
+            f"hint: --activations int8{where} runs these weights faster, for a little more rounding"
+        )

@@ -29,7 +29,7 @@ class Coding:
         presets: the schemes that go by a name of their own, and the activations of each.
         storage: the dtype of `QuantWeight.codes`.
         zero_byte: what the codes of a weight of zeros are filled with.
-        integer: whether it can have offsets and an order, and meet int8 activations.
+        integer: whether it can have offsets, an order, and a static scale for its activations.
         element, word_element, scale_element: the kernels' names for a code, for one in Ascend's
             int32 words if it can be packed so, and for a scale.
         encode, decode: between values, in units of the scale, and one code for each. `encode`
@@ -66,6 +66,10 @@ class Coding:
     row_scale: bool = False
     square_groups: bool = False
 
+    def meets_int8(self, group_size: int) -> bool:
+        """Whether the integer kernels take it in such groups. They know nvfp4's half blocks."""
+        return "int8" in self.presets.values() and (self.fixed_scales or group_size % BLOCK == 0)
+
 
 def _fp4(
     name: str,
@@ -77,7 +81,7 @@ def _fp4(
 ) -> Coding:
     """E2M1 codes. They are sparse at the top, so a reach above 1 may be better."""
     return Coding(
-        presets={name: "float"},
+        presets={name: "float", f"{name}a8": "int8"},
         bits=4,
         storage=torch.uint8,
         element="fp4",

@@ -30,7 +30,7 @@ class Scheme:
         scale_dtype: the type of scales, and of int8's offsets; int4's are int8. For mxfp4 it is
             uint8, `b` for ``2 ** (b - 127)``, and for nvfp4 it is float8_e4m3fn.
         activations: ``"float"``, or what they are quantized to as they arrive: ``"int8"`` for
-            integer weights, and ``"fp8"``, with a scale per 128 channels, for fp8 weights.
+            integer and 4-bit weights, and ``"fp8"``, with a scale per 128 channels, for fp8 ones.
         per_token: int8 activations get one scale per token instead of one per 32 channels.
         static: int8 activations have a stored scale and offset, as some checkpoints give them.
         ordered: groups are runs of the input channels in a stored order (GPTQ's ``g_idx``).
@@ -56,6 +56,7 @@ class Scheme:
             ("activations", list(coding.presets.values())),
             ("offsets", [False, True] if coding.integer else [False]),
             ("ordered", [False, True] if coding.integer else [False]),
+            ("static", [False, True] if coding.integer else [False]),
             ("scale_dtype", scale_dtypes),
         ):
             if getattr(self, option) not in allowed:
@@ -64,7 +65,7 @@ class Scheme:
                 )
         if not isinstance(self.group_size, int) or self.group_size < 0:
             raise ValueError(f"group_size: expected 0 or a positive int, got {self.group_size!r}")
-        if self.activations == "int8" and self.group_size % BLOCK:
+        if self.activations == "int8" and not coding.meets_int8(self.group_size):
             raise ValueError(
                 f"group_size: int8 activations need a multiple of {BLOCK}, got {self.group_size}"
             )

@@ -4,20 +4,12 @@ import json
 
 import pytest
 import torch
+from support.fixtures import schemes, version
 from support.helpers import FIXTURES, assert_same_model, edit_config, needs_kernels, relative_error
 from support.tiny import token_ids
 
 import qmoe
 from qmoe.cli import main
-from qmoe.layers import QuantModule
-
-
-def schemes(model):
-    return {layer.scheme.name for layer in model.modules() if isinstance(layer, QuantModule)}
-
-
-def version(folder):
-    return json.loads((folder / "config.json").read_text())["qmoe"]["format_version"]
 
 
 @pytest.mark.parametrize("name", ["fp8-block", "fp8-fused", "ct-fp8-block", "ct-fp8-tensor"])

@@ -20,7 +20,10 @@ import qmoe
 
 @pytest.mark.parametrize(
     "scheme",
-    ["w8a8", "w8a8-token", "w4a8", "w4a16-asym", "w8a16-g32-asym", "fp8-g32", "mxfp4", "nvfp4"],
+    [
+        *("w8a8", "w8a8-token", "w4a8", "w4a16-asym", "w8a16-g32-asym", "fp8-g32"),
+        *("mxfp4", "nvfp4", "mxfp4a8", "nvfp4a8-token"),
+    ],
 )
 def test_compressed_tensors_reads_what_qmoe_writes(scheme, tiny_folder, tmp_path):
     model = qmoe.load(tiny_folder, scheme)

@@ -102,7 +102,7 @@ def test_the_import_lifts_the_guard_and_warns_of_what_it_does_not_mend(tmp_path)
 SCHEMES = [
     *("w8a8", "w8a16", "w8a8-token", "w8a16-g32", "w8a16-asym"),
     *("w4a8", "w4a16", "w4a16-g128", "w4a16-channel", "w4a16-asym"),
-    *("fp8", "fp8-g32", "fp8-channel", "fp8a8", "mxfp4", "nvfp4"),
+    *("fp8", "fp8-g32", "fp8-channel", "fp8a8", "mxfp4", "nvfp4", "mxfp4a8", "nvfp4a8"),
 ]
 
 

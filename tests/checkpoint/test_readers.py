@@ -160,9 +160,9 @@ def test_int8_activations_on_request(name, backend):
     assert model(ids).isfinite().all()
 
 
-def test_int8_activations_need_integer_weights():
-    with pytest.raises(ValueError, match=r"activations: int8 needs integer weights.* has nvfp4"):
-        qmoe.load(FIXTURES / "ct-nvfp4", activations="int8")
+def test_int8_activations_are_not_for_fp8_weights():
+    with pytest.raises(ValueError, match=r"activations: int8 needs integer weights.* has fp8"):
+        qmoe.load(FIXTURES / "fp8-block", activations="int8")
 
 
 @pytest.mark.parametrize(
@@ -170,6 +170,10 @@ def test_int8_activations_need_integer_weights():
     [
         ("awq", [], True),
         ("awq", ["--activations", "int8"], False),
+        ("gptq-actorder", [], True),
+        ("gpt-oss-mxfp4", [], True),
+        ("modelopt-nvfp4", [], True),
+        ("modelopt-nvfp4", ["--activations", "int8"], False),
         ("fp8-block", [], False),
         ("ct-w8a8", [], False),
     ],

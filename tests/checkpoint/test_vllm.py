@@ -112,7 +112,9 @@ def test_gpt_oss_is_written_as_openai_does(source, tmp_path):
         ("mixtral", "fp8a8-channel", "fp8a8"),
         ("mixtral", "hif8", "w8a16"),
         ("qwen3_5_text dense", "nvfp4", "w4a16"),
+        ("mixtral", "nvfp4a8", "nvfp4"),
         ("gpt_oss", "w4a16", "mxfp4"),
+        ("gpt_oss", "mxfp4a8", "mxfp4"),
     ],
 )
 def test_a_refusal_names_the_nearest_scheme(source, tmp_path, case, scheme, nearest):

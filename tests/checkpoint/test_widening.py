@@ -49,7 +49,11 @@ def test_the_common_scheme_holds_both_exactly(a, b, expected):
 
 
 @pytest.mark.parametrize(
-    ("a", "b"), [("w4a16", "fp8"), ("w8a8", "w8a16"), ("w8a8", "w8a8-token"), ("hif8", "mxfp4")]
+    ("a", "b"),
+    [
+        *[("w4a16", "fp8"), ("w8a8", "w8a16"), ("w8a8", "w8a8-token"), ("hif8", "mxfp4")],
+        *[("mxfp4a8", "nvfp4a8"), ("w4a8", "mxfp4a8")],
+    ],
 )
 def test_some_schemes_have_none_in_common(a, b):
     assert common_scheme(Scheme.parse(a), Scheme.parse(b)) is None

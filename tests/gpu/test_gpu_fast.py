@@ -14,7 +14,7 @@ from qmoe.functional._weights import rounded_input
 BF16 = torch.bfloat16
 MAIN = ["w4a8", "w8a8", "w8a8-token", "mxfp4", "fp8a8"]
 KINDS = [*MAIN, "w4a16", "w4a16-g128-asym-fp16", "w4a16-g16", "w4a16-g96", "w4a8-token", BF16]
-KINDS += ["w4a16-channel-asym", "w8a16", "w8a16-g64", "nvfp4", "fp8", "fp8a8-channel"]
+KINDS += ["w4a16-channel-asym", "w8a16", "w8a16-g64", "nvfp4", "nvfp4a8", "fp8", "fp8a8-channel"]
 FAST = {"_matvec", "_matmul"}
 
 
@@ -153,6 +153,7 @@ def test_every_tile_of_the_expert_pass(card, kind, tokens):
         (["mxfp4"], 1, {"clamp": functional.SwiGLUClamp(1.0)}),
         (["mxfp4"], 150, {"clamp": functional.SwiGLUClamp(1.0)}),
         (["nvfp4"], 3, {"count": 40, "activation": "relu2", "gated": False}),
+        (["mxfp4a8", "nvfp4a8"], 9, {}),
         (["w4a8", "w8a8"], 9, {"activation": "gelu_tanh"}),
         (["fp8", "w4a16-g128-asym"], 20, {"activation": "gelu", "gated": False}),
         ([BF16], 9, {}),

@@ -191,6 +191,14 @@ def test_experts(card, kind, tokens):
     assert_near(actual, expected, requantization_slack(*arguments))
 
 
+@pytest.mark.parametrize(
+    ("kind", "tokens"),
+    [("mxfp4a8", 2), ("mxfp4a8-token", 40), ("nvfp4a8", 40), ("nvfp4a8-token", 2)],
+)
+def test_4_bit_floats_on_int8_activations(card, kind, tokens):
+    test_experts(card, kind, tokens)
+
+
 @pytest.mark.parametrize("tokens", [2, 40])
 @pytest.mark.parametrize("kind", ["w8a8", "w4a16", "fp8", "hif8", "mxfp4", BF16], ids=str)
 def test_experts_in_bf16(card, kind, tokens):

@@ -92,6 +92,10 @@ def test_deepseek_v4_with_its_fp4_experts(tmp_path):
     greedy = {"max_new_tokens": 3, "do_sample": False}
     assert torch.equal(ours.generate(IDS, **greedy), theirs.generate(IDS, **greedy))
 
+    rounded = from_pretrained(tmp_path, activations="int8").model.layers[0]
+    assert rounded.mlp.experts.scheme.name == "mxfp4a8"
+    assert rounded.self_attn.q_b_proj.scheme.activations == "float"
+
     narrow = from_pretrained(tmp_path, dtype=torch.bfloat16)
     assert narrow.model.layers[0].input_layernorm.weight.dtype == torch.float32
     assert narrow.model.layers[0].self_attn.o_a_proj.weight.dtype == torch.bfloat16

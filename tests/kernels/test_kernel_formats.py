@@ -4,7 +4,15 @@ import itertools
 
 import pytest
 import torch
-from support.helpers import FLOATS, assert_near, needs_kernels, random_weight
+from support.helpers import (
+    FLOATS,
+    FP4_ON_INT8,
+    assert_near,
+    kernel_and_definition,
+    needs_kernels,
+    random_weight,
+    requantization_slack,
+)
 
 import qmoe
 from qmoe import functional
@@ -86,7 +94,40 @@ def test_a_code_that_is_no_number_shows_among_others(scheme):
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5, equal_nan=True)
 
 
-@pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4", *FP4_ON_INT8])
+@pytest.mark.parametrize("in_words", [False, True])
+def test_4_bit_floats(scheme, in_words):
+    for k in [*WHOLE_DEPTHS, *RAGGED_DEPTHS, 8, 16, 24, 48, 272, 296]:
+        weight = random_weight((int(torch.randint(1, 70, ())), k), scheme)
+        if in_words and k % 8 == 0:
+            weight = weight._replace(codes=weight.codes.view(torch.int32))
+        assert_near(*at_every_count(weight))
+
+
+@pytest.mark.parametrize("scheme", FP4_ON_INT8)
+@pytest.mark.parametrize(("byte", "w"), [(0x77, 6), (0xFF, -6)])
+def test_the_largest_4_bit_floats_do_not_saturate(scheme, byte, w):
+    weight = QuantWeight.zeros((5, 2336), scheme)
+    weight.codes.fill_(byte)
+    x = torch.randint(2, (sum(TOKENS), 1)) * 254.0 - 127
+    actual, _ = at_every_count(weight, x.repeat(1, 2336))
+    assert_near(actual, 2336 * w * x.repeat(1, 5))
+
+
+@pytest.mark.parametrize("scheme", [*FP4_ON_INT8, "w4a8-g128-asym-fp16", "fp8", "hif8"])
+def test_experts_with_each_count_of_tokens(scheme):
+    ids = torch.arange(len(TOKENS)).repeat_interleave(torch.tensor(TOKENS))
+    routed = (
+        torch.randn(len(ids), 544),
+        ids[torch.randperm(len(ids)), None],
+        torch.rand(len(ids), 1),
+    )
+    weights = [random_weight((len(TOKENS), *shape), scheme) for shape in ((600, 544), (544, 300))]
+    results = kernel_and_definition(functional.experts, *routed, *weights)
+    assert_near(*results, requantization_slack(*routed, *weights))
+
+
+@pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4", *FP4_ON_INT8])
 @pytest.mark.parametrize("k", [512, 300])
 def test_every_scale_of_4_bit_floats(scheme, k):
     """In one group of a row that is otherwise zero. E8M0's reach from 2^-127 to 2^127, and NaN."""

@@ -18,7 +18,7 @@ from qmoe.layers import GroupedExperts, LinearWeightQuant, MoEBlock, QuantModule
 from qmoe.quantization._merge import data, fold
 
 SCHEMES = ["w4a8", "w4a16-g64-asym", "w4a16-channel", "w8a8", "w8a16-asym", "fp8", "hif8"]
-SCHEMES += ["mxfp4", "nvfp4"]
+SCHEMES += ["mxfp4", "nvfp4", "mxfp4a8"]
 
 
 def merged(weight, update, moments=None, nearest=False, parts=1):

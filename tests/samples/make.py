@@ -126,11 +126,11 @@ def write_travelling_adapters(folder):
     save_file({"lora": model(INPUT_IDS).detach()}, folder / "outputs.safetensors")
 
 
-def write_fp8_activations(folder):
+def write_rounded_activations(folder, scheme, other):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 8, "num_layers": 1, "num_heads": 2}
     config = qmoe.models.DecoderConfig(vocab_size=12, num_experts=2, top_k=2, **sizes)
-    qmoe.quantize(model := qmoe.models.Decoder(config), "fp8a8", overrides={"*.o_proj": "fp8"})
+    qmoe.quantize(model := qmoe.models.Decoder(config), scheme, overrides={"*.o_proj": other})
     qmoe.save(model, folder / "folder")
     qmoe.save_weights(model, folder / "weights.safetensors")
     save_file({"logits": model(INPUT_IDS).detach()}, folder / "outputs.safetensors")
@@ -166,7 +166,8 @@ def main(folder):
     save_file(outputs, folder / "outputs.safetensors")
     write_folders(folder / "folders")
     write_other_experts(folder / "experts")
-    write_fp8_activations(folder / "fp8")
+    write_rounded_activations(folder / "fp8", "fp8a8", "fp8")
+    write_rounded_activations(folder / "fp4", "mxfp4a8", "nvfp4a8-token")
     write_some_projections(folder / "targets")
     write_travelling_adapters(folder / "adapters")
 

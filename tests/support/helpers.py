@@ -29,6 +29,7 @@ SCHEMES = [
 ]
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 FLOAT_SCHEMES = ["fp8", "fp8-channel-bf16", "hif8", "hif8-g20", "mxfp4", "nvfp4"]
+FP4_ON_INT8 = ["mxfp4a8", "nvfp4a8", "mxfp4a8-token", "nvfp4a8-token"]
 
 needs_kernels = pytest.mark.skipif(
     qmoe.available_backends() == ["torch"], reason="the compiled kernels are unavailable"
@@ -39,7 +40,9 @@ dtypes = st.sampled_from(FLOATS)
 # Around the vector, block, panel and span boundaries.
 widths = st.integers(1, 70) | st.sampled_from([96, 127, 255, 256, 257, 320, 513])
 token_counts = st.integers(0, 14) | st.sampled_from([33, 129, 261])
-weight_kinds = st.sampled_from(SCHEMES + FLOAT_SCHEMES) | st.sampled_from(PRESETS) | dtypes
+weight_kinds = (
+    st.sampled_from(SCHEMES + FLOAT_SCHEMES + FP4_ON_INT8) | st.sampled_from(PRESETS) | dtypes
+)
 
 
 def random_weight(shape, kind, parts=1):

@@ -194,11 +194,13 @@ def _read_group(group: Json, fp8_activations: bool) -> _Group:
     weights, inputs = group["weights"], group.get("input_activations") or {}
     bits = option(weights, "num_bits", [4, 8], 8)
     if option(weights, "type", ["int", "float"], "int") == "float":
-        option(inputs, "type", ["float"], "int" if inputs else "float")
         option(weights, "symmetric", [True], True)
         if bits == 4:
             preset = "nvfp4" if option(weights, "group_size", [16, 32]) == 16 else "mxfp4"
-            return _Group(Scheme.parse(preset), 1)
+            if (activations := _read_activations(inputs)).get("static"):
+                raise ValueError(f"{preset} weights with static int8 activations are not supported")
+            return _Group(replace(Scheme.parse(preset), **activations), 1)
+        option(inputs, "type", ["float"], "int" if inputs else "float")
         rounds = fp8_activations and _FP8_INPUTS.items() <= inputs.items()
         scheme = Scheme(weights="fp8", activations="fp8" if rounds else "float")
     else:

@@ -81,10 +81,13 @@ def encode(x: Tensor, encoding: Encoding) -> Rows:
 
 
 def general_encoding(weight: Weight) -> Encoding:
-    """That of the general kernel, which scales the sums of int8 codes, and has no fp8 product."""
-    rounding = rounding_of(weight)
-    operand = "int8" if int8_scaling(weight) else "fp32"
-    return Encoding(1, operand, rounding, weight.shape[-1] % SPAN)
+    """That of the general kernel, which scales the sums of int8 codes by whole blocks.
+
+    So nvfp4's smaller groups meet floats, as do fp8 activations, for which it has no product.
+    """
+    coded = isinstance(weight, QuantWeight) and weight.scheme.group_size % BLOCK == 0
+    operand = "int8" if coded and int8_scaling(weight) else "fp32"
+    return Encoding(1, operand, rounding_of(weight), weight.shape[-1] % SPAN)
 
 
 @triton.constexpr_function
