@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import qmoe
-from qmoe.cli._bench import decode_rate, warm_cache
+from qmoe.cli._bench import WARM_UP_STEPS, rates
 from qmoe.distributed import ExpertParallel
 from qmoe.layers import MoEBlock
 
@@ -59,19 +59,18 @@ whole = qmoe.load(args.model, args.scheme)
 for tokens in ("shared", "own"):
     model = qmoe.load(args.model, args.scheme, parallel=ExpertParallel(tokens))
     error = max(gathered(worst_layer_error(whole, model, rank * (tokens == "own"))))
-    caches, sequences = (
-        [warm_cache(m, None, 1) for m in (whole, model)],
-        size if tokens == "own" else 1,
-    )
+    sequences = size if tokens == "own" else 1
+    for each in (whole, model):
+        rates(each, 1, WARM_UP_STEPS)
     kl = divergence(whole, model)
     alone, together, moved = [], [], []
     for _ in range(args.rounds):  # in turns; the other ranks rest while one process is timed
-        alone.append(decode_rate(whole, STEPS, caches[0]) if rank == 0 else 0)
+        alone.append(rates(whole, 1, STEPS)[1] if rank == 0 else 0)
         dist.barrier()
         before = loopback_bytes()
-        together.append(sequences * decode_rate(model, STEPS, caches[1]))
+        together.append(sequences * rates(model, 1, STEPS)[1])
         dist.barrier()
-        moved.append((loopback_bytes() - before) / (STEPS * sequences))
+        moved.append((loopback_bytes() - before) / ((1 + STEPS) * sequences))
     shares = ", ".join(f"{megabytes:,.0f}" for megabytes in gathered(expert_megabytes(model)))
     if rank == 0:
         print(

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qmoe
-from qmoe.cli._bench import decode_rate, prefill_rate, warm_cache
+from qmoe.cli._bench import WARM_UP_STEPS, rates
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PRESETS = ["w8a8", "w4a8", "w8a16", "w4a16", "w8a8-token", "fp8", "hif8"]
@@ -33,14 +33,9 @@ class Reference(nn.Module):
 
 def speeds(models: list[qmoe.models.Decoder], length: int, rounds: int) -> list[list[float]]:
     """Median prefill and decode rates. The models take turns, since a machine's speed drifts."""
-    caches = [warm_cache(model, None, 1) for model in models]
-    runs = [
-        [
-            (prefill_rate(m, length), decode_rate(m, 32, c))
-            for m, c in zip(models, caches, strict=True)
-        ]
-        for _ in range(rounds)
-    ]
+    for model in models:
+        rates(model, 1, WARM_UP_STEPS)
+    runs = [[(rates(m, length, 0)[0], rates(m, 1, 32)[1]) for m in models] for _ in range(rounds)]
     return [list(map(median, zip(*own, strict=True))) for own in zip(*runs, strict=True)]
 
 
@@ -72,12 +67,12 @@ def main() -> None:
     models = {"unquantized": qmoe.load(args.model)}
     models |= {f"`{scheme}`": qmoe.load(args.model, scheme) for scheme in args.schemes}
     models |= {folder: qmoe.load(folder) for folder in args.saved}
-    rates = speeds(list(models.values()), args.length, args.rounds)
+    measured = speeds(list(models.values()), args.length, args.rounds)
 
     heads = ["Scheme", "Weights", "Bits", "Mean KL", "99% KL", "Perplexity", "Same top token"]
     heads += [*(f"KL, {path.stem}" for path in args.texts[1:]), "Prefill", "Decode"]
     print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
-    for (name, model), rate in zip(models.items(), rates, strict=True):
+    for (name, model), rate in zip(models.items(), measured, strict=True):
         first, *others = (qmoe.evaluate(model, ids, reference, window=args.length) for ids in texts)
         cells = [
             name,
