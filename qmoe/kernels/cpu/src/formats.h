@@ -178,8 +178,6 @@ template <class Format>
 inline constexpr bool kIsInt4 = kIsOneOf<Format, Int4, SignedInt4>;
 template <class Format>
 inline constexpr bool kIsInteger = kIsOneOf<Format, Int8, Int4, SignedInt4>;
-template <class Format>
-inline constexpr bool kHasScales = !kIsOneOf<Format, F32, F16, BF16>;
 
 // Calls visit(Format{}) for a dtype that can be written as well as read.
 template <class Visit>

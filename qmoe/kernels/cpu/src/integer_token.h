@@ -37,27 +37,41 @@ QMOE_INLINE void round_spans(const Weight& w, const float* x, const float* given
   }
 }
 
-// For sums that are scaled block by block. Every vector has a block in each lane.
+// For sums that are scaled block by block. A token is small beside the weights that it meets, so it
+// is laid out for each of the loops.
 template <class Format>
 struct IntegerToken {
   using Kind = Products<Format>;
   static constexpr int kSlots = kScalesPerBlock<Format>, kSlotWords = kBlockWords / kSlots;
 
+  // For streams. All but the last have a block in each lane.
   struct Span {
     Byte codes[kSpan * Kind::kCodeBytes];
     float scales[kLanes];
     std::int32_t unbias[kSlots][kLanes];
-    Byte undealt[kSpan * Kind::kCodeBytes];  // in the order of the stored weights
+    Byte undealt[kSpan * Kind::kCodeBytes];
+  };
+
+  // For tiles.
+  struct Block {
+    Byte codes[kBlock * Kind::kCodeBytes];
+    std::int32_t unbias[kSlots];
+    float scale;
   };
 
   Span* spans;
   float* sums;  // of the rounded activations in each group, for weight offsets
+  Block* blocks;
 
   IntegerToken() = default;
   IntegerToken(Byte* p, const Weight& w)
-      : spans(reinterpret_cast<Span*>(p)), sums(reinterpret_cast<float*>(spans + spans_of(w))) {}
+      : spans(reinterpret_cast<Span*>(p)),
+        sums(reinterpret_cast<float*>(spans + spans_of(w))),
+        blocks(reinterpret_cast<Block*>(sums + spans_of(w) * kLanes)) {}
 
-  static Index bytes(const Weight& w) { return spans_of(w) * (sizeof(Span) + sizeof(Floats)); }
+  static Index bytes(const Weight& w) {
+    return spans_of(w) * (sizeof(Span) + kLanes * (sizeof(float) + sizeof(Block)));
+  }
 
   static void prepare(const Weight& w, const float* x, const float* given_scale, Byte* out) {
     using namespace simd;
@@ -75,6 +89,13 @@ struct IntegerToken {
       QMOE_UNROLL for (int slot = 0; slot < kSlots; ++slot) {
         const Byte* first = span.codes + slot * kSlotWords * kVectorBytes;
         store(span.unbias[slot], unbias_of<Kind>(first, kSlotWords));
+      }
+      QMOE_UNROLL for (int b = 0; b < kLanes; ++b) {
+        Block& block = token.blocks[i * kLanes + b];
+        Kind::copy_block(span.undealt, b, block.codes);
+        for (int slot = 0; slot < kSlots; ++slot)
+          block.unbias[slot] = span.unbias[slot][lane_of(b)];
+        block.scale = span.scales[lane_of(b)];
       }
     };
     round_spans(w, x, given_scale, w.offset.data ? token.sums : nullptr, take);

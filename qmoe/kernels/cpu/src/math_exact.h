@@ -11,14 +11,14 @@ struct ExactMath : IntegerMath<Int8> {
   using Token = ExactToken<false>;
   static constexpr int kInStep = 2;
   static constexpr Index kPanelFrom = 6;
-  static constexpr bool kScaled = false;
+  static constexpr bool kTakesScales = false;
   static constexpr Index kDeepest = (Index{1} << 17) - 1;  // products of up to 2^14 fit an int32
 
   static QMOE_INLINE Floats add_sums(Floats a, Floats b) {
     return simd::as_floats(simd::add(simd::as_ints(a), simd::as_ints(b)));
   }
 
-  template <int Tokens, int Rows>
+  template <bool, int Tokens, int Rows>
   static QMOE_INLINE void dot_rows(const RowPointers* w, Index k, const float*, const Token* x,
                                    Floats (&sums)[Tokens][Rows]) {
     using namespace simd;
@@ -44,7 +44,7 @@ struct ExactMath : IntegerMath<Int8> {
       QMOE_UNROLL for (int t = 0; t < Tokens; ++t) {
         codes[t] = x[t].codes + b / kLanes * Token::kSpanBytes + b % kLanes * kBlock;
       }
-      add_words<kBlockWords, 4>(panel.words + b * kBlockWords * kRows, codes, sums);
+      add_words<kBlockWords, kSpan>(panel.words + b * kBlockWords * kRows, codes, sums);
     }
     store_tile(sums, y, stride);
   }

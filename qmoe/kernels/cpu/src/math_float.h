@@ -33,6 +33,7 @@ template <class WeightFormat>
 struct FloatMath {
   using Format = WeightFormat;
   using Token = FloatToken;
+  using Reader = RowReader<Format, false>;
 
   static constexpr Index kSlot = kBlock / kScalesPerBlock<Format>;
   static constexpr Index kRows = kPanel;
@@ -40,7 +41,7 @@ struct FloatMath {
   static constexpr int kTile = simd::kRegisters == 16 ? 6 : 8;
   static constexpr Index kPanelFrom = 13;  // tokens; measured on Zen 3
   static constexpr int kStreams = kMostStreams, kInStep = 3;
-  static constexpr bool kScaled = kHasScales<Format>;
+  static constexpr bool kTakesScales = Format::kBits <= 8;
   static constexpr float kGain = gain_of<Format>();
   static QMOE_INLINE Floats add_sums(Floats a, Floats b) { return simd::add(a, b); }
 
@@ -50,59 +51,39 @@ struct FloatMath {
   }
 
   // As IntegerMath::dot_rows.
-  template <int Tokens, int Rows>
+  template <bool Scaled, int Tokens, int Rows>
   static QMOE_INLINE void dot_rows(const RowPointers* w, Index k, const float* scales,
                                    const Token* x, Floats (&sums)[Tokens][Rows]) {
-    using namespace simd;
-    constexpr int kSlots = kScalesPerBlock<Format>;
-    auto add_block = [&](std::size_t b, int r, const BlockOfFloats& v) QMOE_INLINE_LAMBDA {
-      const float* scale = scales + (b / kLanes * kSlots * Rows + r) * kLanes + lane_of(b);
-      QMOE_UNROLL for (int t = 0; t < Tokens; ++t) {
-        const float* values = x[t].values + b * kBlock;
-        QMOE_UNROLL for (int slot = 0, i = 0; slot < kSlots; ++slot) {
-          Floats dot = mul(v[i], load(values + i * kLanes));
-          QMOE_UNROLL for (++i; i % (kSlot / kLanes); ++i) dot =
-              simd::fma(v[i], load(values + i * kLanes), dot);
-          sums[t][r] = simd::fma(dot, splat(scale[slot * Rows * kLanes]), sums[t][r]);
-        }
-      }
-    };
-    Index b = 0;
-    for (Index whole = k / kBlock; b < whole;) {
+    for (Index first = 0; first < k / kBlock; first += kLanes) {
+      Index count = std::min<Index>(k / kBlock - first, kLanes);
       // Formats that go by way of fp16 do so a span at a time. Block by block, the chain of
       // operations is too long for the processor to overlap, and takes half as long again.
-      Index first = b, end = kByHalves<Format> ? std::min(b + kLanes, whole) : whole;
-      Halves staged[kLanes][Rows];
+      simd::Halves staged[kLanes][Rows];
       if constexpr (kByHalves<Format>) {
-        QMOE_ROLLED for (Index i = first; i < end; ++i) {
+        QMOE_ROLLED for (Index i = 0; i < count; ++i) {
           QMOE_UNROLL for (int r = 0; r < Rows; ++r)
-              Format::to_halves(w[r].codes + i * kBlock, staged[i - first][r]);
+              Format::to_halves(w[r].codes + (first + i) * kBlock, staged[i][r]);
         }
       }
-      QMOE_ROLLED for (; b < end; ++b) {
+      QMOE_ROLLED for (Index i = 0; i < count; ++i) {
         QMOE_UNROLL for (int r = 0; r < Rows; ++r) {
           BlockOfFloats v;
           if constexpr (kByHalves<Format>) {
-            load_halves(staged[b - first][r], v);
+            simd::load_halves(staged[i][r], v);
           } else {
-            decode_block<Format, false>(w[r].codes + b * bytes_of<Format>(kBlock), v);
+            decode_block<Format, false>(w[r].codes + (first + i) * bytes_of<Format>(kBlock), v);
           }
-          add_block(b, r, v);
+          add_block<Scaled>(v, scales + first * kSlots * Rows + i, x, first + i, r, sums);
         }
       }
     }
     if (k % kBlock == 0) return;
+    scales += k / kSpan * kLanes * kSlots * Rows + k % kSpan / kBlock;
     QMOE_UNROLL for (int r = 0; r < Rows; ++r) {
       BlockOfFloats v;
-      decode_ending(w[r].codes + b * bytes_of<Format>(kBlock), k % kBlock, v);
-      add_block(b, r, v);
+      decode_ending(w[r].codes + k / kBlock * bytes_of<Format>(kBlock), k % kBlock, v);
+      add_block<Scaled>(v, scales, x, k / kBlock, r, sums);
     }
-  }
-
-  // What lies beyond the row may be NaN.
-  static QMOE_NOINLINE void decode_ending(const Byte* w, Index count, BlockOfFloats& v) {
-    decode_block<Format, false>(w, v);
-    for (int i = 0; i < kBlockVectors; ++i) v[i] = simd::keep_first(v[i], count - i * kLanes);
   }
 
   // A panel is [channel][kPanel rows] of W, then room for kLanes rows on their way into it.
@@ -116,7 +97,7 @@ struct FloatMath {
     return {scratch.get(round_up(w.k, kLanes) * (kPanel + kLanes)), w.k};
   }
 
-  static void pack(const RowReader<Format>& reader, Index row, Index all, const Panel& panel) {
+  static void pack(const Reader& reader, Index row, Index all, const Panel& panel) {
     Index width = round_up(panel.k, kLanes);
     float* rows = panel.values + width * kPanel;
     for (Index first = 0; first < kPanel; first += kLanes) {
@@ -136,6 +117,33 @@ struct FloatMath {
     Floats totals[Tokens][kPanelVectors] = {};
     outer_products(panel.values, kPanel, rows, 1, panel.k, totals);
     store_tile(totals, y, stride);
+  }
+
+ private:
+  static constexpr int kSlots = kScalesPerBlock<Format>;
+
+  // v is that block of row r, and `scales` points to the first row's for it.
+  template <bool Scaled, int Tokens, int Rows>
+  static QMOE_INLINE void add_block(const BlockOfFloats& v, const float* scales, const Token* x,
+                                    Index block, int r, Floats (&sums)[Tokens][Rows]) {
+    using namespace simd;
+    constexpr int kSlotVectors = kSlot / kLanes;
+    QMOE_UNROLL for (int t = 0; t < Tokens; ++t) {
+      const float* values = x[t].values + block * kBlock;
+      QMOE_UNROLL for (int i = 0; i < kBlockVectors; i += kSlotVectors) {
+        Floats dot = mul(v[i], load(values + i * kLanes));
+        QMOE_UNROLL for (int n = i + 1; n < i + kSlotVectors; ++n) dot =
+            simd::fma(v[n], load(values + n * kLanes), dot);
+        const float* scale = scales + (i / kSlotVectors * Rows + r) * kLanes;
+        sums[t][r] = Scaled ? simd::fma(dot, splat(*scale), sums[t][r]) : add(sums[t][r], dot);
+      }
+    }
+  }
+
+  // What lies beyond the row may be NaN.
+  static QMOE_NOINLINE void decode_ending(const Byte* w, Index count, BlockOfFloats& v) {
+    decode_block<Format, false>(w, v);
+    for (int i = 0; i < kBlockVectors; ++i) v[i] = simd::keep_first(v[i], count - i * kLanes);
   }
 };
 

@@ -11,6 +11,7 @@ struct IntegerMath {
   using Format = WeightFormat;
   using Kind = Products<Format>;
   using Token = IntegerToken<Format>;
+  using Reader = RowReader<Format, true>;
 
   static constexpr Index kRows = Vectors * kLanes;  // of a panel
   // Tokens. With 16 registers the totals wait in memory, and only narrow sums leave room for 12.
@@ -19,16 +20,16 @@ struct IntegerMath {
   // prefetched. Two runs then do better than four. All these were measured on Zen 3.
   static constexpr int kStreams = Format::kBits == 4 ? 2 : kMostStreams;
   static constexpr Index kAhead = Format::kBits == 4 ? 1024 : 0;  // bytes
-  static constexpr int kInStep = 4;       // tokens that share the unpacking of a streamed row
-  static constexpr Index kPanelFrom = 5;  // tokens
-  static constexpr bool kScaled = true;   // whether the loops can apply scales by group
+  static constexpr int kInStep = 4;           // tokens that share the unpacking of a streamed row
+  static constexpr Index kPanelFrom = 5;      // tokens
+  static constexpr bool kTakesScales = true;  // whether the loops can apply scales by group
   static constexpr float kGain = 1;  // what the sums of dot_rows() have yet to be multiplied by
   static bool can_stream(const Weight&) { return true; }
   static QMOE_INLINE Floats add_sums(Floats a, Floats b) { return simd::add(a, b); }
 
   // Adds the products of x[t] and the k channels at w[r] to sums[t][r], whose lanes have yet to be
   // added up. `scales` are as RowReader::decode_scales() gives them.
-  template <int Tokens, int Rows>
+  template <bool Scaled, int Tokens, int Rows>
   static QMOE_INLINE void dot_rows(const RowPointers* w, Index k, const float* scales,
                                    const Token* x, Floats (&sums)[Tokens][Rows]) {
     using namespace simd;
@@ -50,8 +51,8 @@ struct IntegerMath {
         QMOE_UNROLL for (int r = first; r < first + kTogether; ++r) {
           QMOE_UNROLL for (int t = 0; t < Tokens; ++t) {
             QMOE_UNROLL for (int slot = 0; slot < kSlots; ++slot) {
-              Floats scale =
-                  mul(load(scales + (slot * Rows + r) * kLanes), load(x[t].spans[span].scales));
+              Floats scale = load(x[t].spans[span].scales);
+              if constexpr (Scaled) scale = mul(scale, load(scales + (slot * Rows + r) * kLanes));
               sums[t][r] =
                   simd::fma(to_floats(widened(dots[r - first][t][slot])), scale, sums[t][r]);
             }
@@ -61,8 +62,8 @@ struct IntegerMath {
     }
   }
 
-  // A panel has a row in each lane: [word][kRows] of weights, [span][slot][lane][kRows] of scales,
-  // and then [group][kRows] of what the offsets add.
+  // A panel has a row in each lane: [word][kRows] of weights, [slot][kRows] of scales, and
+  // [group][kRows] of what the offsets add.
   struct Panel {
     float *words, *scales, *shifts;
     Index blocks, groups;
@@ -78,7 +79,7 @@ struct IntegerMath {
   }
 
   // A short panel repeats its last row, so no loop needs a ragged edge.
-  static void pack(RowReader<Format>& reader, Index row, Index count, const Panel& panel) {
+  static void pack(Reader& reader, Index row, Index count, const Panel& panel) {
     RowPointers top = reader.get(row, count);
     for (Index first = 0; first < kRows; first += kLanes) {
       RowPointers rows[kLanes];
@@ -93,13 +94,14 @@ struct IntegerMath {
 
   template <int Tokens>
   static void tile(const Panel& panel, const Token* x, float* y, Index stride, Lookahead next) {
-    auto run = panel.scales ? run_tile<Tokens, true> : run_tile<Tokens, false>;
-    run(panel, x, y, stride, next);
+    with_scaling<IntegerMath>(
+        panel.scales, [&](auto scaled) { run_tile<Tokens, scaled>(panel, x, y, stride, next); });
+    if (panel.groups) add_offsets<Tokens>(panel, x, y, stride);
   }
 
  protected:
-  // The products of Words words of the panel with each token's, which lie Step bytes apart.
-  template <int Words, Index Step, int Tokens>
+  // The products of the panel's next Words words with each token's.
+  template <int Words, Index MasksAt, int Tokens>
   static QMOE_INLINE void add_words(const float* words, const Byte* const (&codes)[Tokens],
                                     Ints (&sums)[Tokens][Vectors]) {
     using namespace simd;
@@ -108,7 +110,8 @@ struct IntegerMath {
       QMOE_UNROLL for (int v = 0; v < Vectors; ++v) w[v] = load_ints(words + v * kLanes);
       QMOE_UNROLL for (int t = 0; t < Tokens; ++t) {
         QMOE_UNROLL for (int v = 0; v < Vectors; ++v) {
-          sums[t][v] = Kind::template mac<splat_word>(sums[t][v], w[v], codes[t] + word * Step);
+          sums[t][v] = Kind::template mac<splat_word, MasksAt>(sums[t][v], w[v],
+                                                               codes[t] + Kind::place_of(word));
         }
       }
     }
@@ -163,36 +166,44 @@ struct IntegerMath {
   }
 
   template <int Tokens, bool Scaled>
-  static QMOE_NOINLINE void run_tile(const Panel panel, const Token* x, float* y, Index stride,
+  static QMOE_NOINLINE void run_tile(const Panel& panel, const Token* x, float* y, Index stride,
                                      Lookahead next) {
     using namespace simd;
     Floats totals[Tokens][Vectors] = {};
-    const float* words = panel.words;
-    for (Index b = 0; b < panel.blocks; ++b) {
+    const float *words = panel.words, *scales = panel.scales;
+    const typename Token::Block* tokens[Tokens];
+    QMOE_UNROLL for (int t = 0; t < Tokens; ++t) tokens[t] = x[t].blocks;
+    for (Index b = 0, blocks = panel.blocks; b < blocks; ++b) {
       next.fetch();
-      std::size_t span = std::size_t(b) / kLanes, lane = lane_of(b);
       QMOE_UNROLL for (int slot = 0; slot < kSlots; ++slot, words += kSlotWords * kRows) {
         Ints sums[Tokens][Vectors];
         const Byte* codes[Tokens];
         QMOE_UNROLL for (int t = 0; t < Tokens; ++t) {
-          const auto& token = x[t].spans[span];
-          codes[t] = token.codes + slot * kSlotWords * kVectorBytes + 4 * lane;
-          QMOE_UNROLL for (Ints& sum : sums[t]) sum = splat_int(token.unbias[slot][lane]);
+          codes[t] = tokens[t][b].codes + Kind::place_of(slot * kSlotWords);
+          QMOE_UNROLL for (Ints& sum : sums[t]) sum = splat_int(tokens[t][b].unbias[slot]);
         }
-        add_words<kSlotWords, kVectorBytes>(words, codes, sums);
-        Index place = ((span * kSlots + slot) * kLanes + lane) * kRows;
+        add_words<kSlotWords, kBlock>(words, codes, sums);
         QMOE_UNROLL for (int t = 0; t < Tokens; ++t) {
           QMOE_UNROLL for (int v = 0; v < Vectors; ++v) {
-            Floats scale = splat(x[t].spans[span].scales[lane]);
-            if constexpr (Scaled) scale = mul(scale, load(panel.scales + place + v * kLanes));
+            Floats scale = splat(tokens[t][b].scale);
+            if constexpr (Scaled) scale = mul(scale, load(scales + v * kLanes));
             totals[t][v] = simd::fma(to_floats(widened(sums[t][v])), scale, totals[t][v]);
           }
         }
+        if constexpr (Scaled) scales += kRows;
       }
     }
+    store_tile(totals, y, stride);
+  }
+
+  template <int Tokens>
+  static QMOE_NOINLINE void add_offsets(const Panel& panel, const Token* x, float* y,
+                                        Index stride) {
     const float* group_sums[Tokens];
     QMOE_UNROLL for (int t = 0; t < Tokens; ++t) group_sums[t] = x[t].sums;
-    if constexpr (Scaled) outer_products(panel.shifts, kRows, group_sums, 1, panel.groups, totals);
+    Floats totals[Tokens][Vectors];
+    load_tile(y, stride, totals);
+    outer_products(panel.shifts, kRows, group_sums, 1, panel.groups, totals);
     store_tile(totals, y, stride);
   }
 
@@ -216,15 +227,21 @@ struct IntegerMath {
   }
 
   // For the kLanes rows from `first` on.
-  static void pack_scales(const RowReader<Format>& reader, const RowPointers (&rows)[kLanes],
-                          Index first, const Panel& panel) {
+  static void pack_scales(const Reader& reader, const RowPointers (&rows)[kLanes], Index first,
+                          const Panel& panel) {
     thread_local Scratch<float> scratch;
     Index padded = round_up(panel.blocks, kLanes);
     float* scales = scratch.get(padded * (kSlots + 1) * kLanes);
     float* shifts = scales + padded * kSlots * kLanes;
     reader.decode_scales(rows, scales, shifts);
-    for (Index i = 0; i < padded * kSlots; i += kLanes) {
-      transpose_rows(scales + i * kLanes, kLanes, panel.scales + i * kRows + first);
+    for (Index i = 0; i < padded / kLanes * kSlots; ++i) {
+      Floats v[kLanes];
+      QMOE_UNROLL for (int r = 0; r < kLanes; ++r) v[r] =
+          simd::load(scales + (i * kLanes + r) * kLanes);
+      simd::transpose(v);
+      float* to = panel.scales + (i / kSlots * kSlots * kLanes + i % kSlots) * kRows + first;
+      QMOE_UNROLL for (int lane = 0; lane < kLanes; ++lane)
+          simd::store(to + block_in(lane) * kSlots * kRows, v[lane]);
     }
     for (Index i = 0; i < panel.groups; i += kLanes) {
       transpose_rows(shifts + i * kLanes, kLanes, panel.shifts + i * kRows + first);

@@ -27,21 +27,22 @@ void tile(const typename Math::Panel& panel, const typename Math::Token* x, Inde
 template <class Math>
 void by_panels(const Weight& w, Index row, Index columns, const typename Math::Token* x,
                Index count, float* y, Index stride) {
-  RowReader<typename Math::Format> reader(w, row, Math::kRows);
+  if (!columns) return;
+  typename Math::Reader reader(w, row, Math::kRows);
   typename Math::Panel panel = Math::panel_for(w);
   Index parts = ceil_div(count, Math::kTile), blocks = ceil_div(w.k, kBlock);
-  Index least = count / parts, higher = count % parts;  // even heights, since a low tile is slow
   Index step = ceil_div(Math::kRows * reader.codes.pitch, parts * blocks);
   Index share = ceil_div(Math::kRows, parts);
   for (Index j = 0; j < columns; j += Math::kRows) {
     Math::pack(reader, row + j, std::min(Math::kRows, columns - j), panel);
-    // The next strip is fetched a step for each block of each tile, so memory works while they do.
+    // The next rows are fetched a step for each block of each tile, so memory works while they do.
     Index next = row + j + Math::kRows;
-    for (Index i = 0, t = 0; i < parts; t += least + (i++ < higher)) {
-      reader.prefetch_scales(next + i * share, share);
-      tile<Math>(panel, x + t, least + (i < higher), y + t * stride + j, stride,
-                 {reader.codes.in_place(next) + i * blocks * step, step});
-    }
+    Lookahead codes{reader.codes.in_place(next), step};
+    for_each_part(count, Math::kTile, [&](Index first, Index height) {
+      reader.prefetch_scales(next, share);
+      tile<Math>(panel, x + first, height, y + first * stride + j, stride, codes);
+      next += share, codes.from += blocks * step;
+    });
   }
 }
 
@@ -52,7 +53,7 @@ void by_wide_panels(const Weight& w, Index row, Index columns, const typename Ma
                     Index count, float* y, Index stride) {
   using Wide = IntegerMath<typename Math::Format, 2 * kPanelVectors>;
   Index wide = w.scale.data || w.offset.data ? 0 : columns - columns % Wide::kRows;
-  if (wide) by_panels<Wide>(w, row, wide, x, count, y, stride);
+  by_panels<Wide>(w, row, wide, x, count, y, stride);
   by_panels<Math>(w, row + wide, columns - wide, x, count, y + wide, stride);
 }
 
@@ -86,9 +87,9 @@ void multiply_with(const Weight& w, Array bias, Index row, Index columns, Byte* 
   for (Index t = 0; t < count; ++t) x[t] = {tokens[t], w};
   if (!Math::can_stream(w)) return by_panels<Math>(w, row, columns, x, count, y, stride);
 
-  // What scales a whole row waits until its sum is done.
   Weight inner = w;
-  Array whole_rows = w.group >= w.k && !w.offset.data ? std::exchange(inner.scale, {}) : Array{};
+  bool deferred = kDefersRowScales<typename Math::Format> && w.group >= w.k && !w.offset.data;
+  Array whole_rows = deferred ? std::exchange(inner.scale, {}) : Array{};
   inner.row_scale = {};
   if (whole_rows.data) {
     Index from = bytes_of(whole_rows.dtype, row);
@@ -129,7 +130,7 @@ void Matmul::use() {
 Matmul::Matmul(const Weight& w, Array bias) : TokenCoder(w), bias_(bias) {
   bool one_scale = w.activations == Activations::int8_per_token && w.group >= w.k;
   bool floating = w.activations == Activations::floating;
-  if (w.codes.dtype == DType::fp4 && w.group == FloatMath<NvFp4>::kSlot) {
+  if (w.codes.dtype == DType::fp4 && w.scale.dtype == DType::fp8) {
     floating ? use<FloatMath<NvFp4>>() : use<IntegerMath<NvFp4>>();
   } else if (floating) {
     with_format(w.codes.dtype, [this](auto format) { use<FloatMath<decltype(format)>>(); });

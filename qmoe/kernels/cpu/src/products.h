@@ -2,6 +2,7 @@
 //
 //   kCodeBytes, arrange()  the room that an activation takes, and how a span of them is laid out
 //   arrange_undealt()      the same for quads(), whose weights stay in their lanes
+//   copy_block()           one block of those, in which each word has its place_of()
 //   read(), unpack()       a vector of weights as it is stored, and its kParts as they multiply
 //   mac()                  their product with activations, four channels in each lane
 //   quads()                the products of the next blocks of a row, a quad for each block
@@ -67,6 +68,13 @@ struct Products {
     }
   }
 
+  static QMOE_INLINE void copy_block(const Byte* undealt, std::size_t block, Byte* to) {
+    constexpr std::size_t kQuads = kLanes / 4, kHalf = kBlock / 2;
+    const Byte* even = undealt + block / kQuads * 2 * simd::kVectorBytes + block % kQuads * kHalf;
+    std::memcpy(to, even, kHalf), std::memcpy(to + kHalf, even + simd::kVectorBytes, kHalf);
+  }
+  static constexpr Index place_of(int word) { return word % 2 * (kBlock / 2) + word / 2 * 4; }
+
   // Flipping each nibble's top bit turns two's complement into offset binary.
   static QMOE_INLINE Ints read(const Byte* w) {
     constexpr int kFlips = std::is_same_v<Format, SignedInt4> ? int(0x88888888) : 0;
@@ -80,7 +88,7 @@ struct Products {
   }
   static QMOE_INLINE Ints zero() { return unpack(simd::splat_int(kByTable ? 0 : 0x08080808), 0); }
 
-  template <Ints (*fetch)(const void*)>
+  template <Ints (*fetch)(const void*), Index = 0>
   static QMOE_INLINE Ints mac(Ints sum, Ints w, const Byte* x) {
     return simd::dot_nibbles(sum, w, fetch(x));
   }
@@ -113,13 +121,19 @@ struct Products<Int8> {
   }
   static void arrange_undealt(const Ints (&codes)[kBlockWords], Byte* to) { arrange(codes, to); }
 
+  static QMOE_INLINE void copy_block(const Byte* undealt, std::size_t block, Byte* to) {
+    for (int i = 0; i < kCodeBytes; ++i)
+      std::memcpy(to + i * kBlock, undealt + i * kSpan + block * kBlock, kBlock);
+  }
+  static constexpr Index place_of(int word) { return 4 * word; }
+
   static QMOE_INLINE Ints read(const Byte* w) { return simd::xor_bits(simd::load_ints(w), zero()); }
   static QMOE_INLINE Ints unpack(Ints w, int) { return w; }
   static QMOE_INLINE Ints zero() { return simd::splat_int(kUnsigned ? int(0x80808080) : 0); }
 
-  template <Ints (*fetch)(const void*)>
+  template <Ints (*fetch)(const void*), Index MasksAt = kSpan>
   static QMOE_INLINE Ints mac(Ints sum, Ints w, const Byte* x) {
-    if constexpr (kMagnitudes) w = simd::xor_bits(w, fetch(x + kSpan));
+    if constexpr (kMagnitudes) w = simd::xor_bits(w, fetch(x + MasksAt));
     return simd::dot_int8(sum, w, fetch(x));
   }
 

@@ -118,9 +118,8 @@ QMOE_INLINE void store_bf16(void* p, Floats a) {
 
 // The byte 0 is 2^-127, a subnormal, and 255 is NaN.
 QMOE_INLINE Floats load_e8m0(const void* p) {
-  constexpr float kInfinity = std::numeric_limits<float>::infinity();
   Floats powers = as_floats(max(shift_left<23>(load_uint8(p)), splat_int(1 << 22)));
-  return if_less(powers, splat(kInfinity), powers, as_floats(splat_int(-1)));
+  return fma(powers, splat(0), powers);  // infinity times 0 is NaN
 }
 
 // Across vectors

@@ -16,16 +16,15 @@ class Streams {
                        float* y, Index stride) {
     Streams streams(w, row, std::min<Index>(kLanes, columns));
     Index share = round_up(ceil_div(columns, kStreams), kLanes);
-    Index parts = ceil_div(count, Math::kInStep), least = count / parts, higher = count % parts;
     for (Index j = 0; j < share; j += kLanes) {
       for (int s = 0; s < kStreams; ++s) {
         // At the end a run steps back, and repeats rows, so none is ragged.
         Index first = streams.columns_[s] = std::min(s * share + j, columns - streams.count_);
         streams.rows_[s] = streams.reader_.get(row + first, streams.count_);
       }
-      for (Index i = 0, t = 0; i < parts; t += least + (i++ < higher)) {
-        streams.run(x + t, least + (i < higher), y + t * stride, stride);
-      }
+      for_each_part(count, Math::kInStep, [&](Index t, Index height) {
+        streams.run(x + t, height, y + t * stride, stride);
+      });
     }
   }
 
@@ -38,7 +37,6 @@ class Streams {
     Index floats = reader_.spans * kStreams * kLanes;
     scales_ = scratch.get(floats * (kScalesPerBlock<Format> + 1));
     shifts_ = scales_ + floats * kScalesPerBlock<Format>;
-    if (!w.scale.data) std::fill(scales_, shifts_, 1.0f);
   }
 
   // The rows in hand, with `count` tokens that go in step.
@@ -47,10 +45,11 @@ class Streams {
     if constexpr (Tokens > 1) {
       if (count < Tokens) return run<Tokens - 1>(x, count, y, stride);
     }
-    dot_rows<Tokens>(x, y, stride);
+    with_scaling<Math>(reader_.weight.scale.data,
+                       [&](auto scaled) { dot_rows<scaled, Tokens>(x, y, stride); });
   }
 
-  template <int Tokens>
+  template <bool Scaled, int Tokens>
   QMOE_NOINLINE void dot_rows(const Token* given, float* y, Index stride) {
     Token x[Tokens];
     std::copy_n(given, Tokens, x);
@@ -60,11 +59,11 @@ class Streams {
       RowPointers rows[kStreams];
       QMOE_UNROLL for (int s = 0; s < kStreams; ++s) rows[s] = reader_.below(rows_[s], r);
       Floats sums[Tokens][kStreams] = {};
-      if constexpr (Math::kScaled) {
-        if (reader_.weight.scale.data) reader_.decode_scales(rows, scales_, shifts_);
+      if constexpr (Scaled) {
+        reader_.decode_scales(rows, scales_, shifts_);
         if constexpr (kIsInteger<Format>) add_offsets(x, sums);
       }
-      Math::dot_rows(rows, reader_.weight.k, scales_, x, sums);
+      Math::template dot_rows<Scaled>(rows, reader_.weight.k, scales_, x, sums);
       QMOE_UNROLL for (int t = 0; t < Tokens; ++t) {
         QMOE_UNROLL for (int s = 0; s < kStreams; ++s) dots[t][s][r] = sums[t][s];
       }
@@ -91,7 +90,7 @@ class Streams {
     }
   }
 
-  RowReader<Format> reader_;
+  typename Math::Reader reader_;
   const Index count_;           // of each run's rows in hand
   RowPointers rows_[kStreams];  // the first of them
   Index columns_[kStreams];     // and its place in y

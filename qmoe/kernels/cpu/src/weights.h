@@ -38,6 +38,34 @@ const Byte* codes_of_row(const Weight& w, Index row) {
 // a Zen 3 core 26 GB/s against 20. Prefetching by hand as well costs up to a fifth there.
 constexpr int kMostStreams = 4;
 
+// Cuts `count` tokens into parts of up to `most`, and calls take(first, height) for each. The
+// heights are even, since a low part is slow.
+template <class Take>
+QMOE_INLINE void for_each_part(Index count, int most, const Take& take) {
+  for (Index first = 0, parts = ceil_div(count, most); parts; --parts) {
+    Index height = parts == 1 ? count - first : ceil_div(count - first, parts);
+    take(first, height);
+    first += height;
+  }
+}
+
+// A scale for a whole row waits until the row's sum is done, which spares the loops a product. Few
+// 4-bit weights have such scales, so those get no loops of their own.
+template <class Format>
+inline constexpr bool kDefersRowScales = Format::kBits >= 8;
+
+// Calls visit(scaled) with a constant: whether the loop has `scales` to apply.
+template <class Math, class Visit>
+QMOE_INLINE void with_scaling(const void* scales, const Visit& visit) {
+  if constexpr (!Math::kTakesScales) {
+    visit(std::false_type{});
+  } else if constexpr (kDefersRowScales<typename Math::Format>) {
+    scales ? visit(std::true_type{}) : visit(std::false_type{});
+  } else {
+    visit(std::true_type{});
+  }
+}
+
 // Bytes that will be needed soon, to be fetched a step at a time. Asked for at once, they would
 // fill the processor's queue of misses, and stall it.
 struct Lookahead {
@@ -96,8 +124,8 @@ struct RowPointers {
 };
 
 // Reads the rows of the matrix that has row `some_row`, up to `most` at a time and in whole spans.
-// Groups are whole slots, or whole rows.
-template <class Format>
+// Groups are whole slots, or whole rows. If Dealt, scales come in the order of block_in().
+template <class Format, bool Dealt>
 class RowReader {
  public:
   static constexpr int kSlots = kScalesPerBlock<Format>;
@@ -125,7 +153,8 @@ class RowReader {
         group +=
             group + 1 < groups && span * kSpan + slot * kBlock / kSlots >= (group + 1) * w.group;
         if (slot == 0) first = group;
-        windows[span].places[slot % kSlots][lane_of(slot / kSlots)] = std::int32_t(group - first);
+        windows[span].places[slot % kSlots][Dealt ? lane_of(slot / kSlots) : slot / kSlots] =
+            std::int32_t(group - first);
       }
       windows[span].start = first * bytes;
     }
