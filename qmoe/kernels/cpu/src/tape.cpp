@@ -11,7 +11,8 @@ bool is_dense(const LinearArgs& a) { return !a.ends.data && !a.transposed; }
 bool alike(const Weight& a, const Weight& b) {
   return a.codes.dtype == b.codes.dtype && a.k == b.k && a.group == b.group &&
          a.row_group == b.row_group && a.activations == b.activations && a.rounding == b.rounding &&
-         !a.scale.data == !b.scale.data && !a.offset.data == !b.offset.data;
+         !a.scale.data == !b.scale.data && a.scale.dtype == b.scale.dtype &&
+         !a.offset.data == !b.offset.data;
 }
 
 // A result on a tape is a tensor of its own, so an array that overlaps one begins inside it.
