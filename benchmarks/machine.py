@@ -28,12 +28,12 @@ class Limits:
 
     def _read(self, pattern: tuple[int, int]) -> float:
         call, size = Call(self._memory), len(self._memory)
-        return size / seconds(lambda: call.run("qmoe_limit", size, *pattern))
+        return size / seconds(lambda: call.run("qmoe_limit", size, *pattern, 0))
 
     def bandwidth(self) -> float:
         """Bytes read per second."""
         return self._read(self._pattern)
 
-    def multiply_peak(self) -> float:
-        """Products of int4 and int8, each added to a sum, per second."""
-        return PRODUCTS / seconds(lambda: Call(None).run("qmoe_limit", PRODUCTS, 0, 0))
+    def multiply_peak(self, bits: int = 4) -> float:
+        """Products of a weight of these bits and an int8, each added to a sum, per second."""
+        return PRODUCTS / seconds(lambda: Call(None).run("qmoe_limit", PRODUCTS, 0, 0, bits))

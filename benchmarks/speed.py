@@ -9,7 +9,6 @@ is refused unless its perplexity on the start of a text is about qmoe's.
 """
 
 import argparse
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -24,7 +23,7 @@ from machine import Limits
 import qmoe
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-PARTS = ("limits", "models", "overheads", "experts")
+PARTS = ("limits", "models", "overheads", "shares", "experts")
 CASES = ("prefill", "decode", "long", "batch")
 
 
@@ -44,11 +43,13 @@ def spread(values: Sequence[float], digits: int) -> str:
 def limits_table(args: argparse.Namespace) -> Iterator[str]:
     limits = Limits()
     runs = [
-        (limits.bandwidth() / 1e9, limits.multiply_peak() / 1e9) for _ in range(8 * args.rounds)
+        (limits.bandwidth(), limits.multiply_peak(4), limits.multiply_peak(8))
+        for _ in range(8 * args.rounds)
     ]
     yield heading("Limits", "Limit", "Median (lowest to highest)")
-    yield row("Reading memory, GB/s", spread([run[0] for run in runs], 1))
-    yield row("int4 x int8 products, 10^9/s", spread([run[1] for run in runs], 0))
+    names = "Reading memory, GB/s", "int4 x int8 products, 10^9/s", "int8 x int8 products, 10^9/s"
+    for name, rates in zip(names, zip(*runs, strict=True), strict=True):
+        yield row(name, spread([rate / 1e9 for rate in rates], 0))
 
 
 def packed(args: argparse.Namespace, scheme: str) -> Path:
@@ -119,27 +120,23 @@ def overheads_table(args: argparse.Namespace) -> Iterator[str]:
         yield row(f"`{scheme}`", spread(shares, 1), spread(waits, 2))
 
 
-def expert_tables(args: argparse.Namespace) -> Iterator[str]:
-    limits, rounds, found = Limits(), (args.rounds + 1) // 2, {}
+def shares_table(args: argparse.Namespace) -> Iterator[str]:
+    limits, batches = Limits(), (f"{each} for each expert" for each in experts.TOKENS_PER_EXPERT)
+    columns = "1 token", "1, replayed", *batches, "512 tokens"
+    yield heading("Expert pass: share of the limit", "Shape", "Scheme", *columns)
     for name in args.shapes:
-        print(f"measuring {name}'s experts", file=sys.stderr)
-        with torch.inference_mode():
-            found[name] = experts.measure(experts.SHAPES[name], limits, rounds)
-    columns = (
-        "Shape",
-        "Scheme",
-        *(f"{count} tokens" if count > 1 else "1 token" for count in experts.TOKENS),
-    )
-
-    yield heading("Expert pass: share of the limit", *columns[:3], "1, replayed", *columns[3:])
-    for name, cells in found.items():
         for scheme in ("w8a8", "w4a8"):
-            first, *rest = (cells[scheme, count] for count in experts.TOKENS)
-            shares = first.share, first.replayed_share, *(cell.share for cell in rest)
+            with torch.inference_mode():
+                shares = experts.shares_of_limit(experts.SHAPES[name], scheme, limits, args.rounds)
             yield row(name, f"`{scheme}`", *(f"{share:.0%}" for share in shares))
 
-    yield heading("Expert pass: ms, and speed over transformers'", *columns)
-    for name, cells in found.items():
+
+def experts_table(args: argparse.Namespace) -> Iterator[str]:
+    columns = (f"{count} tokens" if count > 1 else "1 token" for count in experts.TOKENS)
+    yield heading("Expert pass: ms, and speed over transformers'", "Shape", "Scheme", *columns)
+    for name in args.shapes:
+        with torch.inference_mode():
+            cells = experts.beside_floats(experts.SHAPES[name], (args.rounds + 1) // 2)
         for scheme in experts.SCHEMES:
             own = (cells[scheme, count] for count in experts.TOKENS)
             yield row(
@@ -184,7 +181,7 @@ def main() -> None:
 
     torch.set_num_threads(args.threads)
     args.out.mkdir(parents=True, exist_ok=True)
-    makers = limits_table, model_tables, overheads_table, expert_tables
+    makers = limits_table, model_tables, overheads_table, shares_table, experts_table
     tables = dict(zip(PARTS, makers, strict=True))
     with (args.out / "speed.md").open("w") as file, tempfile.TemporaryDirectory() as scratch:
         args.packed = args.packed or Path(scratch)

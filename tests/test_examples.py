@@ -159,7 +159,9 @@ def test_the_expert_benchmark(monkeypatch):
     monkeypatch.setattr(experts, "FEWEST_WEIGHTS", 100_000)
     monkeypatch.setattr(machine, "PRODUCTS", 100_000)
     with torch.inference_mode():
-        cells = experts.measure(experts.Shape(4, 64, 32, 2), machine.Limits(1), rounds=1)
+        cells = experts.beside_floats(shape := experts.Shape(4, 64, 32, 2), rounds=1)
+        shares = experts.shares_of_limit(shape, "w8a8", machine.Limits(1), rounds=1)
+    assert [share > 0 for share in shares] == [True] * 6
     assert set(cells) == set(itertools.product(experts.SCHEMES, experts.TOKENS))
     assert all(value > 0 for value in cells["w4a8", 1])
 

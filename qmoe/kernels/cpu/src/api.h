@@ -263,11 +263,12 @@ struct SparseAttentionArgs {
   double scale;
 };
 
-// Reads `count` bytes of memory, or without any makes `count` products of int4 and int8.
+// Reads `count` bytes of memory, or without any makes `count` products of a weight and an int8.
 struct LimitArgs {
   Array memory;
   Index count;
   Index runs, ahead;  // places that each thread reads side by side, and how far it prefetches
+  Index bits;         // of the weights: 4 or 8
 };
 
 // out[row] is the first place of that row's largest value, or -1 if that is NaN or infinite.

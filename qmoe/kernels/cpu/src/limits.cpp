@@ -24,13 +24,13 @@ Ints read_runs(const Byte* from, Index bytes, Index ahead) {
 }
 
 // From registers alone. A long step hides the copies that GCC makes around a loop of VNNI.
-Ints multiply_nibbles(Ints w, Index products) {
+template <Ints (*dot)(Ints, Ints, Ints)>
+Ints multiply(Ints w, Index products) {
   constexpr int kSums = 12, kRepeats = 8;
   Ints sums[kSums] = {}, x = w;
   for (Index done = 0; done < products; done += kRepeats * kSums * kVectorBytes) {
     QMOE_UNROLL for (int i = 0; i < kRepeats; ++i) {
-      QMOE_UNROLL for (Ints& sum : sums) sum =
-          dot_nibbles(sum, w, x = as_ints(pinned(as_floats(x))));
+      QMOE_UNROLL for (Ints& sum : sums) sum = dot(sum, w, x = as_ints(pinned(as_floats(x))));
     }
   }
   for (int i = 1; i < kSums; ++i) sums[0] = add(sums[0], sums[i]);
@@ -44,9 +44,10 @@ void limit(const LimitArgs& a) {
                 : a.runs == 4 ? read_runs<4>
                 : a.runs == 2 ? read_runs<2>
                               : read_runs<1>;
+    auto products = a.bits == 4 ? multiply<dot_nibbles> : multiply<dot_int8>;
     Ints result = a.memory.data
                       ? read(static_cast<const Byte*>(a.memory.data) + task * share, share, a.ahead)
-                      : multiply_nibbles(splat_int(std::int32_t(task)), share);
+                      : products(splat_int(std::int32_t(task)), share);
     [[maybe_unused]] volatile float used = reduce<max>(as_floats(result));
   });
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "dequantizer.h"
+#include "loops.h"
 
 namespace qmoe {
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "integer_token.h"
+#include "loops.h"
 
 namespace qmoe {
 

@@ -1,7 +1,7 @@
 // The loop for a few tokens, which reads each weight once, straight from memory.
 #pragma once
 
-#include "weights.h"
+#include "loops.h"
 
 namespace qmoe {
 
