@@ -1,6 +1,7 @@
 """Size, quality and speed of each scheme. KL is from the model as transformers runs it in fp32.
 
 python benchmarks/quality.py wikitext2-valid.txt novel.txt --saved calibrated-w4a8
+python benchmarks/quality.py wikitext2-valid.txt --schemes w8a8 w4a8 --caches
 """
 
 import argparse
@@ -17,6 +18,7 @@ from qmoe.cli._bench import WARM_UP_STEPS, rates
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PRESETS = ["w8a8", "w4a8", "w8a16", "w4a16", "w8a8-token", "fp8", "hif8"]
 PRESETS += ["mxfp4", "mxfp4a8", "nvfp4", "nvfp4a8"]
+CACHES = [torch.float32, torch.float16, torch.bfloat16, torch.int8]
 
 
 class Reference(nn.Module):
@@ -39,6 +41,17 @@ def speeds(models: list[qmoe.models.Decoder], length: int, rounds: int) -> list[
     return [list(map(median, zip(*own, strict=True))) for own in zip(*runs, strict=True)]
 
 
+def compare_caches(models: dict[str, qmoe.models.Decoder], ids: Tensor, exact: Reference) -> None:
+    heads = ["Scheme", *(f"`{str(dtype).removeprefix('torch.')}`" for dtype in CACHES)]
+    print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
+    for name, model in models.items():
+        found = [
+            qmoe.evaluate(model, ids, exact, window=ids.shape[1], cache_dtype=d) for d in CACHES
+        ]
+        cells = [f"{one.mean_kl:.4f} ± {one.mean_kl_error:.4f}" for one in found]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(
@@ -51,6 +64,9 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=4)
     parser.add_argument("--length", type=int, default=512)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--caches", action="store_true", help="give only the KL of each cache dtype"
+    )
     args = parser.parse_args()
 
     tokenizer, needed, texts = (
@@ -67,6 +83,8 @@ def main() -> None:
     models = {"unquantized": qmoe.load(args.model)}
     models |= {f"`{scheme}`": qmoe.load(args.model, scheme) for scheme in args.schemes}
     models |= {folder: qmoe.load(folder) for folder in args.saved}
+    if args.caches:
+        return compare_caches(models, texts[0], reference)
     measured = speeds(list(models.values()), args.length, args.rounds)
 
     heads = ["Scheme", "Weights", "Bits", "Mean KL", "99% KL", "Perplexity", "Same top token"]

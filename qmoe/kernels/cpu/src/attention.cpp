@@ -193,7 +193,8 @@ class Attention {
       using Format = decltype(format);
       for (Index j = 0; j < count; ++j) {
         const Byte* from = rows.data + j * rows.pitch;
-        Floats scale = std::is_same_v<Format, Int8> ? rows.scale(j) : splat(1);
+        prefetch_range(from, rows.ahead, rows.ahead + rows.pitch);
+        Floats scale = splat(std::is_same_v<Format, Int8> ? rows.scale(j) : 1);
         float* to = spare + j * width_;
         Index d = 0;
         for (; d + kLanes <= a_.dim; d += kLanes, from += bytes_of<Format>(kLanes)) {

@@ -50,8 +50,10 @@ struct Rows {
   const float* floats(Index row) const {
     return reinterpret_cast<const float*>(data + row * pitch);
   }
-  Floats scale(Index row) const {
-    return as_floats(splat_word(data + (row + 1) * pitch - sizeof(float)));
+  float scale(Index row) const {
+    float scale;
+    std::memcpy(&scale, data + (row + 1) * pitch - sizeof scale, sizeof scale);
+    return scale;
   }
 };
 
@@ -64,6 +66,18 @@ struct Keys {
 // Lane i of the result is lane i ^ distance.
 QMOE_INLINE Floats exchange_lanes(Floats a, int distance) {
   return permute(a, xor_bits(load_ints(kLaneNumbers.data()), splat_int(distance)));
+}
+
+// e^(score - peak), to 3e-7. It is `exponential` in fewer steps, as the exponent is never positive.
+QMOE_INLINE Floats odds_against(Floats score, Floats peak) {
+  constexpr float kWhole = 0x1.8p23f + 127;  // adding it rounds, and leaves a biased exponent
+  Floats x = max(splat(-88), sub(score, peak));
+  Floats biased = simd::fma(x, splat(1.44269504f), splat(kWhole));
+  Floats r = simd::fma(sub(biased, splat(kWhole)), splat(-0.693147181f), x), r2 = mul(r, r);
+  auto pair = [r](float a, float b) { return simd::fma(r, splat(b), splat(a)); };
+  Floats high = simd::fma(r2, splat(1.0f / 720), pair(1.0f / 24, 1.0f / 120));
+  Floats series = simd::fma(simd::fma(high, r2, pair(0.5f, 1.0f / 6)), r2, add(r, splat(1)));
+  return mul(series, as_floats(shift_left<23>(as_ints(biased))));
 }
 
 // Both kinds of softmax give, for query r, its largest score so far as peak(r), its sum of
@@ -84,20 +98,17 @@ class InGroups {
   }
 
   void attend(const Keys& block) {
-    float key_scales[kScores + kLanes], value_scales[kScores + kLanes];
+    float key_scales[kKeys + kLanes], value_scales[kKeys + kLanes];
     bool scaled = block.keys.dtype == DType::int8;
-    if (scaled) {
-      for (Index j = 0; j < round_up(block.count, kKeysPerVector); ++j) {
-        store(key_scales + j * Group, block.keys.scale(std::min(j, block.count - 1)));
-        store(value_scales + j * Group, block.values.scale(std::min(j, block.count - 1)));
-      }
-    }
+    if (scaled) gather_scales(block.keys, block.count, key_scales);
     for (Index r = 0; r < q_.count; r += Group) {
       float odds[kScores], decay[kLanes];
       with_writable_format(block.keys.dtype, [&](auto format) {
         score<decltype(format)>(r, block.keys, block.count, key_scales, odds);
       });
       mask(r, block, odds);
+      // No sooner, since the last of these rows have only just been asked for.
+      if (scaled && r == 0) gather_scales(block.values, block.count, value_scales);
       store(decay, soften(r, block.count, scaled ? value_scales : nullptr, odds));
       with_writable_format(block.values.dtype, [&](auto format) {
         add_values<decltype(format)>(r, block.values, block.count, odds, decay);
@@ -116,6 +127,17 @@ class InGroups {
  private:
   static constexpr int kKeysPerVector = kLanes / Group, kScores = kKeys * Group;
 
+  static void gather_scales(Rows rows, Index count, float* scales) {
+    QMOE_UNROLL for (Index j = 0; j < count; ++j) scales[j] = rows.scale(j);
+    store(scales + count, splat(0));
+  }
+
+  // The scales from this one on, each in the lanes that its key's scores have.
+  static QMOE_INLINE Floats spread(const float* scales) {
+    static constexpr auto kKeyOfLane = by_lane([](int i) { return i / Group; });
+    return permute(load(scales), load_ints(kKeyOfLane.data()));
+  }
+
   template <class Format>
   QMOE_NOINLINE void score(Index r, Rows rows, Index count, const float* scales,
                            float* scores) const {
@@ -128,7 +150,7 @@ class InGroups {
         keys[i] = rows.data + std::min(j + i, count - 1) * rows.pitch;
       }
       Index next = rows.ahead + j * rows.pitch;
-      for (Index d = 0; d < width; d += kLanes) {
+      QMOE_UNROLL_TWICE for (Index d = 0; d < width; d += kLanes) {
         // A step's share of the next block, whose rows are as close together as these.
         constexpr Index kShare = bytes_of<Format>(kKeysPerVector * kLanes);
         QMOE_UNROLL for (Index i = 0; i < kShare; i += kCacheLine) prefetch(rows.data, next + i);
@@ -143,7 +165,7 @@ class InGroups {
         }
       }
       Floats found = reduce_each<add>(dots);
-      if constexpr (std::is_same_v<Format, Int8>) found = mul(found, load(scales + j * Group));
+      if constexpr (std::is_same_v<Format, Int8>) found = mul(found, spread(scales + j));
       store(scores + j * Group, found);
     }
   }
@@ -162,11 +184,11 @@ class InGroups {
     Floats peak = load(peaks);
     for (Index i = 0; i < count * Group; i += kLanes) peak = max(load(scores + i), peak);
     for (int i = Group; i < kLanes; i *= 2) peak = max(exchange_lanes(peak, i), peak);
-    Floats decay = exponential(sub(load(peaks), peak)), total = mul(load(totals), decay);
+    Floats decay = odds_against(load(peaks), peak), total = mul(load(totals), decay);
     for (Index i = 0; i < count * Group; i += kLanes) {
-      Floats odds = exponential(sub(load(scores + i), peak));
+      Floats odds = odds_against(load(scores + i), peak);
       total = add(total, odds);
-      store(scores + i, value_scales ? mul(odds, load(value_scales + i)) : odds);
+      store(scores + i, value_scales ? mul(odds, spread(value_scales + i / Group)) : odds);
     }
     store(peaks, peak);
     store(totals, total);
@@ -226,7 +248,7 @@ class AcrossLanes {
     float odds[kKeys * kPanel];
     score(block, odds);
     Floats decay[kPanelVectors];
-    for (int v = 0; v < kPanelVectors; ++v) decay[v] = soften(v * kLanes, odds, block.count);
+    soften(odds, block.count, decay);
 
     for (Index d = 0; d < q_.value_width; d += kTile) {
       Floats tile[kTile][kPanelVectors];
@@ -260,19 +282,28 @@ class AcrossLanes {
     for (Index r = 0; r < q_.count; ++r) q_.mask(r, block.first, block.count, scores + r, kPanel);
   }
 
-  // As InGroups::soften, for the kLanes queries from r on.
-  Floats soften(Index r, float* scores, Index count) {
-    Floats peak = load(peak_ + r);
-    for (Index j = 0; j < count; ++j) peak = max(load(scores + j * kPanel + r), peak);
-    Floats decay = exponential(sub(load(peak_ + r), peak)), total = mul(load(total_ + r), decay);
+  // As InGroups::soften.
+  void soften(float* scores, Index count, Floats (&decay)[kPanelVectors]) {
+    Floats peak[kPanelVectors], total[kPanelVectors];
+    QMOE_UNROLL for (int v = 0; v < kPanelVectors; ++v) peak[v] = load(peak_ + v * kLanes);
     for (Index j = 0; j < count; ++j) {
-      Floats odds = exponential(sub(load(scores + j * kPanel + r), peak));
-      store(scores + j * kPanel + r, odds);
-      total = add(total, odds);
+      QMOE_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        peak[v] = max(load(scores + j * kPanel + v * kLanes), peak[v]);
+      }
     }
-    store(peak_ + r, peak);
-    store(total_ + r, total);
-    return decay;
+    QMOE_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+      decay[v] = odds_against(load(peak_ + v * kLanes), peak[v]);
+      total[v] = mul(load(total_ + v * kLanes), decay[v]);
+      store(peak_ + v * kLanes, peak[v]);
+    }
+    for (float* row = scores; row < scores + count * kPanel; row += kPanel) {
+      QMOE_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        Floats odds = odds_against(load(row + v * kLanes), peak[v]);
+        store(row + v * kLanes, odds);
+        total[v] = add(total[v], odds);
+      }
+    }
+    QMOE_UNROLL for (int v = 0; v < kPanelVectors; ++v) store(total_ + v * kLanes, total[v]);
   }
 
   const Queries& q_;
