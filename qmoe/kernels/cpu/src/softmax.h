@@ -200,8 +200,9 @@ class InGroups {
                                 const float* decay) const {
     constexpr int kVectors = std::min(kTile, kRegisters / 2 / Group);
     constexpr Index kShare = bytes_of<Format>(kVectors * kLanes);
-    const Index width = q_.value_width, step = rows.pitch / (width / (kVectors * kLanes));
+    const Index width = q_.value_width;
     for (Index d = 0, next = rows.ahead; d < width; d += kVectors * kLanes) {
+      Index step = rows.pitch * kVectors * kLanes / width;  // through the next block, for each key
       Floats tile[Group][kVectors];
       load_tile(sums_ + r * width + d, width, tile);
       QMOE_UNROLL for (int g = 0; g < Group; ++g) {
