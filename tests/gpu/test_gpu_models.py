@@ -100,6 +100,15 @@ def test_decode_steps_are_replayed_as_a_graph(card, form, scheme):
     assert relative_error(logits.cpu(), expected) < 1e-4
 
 
+def test_an_int8_cache_is_replayed_as_a_graph(running):
+    model, ids = decoder("qwen", "w8a16"), torch.randint(50, (1, 6))
+    with qmoe.use_backend("torch"):
+        expected = model(ids, qmoe.KVCache(dtype=torch.int8))
+    logits = in_steps(model.to(running.device), running.put(ids), qmoe.KVCache(dtype=torch.int8))
+    assert decoder_status(model)[0] == "replayed"
+    assert relative_error(logits.cpu(), expected) < 1e-4
+
+
 def test_a_graph_follows_the_cache_and_the_model(running, monkeypatch):
     monkeypatch.setattr("qmoe.cache._stores._GRANULE", 2)
     model, ids = decoder("qwen", "w8a16").to(running.device), running.put(torch.randint(50, (2, 9)))
