@@ -200,7 +200,7 @@ class RotaryAttention(nn.Module):
         )
         attend = functional.paged_rotary_attention
         # With a window of one token, this does little but write to the cache.
-        only_writing = options | {"window": 1, "sinks": None}
+        only_writing: dict[str, Any] = options | {"window": 1, "sinks": None}
         attend(k, k, v, keys, values, table, starts, rolling, **only_writing)
         y = attend(q, k[at], v[at], keys, values, table, starts + positions, rolling, **options)
         y = self._output(y, gates)
