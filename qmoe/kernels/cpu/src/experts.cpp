@@ -73,9 +73,9 @@ class Pass {
         },
         [&](Index b) { requantize(batches_[b], activations, inners); });
 
-    // Mixing a kept product costs about as much as starting a stream, if it is not split.
+    // Mixing a kept product costs more than starting a stream, unless several threads share it.
     width = columns_per_task(hidden, batches, each);
-    bool few = picks > 0 && each < kFewTokens && picks <= batches * ceil_div(hidden, width);
+    bool few = picks > 0 && each < kFewTokens && 2 * picks <= batches * ceil_div(hidden, width);
     few ? down_by_experts(inners, width, work)
         : down_by_columns(inners, columns_per_task(hidden, 1, each), work);
   }

@@ -4,13 +4,14 @@
 #include <thread>
 #include <vector>
 
+#include "loops.h"
 #include "pool.h"
-#include "simd.h"
 
 namespace qmoe {
 namespace {
 
 // Fetches the weights of a thread's next dense task, so that memory works while the thread waits.
+// On two Zen 3 cores that takes 2-3% off a layer of Granite.
 class Prefetcher {
  public:
   Prefetcher(const Pool& pool, Index thread) : pool_(pool), thread_(thread) {}
@@ -22,15 +23,20 @@ class Prefetcher {
       codes_ = pool_.tape.codes_of_task(call_, thread_, pool_.threads);
       done_ = 0;
     }
-    if (done_ >= std::min(codes_.count, kMost)) return false;
-    simd::prefetch_range(codes_.data, done_, done_ + kStep);
+    if (done_ >= std::min(codes_.count, kMost) / kMostStreams) return false;
+    // The start of each run that the task will read side by side. Fetching only the first run gains
+    // two thirds as much.
+    for (Index run = 0; run < kMostStreams; ++run) {
+      Index from = codes_.count / kMostStreams * run + done_;
+      simd::prefetch_range(codes_.data, from, from + kStep);
+    }
     done_ += kStep;
     return true;
   }
 
  private:
   static constexpr Index kMost = 1 << 19;  // bytes, which a small L2 holds
-  static constexpr Index kStep = 8 * simd::kCacheLine;
+  static constexpr Index kStep = 2 * simd::kCacheLine;
 
   const Pool& pool_;
   const Index thread_;
