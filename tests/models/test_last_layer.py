@@ -30,7 +30,7 @@ LAST_LAYERS = {
 CACHES = {
     "none": lambda: None,
     "rolling": lambda: qmoe.KVCache(rolling=True),
-    "paged": lambda: qmoe.PagedKVCache(200, 4),
+    "paged int8": lambda: qmoe.PagedKVCache(200, 4, dtype=torch.int8),
 }
 
 
