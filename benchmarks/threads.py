@@ -127,7 +127,7 @@ def main() -> None:
     parser.add_argument("--threads", nargs="+", type=int, default=[8, 32])
     parser.add_argument("--barrier", type=float, default=1, help="assumed cost in microseconds")
     parser.add_argument("--layers", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=25)
     parser.add_argument("--calls", action="store_true", help="list every call's loops as well")
     args = parser.parse_args()
     torch.manual_seed(0)

@@ -1,6 +1,7 @@
 """The examples, the benchmarks and the manual's code all run."""
 
 import ast
+import dataclasses
 import itertools
 import re
 import runpy
@@ -164,6 +165,20 @@ def test_the_expert_benchmark(monkeypatch):
     assert [share > 0 for share in shares] == [True] * 6
     assert set(cells) == set(itertools.product(experts.SCHEMES, experts.TOKENS))
     assert all(value > 0 for value in cells["w4a8", 1])
+
+
+@needs_kernels
+def test_the_threads_benchmark(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    import threads
+
+    assert threads.Stage(0, "", 1, [3, 1, 1, 2], repeats=2).time_on(2, barrier=1) == 10
+    small = dataclasses.replace(threads.MODELS["Granite"], vocab_size=256, num_experts=8)
+    monkeypatch.setattr(threads, "MODELS", {"Small": small})
+    monkeypatch.setattr(sys, "argv", ["", "--contexts", "64", "--rounds", "1", "--calls"])
+    threads.main()
+    # Six barriers in each of 24 layers, and the head's.
+    assert re.search(r"\| Small \| 64 \| [\d.]+ ms \| 145 \|", capsys.readouterr().out)
 
 
 @needs_kernels

@@ -7,7 +7,7 @@ namespace {
 
 bool is_dense(const LinearArgs& a) { return !a.ends.data && !a.transposed; }
 
-// Whether a token prepared for one serves the other.
+// Whether a token prepared for one serves the other: this covers all that a TokenCoder looks at.
 bool alike(const Weight& a, const Weight& b) {
   return a.codes.dtype == b.codes.dtype && a.k == b.k && a.group == b.group &&
          a.row_group == b.row_group && a.activations == b.activations && a.rounding == b.rounding &&
