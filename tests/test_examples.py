@@ -173,7 +173,7 @@ def test_the_threads_benchmark(monkeypatch, capsys):
     import threads
 
     assert threads.Stage(0, "", 1, [3, 1, 1, 2], repeats=2).time_on(2, barrier=1) == 10
-    small = dataclasses.replace(threads.MODELS["Granite"], vocab_size=256, num_experts=8)
+    small = dataclasses.replace(threads.MODELS["Granite"], vocab_size=256, intermediate_size=64)
     monkeypatch.setattr(threads, "MODELS", {"Small": small})
     monkeypatch.setattr(sys, "argv", ["", "--contexts", "64", "--rounds", "1", "--calls"])
     threads.main()
