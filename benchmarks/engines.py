@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -45,8 +46,9 @@ Rates = dict[Case, float]
 Setting = tuple[str, ...]  # options of llama-bench
 
 
-def run(*command: object) -> subprocess.CompletedProcess:
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+def run(*command: object, cwd: str | None = None) -> subprocess.CompletedProcess:
+    words = list(map(str, command))
+    done = subprocess.run(words, capture_output=True, text=True, errors="replace", cwd=cwd)
     if done.returncode:
         sys.exit(f"{shlex.join(done.args)} failed:\n{done.stderr[-2000:]}")
     return done
@@ -123,8 +125,8 @@ class Peer:
     def __init__(self, described: str, gguf: str, threads: int) -> None:
         name, command = re.fullmatch(r"(?:([^=\s]+)=)?(.*)", described).groups()
         self.name, (program, *self._own) = name or "llama.cpp", shlex.split(command)
-        self._bench, self._gguf = Path(shutil.which(program) or program), gguf
-        self._model = "-m", gguf, "-t", threads
+        self._bench, self._gguf = Path(shutil.which(program) or program).absolute(), gguf
+        self._model = "-m", Path(gguf).absolute(), "-t", threads
         self._batched = self._bench.with_stem("llama-batched-bench")
         usage = subprocess.run([program, "--help"], capture_output=True, text=True).stdout
         # The forks that lack this also give every sequence the same token, and so the same experts.
@@ -135,7 +137,9 @@ class Peer:
         program = self._bench.with_stem("llama-perplexity")
         if not program.exists():
             sys.exit(f"{self.name}: cannot be checked, since {program} is missing")
-        done = run(program, *self._model, "-f", text, "-c", WINDOW, "-b", WINDOW, "--chunks", 1)
+        sizes = "-c", WINDOW, "-b", WINDOW, "--chunks", 1
+        with tempfile.TemporaryDirectory() as scratch:  # where it may leave its log
+            done = run(program, *self._model, "-f", Path(text).absolute(), *sizes, cwd=scratch)
         printed = re.search(r"Final estimate: PPL.* = (\S+) \+/-", done.stdout + done.stderr)
         found = float(printed[1]) if printed else math.nan
         if not expected / TOLERANCE <= found <= expected * TOLERANCE:
