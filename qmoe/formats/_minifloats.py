@@ -1,5 +1,6 @@
 """The small floats that torch cannot compute with: HiFloat8, E2M1, and E8M0 scales."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ HIFLOAT8_FINEST = 15.0  # the largest value that has all three mantissa bits
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _HIFLOAT8_INFINITY, _HIFLOAT8_NAN = 0x6F, 0x80
+_HIFLOAT8_MAX = 32768.0
 
 
 def _hifloat8_magnitude(code: int) -> float:
@@ -38,25 +40,24 @@ def _table(values: Sequence[float], dtype: torch.dtype = torch.float32) -> Tenso
     return torch.tensor(values, dtype=dtype, device="cpu")
 
 
-def _midpoints(sizes: Sequence[float]) -> Tensor:
-    """They are exact in fp32."""
-    return _table([(a + b) / 2 for a, b in itertools.pairwise(sizes)])
+def _nearest_hifloat8() -> Tensor:
+    """The code for each value of a positive double's leading 16 bits, with ties going up.
+
+    No midpoint between two codes has more than their four bits of mantissa.
+    """
+    edges = [(a + b) / 2 for a, b in itertools.pairwise(sorted(_HIFLOAT8_SLOTS))]
+    sizes = (torch.arange(2**15, device="cpu") << 48).view(torch.float64)
+    places = torch.bucketize(sizes, _table(edges, torch.float64), right=True)
+    return _table(_HIFLOAT8_BY_SIZE, torch.uint8)[places]
 
 
-_HIFLOAT8_VALUES, _HIFLOAT8_CODES = _table(_HIFLOAT8), _table(_HIFLOAT8_BY_SIZE, torch.uint8)
-_HIFLOAT8_EDGES, _E2M1_EDGES = _midpoints(sorted(_HIFLOAT8_SLOTS)), _midpoints(_E2M1)
+_HIFLOAT8_VALUES, _HIFLOAT8_CODES = _table(_HIFLOAT8), _nearest_hifloat8()
 _E2M1_VALUES = _table([*_E2M1, *(-size for size in _E2M1)])
 _E8M0_VALUES = _table([*(2.0 ** (byte - 127) for byte in range(255)), math.nan])
 
 
 def _look_up(table: Tensor, codes: Tensor) -> Tensor:
     return constant_on(codes.device, table)[codes.int()]
-
-
-def _nearest(edges: Tensor, x: Tensor, ties_up: bool) -> Tensor:
-    """The index of the size that is nearest to ``|x|``."""
-    x = x.abs().to(torch.promote_types(x.dtype, torch.float32)).contiguous()
-    return torch.bucketize(x, constant_on(x.device, edges).to(x.dtype), right=ties_up)
 
 
 def decode_hifloat8(codes: Tensor) -> Tensor:
@@ -74,8 +75,9 @@ def encode_hifloat8(values: Tensor, *, saturate: bool = False) -> Tensor:
     """
     if not values.is_floating_point():
         raise ValueError(f"values: expected floats, got {values.dtype}")
-    place = _nearest(_HIFLOAT8_EDGES, values, ties_up=True)
-    codes = _look_up(_HIFLOAT8_CODES, place.clamp(max=126) if saturate else place)
+    sizes = values.detach().double().abs()
+    sizes = sizes.clamp(max=_HIFLOAT8_MAX) if saturate else sizes
+    codes = _look_up(_HIFLOAT8_CODES, (sizes.view(torch.int64) >> 48) & 0x7FFF)
     codes = torch.where((values < 0) & (codes != 0), codes | 0x80, codes)
     return codes.masked_fill(values.isnan(), 0 if saturate else _HIFLOAT8_NAN)
 
@@ -86,8 +88,10 @@ def decode_e2m1(nibbles: Tensor) -> Tensor:
 
 def encode_e2m1(values: Tensor) -> Tensor:
     """Finite floats -> nibbles, saturating, with ties to the even code."""
-    down, up = (_nearest(_E2M1_EDGES, values, ties_up) for ties_up in (False, True))
-    return torch.where(down % 2 == 0, down, up) + 8 * (values < 0)
+    size = values.abs()
+    # Codes are 0.5 apart up to 2, then 1 apart up to 4, and then 2: the least of three lines.
+    lines = (2 * size).round_(), size.round() + 2, (size / 2).round_() + 4
+    return functools.reduce(torch.minimum, lines).clamp(max=7).long() + 8 * (values < 0)
 
 
 def decode_e8m0(codes: Tensor) -> Tensor:
