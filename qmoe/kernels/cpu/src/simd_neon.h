@@ -188,6 +188,7 @@ QMOE_INLINE void widen_hifloat8(const std::uint8_t* p, const ByteTable& table, H
 QMOE_INLINE Floats permute(Floats a, Ints lanes) {
   uint8x16x2_t table = {{vreinterpretq_u8_f32(a.lo), vreinterpretq_u8_f32(a.hi)}};
   auto half = [&](int32x4_t from) {
+    from = vandq_s32(from, vdupq_n_s32(kLanes - 1));  // lanes wrap around, as on x86
     int32x4_t bytes = vmlaq_n_s32(vdupq_n_s32(0x03020100), from, 0x04040404);
     return vreinterpretq_f32_u8(vqtbl2q_u8(table, vreinterpretq_u8_s32(bytes)));
   };
