@@ -22,6 +22,8 @@ def to_cached(x: Tensor, dtype: torch.dtype, *, keys: bool) -> Tensor:
     """Keys or values ``[..., D]`` as a cache of `dtype` stores them."""
     if dtype != torch.int8:
         return x.to(dtype)
+    if not x.shape[-1]:  # the values of a layer that keeps only keys
+        return x.new_zeros((*x.shape[:-1], _SCALE_BYTES), dtype=dtype)
     x = x.detach().float()
     codes, scale = quantize_rows(_hadamard(x) if keys else x)
     scale_bytes = scale.flatten().view(torch.int8).view(*scale.shape, _SCALE_BYTES)
@@ -46,5 +48,5 @@ def _hadamard(x: Tensor) -> Tensor:
     dim, matrix = x.shape[-1], x.new_ones(1, 1)
     while dim % (2 * len(matrix)) == 0 and len(matrix) < dim:
         matrix = torch.cat([torch.cat([matrix, matrix], 1), torch.cat([matrix, -matrix], 1)])
-    mixed = x.unflatten(-1, (-1, len(matrix))) @ matrix
-    return mixed.flatten(-2).float() * len(matrix) ** -0.5
+    x = x * len(matrix) ** -0.5  # first, or the sums could overflow under fp16 autocast
+    return (x.unflatten(-1, (-1, len(matrix))) @ matrix).flatten(-2).float()

@@ -43,6 +43,20 @@ def test_a_large_channel_of_the_keys_does_not_set_the_step_for_all():
     assert 5 * relative_error(mixed, keys) < relative_error(plain, keys)
 
 
+def test_a_layer_may_keep_only_keys():
+    keys = torch.randn(2, 3, 5, 7)
+    found, values, _ = qmoe.KVCache(dtype=torch.int8)[0].append(keys, keys[..., :0])
+    assert relative_error(found, keys) < 0.01
+    assert values.shape == (2, 3, 5, 0)
+
+
+def test_large_keys_survive_fp16_autocast():
+    keys = 3000 * torch.randn(1, 1, 50, 128)
+    with torch.autocast("cpu", torch.float16):
+        found = qmoe.KVCache(dtype=torch.int8)[0].append(keys, keys)[0]
+    assert relative_error(found, keys) < 0.01
+
+
 @pytest.mark.parametrize("length", [1, 20])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize("where", [1, 2], ids=["key", "value"])
