@@ -181,9 +181,8 @@ def _check_loads(
 
 def stamp(config: Json, writer: Writer | None, dtype: torch.dtype, smoothing: Json) -> None:
     """Mark a config as qmoe's, and take out what described the files that it came from."""
-    version = (
-        FORMAT_VERSION if writer and writer.rounds_for_floats else 1
-    )  # the oldest that will do
+    # The oldest version that will do.
+    version = FORMAT_VERSION if writer and writer.rounds_for_floats else 1
     name = str(dtype).removeprefix("torch.")
     config["qmoe"] = {"format_version": version, "activation_dtype": name}
     config["qmoe"] |= {"smoothing": smoothing} if smoothing else {}
