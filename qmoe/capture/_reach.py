@@ -243,8 +243,9 @@ class Reach:
 
 
 def is_ours(module: nn.Module) -> bool:
-    """Whether all its code is qmoe's own, or that of a few plain layers of torch."""
-    return Reach([module]).foreign is None
+    """Whether all its code is qmoe's own, the ops included, or that of a few layers of torch."""
+    ops = [op for op in vars(functional).values() if callable(op)]
+    return Reach([module, *ops]).foreign is None
 
 
 def _global_paths(code: CodeType) -> set[tuple[str, ...]]:

@@ -73,7 +73,7 @@ def test_logits_and_cache_are_the_same(last, make, padded, skips):
     assert torch.equal(model(ids, cache), model(ids, other))
 
 
-@pytest.mark.parametrize("how", ["hook", "global hook", "patch", "module", "layer"])
+@pytest.mark.parametrize("how", ["hook", "global hook", "patch", "op", "module", "layer"])
 @torch.no_grad()
 def test_code_of_ones_own_sees_every_position(how, monkeypatch):
     model, seen, forward = decoder(), [], MoEBlock.forward
@@ -95,6 +95,14 @@ def test_code_of_ones_own_sees_every_position(how, monkeypatch):
             stack.enter_context(register(lambda m, args, y: (note(m, args[0]), y)[1]))
         elif how == "patch":
             monkeypatch.setattr(MoEBlock, "forward", patched)
+        elif how == "op":
+            route = qmoe.functional.route
+
+            def noting(x, weight, *args, **options):
+                note(weight is last.mlp.router.weight and last.mlp, x)
+                return route(x, weight, *args, **options)
+
+            monkeypatch.setattr(qmoe.functional, "route", noting)
         elif how == "module":
             last.mlp.__class__ = type("Own", (MoEBlock,), {"forward": patched})
         else:
