@@ -2,7 +2,6 @@
 
 import functools
 import math
-from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -191,8 +190,7 @@ class _Run:
         if (best := self.runner.replay(rows, latest, greedy)) is None:
             return otherwise()
         tokens = self._of_all(rows, best)
-        # Half the time of `torch.tensor`, whose code the step has pushed out of the caches.
-        return tokens, None, torch.frombuffer(array("q", tokens), dtype=torch.int64)
+        return tokens, None, torch.tensor(tokens, device="cpu")
 
     def _of_all(self, rows: list[int], chosen: list[int]) -> list[int]:
         tokens = [FINISHED] * len(self.prompts)
