@@ -17,39 +17,15 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
+from configs import GRANITE, QWEN3
 from recurrent import with_random_weights
 from speed import heading, row
 
 import qmoe
 from qmoe.kernels import Tape
-from qmoe.models import Decoder, DecoderConfig
+from qmoe.models import Decoder
 
-MODELS = {
-    "Granite": DecoderConfig(
-        vocab_size=49155,
-        hidden_size=1024,
-        intermediate_size=512,
-        num_layers=24,
-        num_heads=16,
-        num_kv_heads=8,
-        num_experts=32,
-        top_k=8,
-        logits_divisor=6,
-        tie_embeddings=True,
-    ),
-    "Qwen3-30B-A3B": DecoderConfig(
-        vocab_size=151936,
-        hidden_size=2048,
-        intermediate_size=768,
-        num_layers=48,
-        num_heads=32,
-        num_kv_heads=4,
-        head_dim=128,
-        num_experts=128,
-        top_k=8,
-        qk_norm="head",
-    ),
-}
+MODELS = {"Granite": GRANITE, "Qwen3-30B-A3B": QWEN3}
 
 
 class Stage(NamedTuple):

@@ -9,20 +9,9 @@ import torch
 
 import qmoe
 from benchmarks.card.timing import wait
+from benchmarks.configs import QWEN3 as QWEN3
 from qmoe.models import Decoder, DecoderConfig
 
-QWEN3 = DecoderConfig(
-    vocab_size=151936,
-    hidden_size=2048,
-    intermediate_size=768,
-    num_layers=48,
-    num_heads=32,
-    num_kv_heads=4,
-    head_dim=128,
-    num_experts=128,
-    top_k=8,
-    qk_norm="head",
-)
 # Sequences, prompt tokens and new tokens.
 CASES = ((1, 128, 256), (16, 128, 64), (64, 128, 64), (1, 8192, 1))
 
