@@ -116,14 +116,16 @@ class Importer(Loader):
         check_buffers(self.root, state)
 
     def _scheme_to_give(
-        self, name: str, layer: nn.Module, module: str, found: Scheme | None
+        self, name: str, layer: nn.Module, module: str, found: Scheme | None, matrix: str = "weight"
     ) -> Scheme | None:
         """The scheme that a float matrix is to be quantized with, if any."""
+        wanted = self._wanted.get(f"{name}.{matrix}", self._wanted.get(name, found))
         if found:
-            check_as_wanted(module, found, self._wanted.get(name, found))
-        scheme = found or self._wanted.get(name)
-        if not scheme and isinstance(layer, QuantModule | QuantGroupedExperts):
-            scheme = layer.scheme or Scheme.parse("w8a16")
+            check_as_wanted(module, found, wanted)
+        scheme = found or wanted
+        holder = getattr(layer, matrix) if isinstance(layer, QuantGroupedExperts) else layer
+        if not scheme and isinstance(holder, QuantModule):
+            scheme = holder.scheme or Scheme.parse("w8a16")
         if scheme and name in self._packable:
             self._schemes.add(with_activations(scheme, self._activations))
         elif found:
@@ -191,7 +193,10 @@ class Importer(Loader):
                 f"{plain.module}: is float, but {coded.module} is {coded.scheme}; "
                 "a layer's experts must be all float or all quantized"
             )
-        schemes = [self._scheme_to_give(name, layer, s.module, s.scheme) for s in stacks]
+        schemes = [
+            self._scheme_to_give(name, layer, stack.module, stack.scheme, matrix)
+            for matrix, stack in zip(layer.projections, stacks, strict=True)
+        ]
         self._claimed.update(layer.parameters())
         for matrix, stack, to in zip(layer.projections, stacks, schemes, strict=True):
             self._experts[f"{name}.{matrix}"] = stack, to

@@ -40,6 +40,7 @@ from qmoe.quantization import (
     make_plan,
     mark_smoothing,
     parse_overrides,
+    restricted,
     stored_smoothing,
 )
 from qmoe.text import Text
@@ -216,8 +217,8 @@ def open_decoder(
 def _floats_of(opened: OpenDecoder, prefix: str) -> Plan:
     """For what is still in float, in one part."""
     model, schemes, *_ = opened
-    own = (name for name in schemes if part_of(name) == prefix)
-    return Plan({name: schemes[name] for name in own if convertible(model.get_submodule(name))}, {})
+    own = restricted(schemes, lambda name: part_of(name) == prefix)
+    return Plan(restricted(own, lambda name: convertible(model.get_submodule(name))), {})
 
 
 def _fill_by_layer(opened: OpenDecoder) -> None:

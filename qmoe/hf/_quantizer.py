@@ -16,7 +16,7 @@ from qmoe.hf._files import folder_of, is_packed, open_checkpoint
 from qmoe.hf._reading import Reading
 from qmoe.hf._rounding import RoundOnArrival
 from qmoe.layers import replace_modules
-from qmoe.quantization import REQUESTED, Plan, QuantizeReport, carry_out, make_plan
+from qmoe.quantization import REQUESTED, Plan, QuantizeReport, carry_out, make_plan, restricted
 
 
 class QmoeQuantizer(HfQuantizer):  # type: ignore[misc]
@@ -92,11 +92,8 @@ class QmoeQuantizer(HfQuantizer):  # type: ignore[misc]
     def _plan_rounding(self, model: Any, plan: Plan) -> None:
         activations = self.quantization_config.activations
         packed = self._reading.schemes if self._reading else {}
-        floats = {
-            name: with_activations(scheme, activations)
-            for name, scheme in plan.schemes.items()
-            if name not in packed
-        }
+        floats = restricted(plan.schemes, lambda name: name not in packed)
+        floats = {name: with_activations(scheme, activations) for name, scheme in floats.items()}
         check_activations(activations, [*packed.values(), *floats.values()])
         self._rounding = RoundOnArrival(model, plan._replace(schemes=floats))
         if self._batches:

@@ -131,7 +131,7 @@ class Reading:
         """Refuse a scheme for a layer that is stored in another."""
         for target, job in self._job_of.items():
             if job.scheme and (path := target.rpartition(".")[0]) in wanted:
-                check_as_wanted(job.module, job.scheme, wanted[path])
+                check_as_wanted(job.module, job.scheme, wanted.get(target, wanted[path]))
 
     def run(self) -> Any:
         """Fill the model, and return transformers' account of what is missing or left over."""

@@ -9,7 +9,7 @@ from transformers.core_model_loading import ConversionOps
 
 from qmoe.formats import QuantWeight
 from qmoe.hf._reading import stand_in
-from qmoe.quantization import Plan, laid_out, matrices, rounded
+from qmoe.quantization import Plan, laid_out, matrices, planned_layers, rounded, scheme_of
 
 
 class RoundOnArrival(ConversionOps):  # type: ignore[misc]
@@ -26,7 +26,8 @@ class RoundOnArrival(ConversionOps):  # type: ignore[misc]
         # Tied weights wait until the end: transformers compares them, and one may stay in float.
         uses = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
         tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
-        names = {f"{n}.{m}" for n in plan.schemes for m in matrices(model.get_submodule(n))}
+        layers = planned_layers(plan.schemes)
+        names = {f"{n}.{m}" for n in layers for m in matrices(model.get_submodule(n))}
         self.pending = {name for name in names - tied if uses[model.get_parameter(name)] == 1}
 
     def convert(self, tensors: dict[str, Any], *, model: nn.Module, **_: Any) -> dict[str, Any]:
@@ -44,7 +45,8 @@ class RoundOnArrival(ConversionOps):  # type: ignore[misc]
         layer = model.get_submodule(path)
         if weight.shape == getattr(layer, matrix).shape:
             with contextlib.suppress(ValueError):
-                result = rounded(matrix, laid_out(layer, matrix, weight), self.plan.schemes[path])
+                scheme = scheme_of(self.plan.schemes, path, matrix)
+                result = rounded(matrix, laid_out(layer, matrix, weight), scheme)
                 weight = stand_in(weight.shape, weight.dtype, weight.device)
                 self.ready[weight] = result
         return weight

@@ -363,7 +363,7 @@ class QuantGroupedExperts(Experts):
 
     @property
     def scheme(self) -> Scheme:
-        """That of the first projection. A checkpoint may give `down_proj` another."""
+        """That of the first projection. `down_proj` may have another."""
         return self._layers()[0]._scheme
 
     def _layers(self) -> tuple[QuantGroupedLinear, QuantGroupedLinear]:

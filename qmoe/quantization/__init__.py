@@ -30,7 +30,10 @@ from qmoe.quantization._plan import (
     convertible,
     make_plan,
     parse_overrides,
+    planned_layers,
     reasons_to_leave,
+    restricted,
+    scheme_of,
 )
 from qmoe.quantization._report import format_bytes
 from qmoe.quantization._smoothed import mark_smoothing, smoothing_of, stored_smoothing

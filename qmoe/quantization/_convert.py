@@ -29,7 +29,14 @@ from qmoe.quantization._calibration.passes import fit_decoder, fit_module
 from qmoe.quantization._experts import quantized_experts
 from qmoe.quantization._hf_models import hand_over, is_from_transformers
 from qmoe.quantization._matrices import laid_out, matrices, rounded
-from qmoe.quantization._plan import Overrides, Plan, check_roundable, make_plan
+from qmoe.quantization._plan import (
+    Overrides,
+    Plan,
+    check_roundable,
+    make_plan,
+    planned_layers,
+    scheme_of,
+)
 from qmoe.quantization._report import QuantizeReport, parameter_bytes
 from qmoe.quantization._smoothed import mark_smoothing, smoothing_of
 from qmoe.text import Text
@@ -55,6 +62,7 @@ def quantize(
         skip: shell-style patterns, such as ``"*.o_proj"``, for modules to leave in float along
             with everything inside them.
         overrides: such patterns, each with a scheme of its own or None. The last match wins.
+            One that ends as ``"*.experts.down_proj"`` does is for that projection of the experts.
         calibration: data to fit the rounding to; see `Calibration`.
         progress: called with the steps of calibration done so far, and their total.
     """
@@ -160,13 +168,14 @@ def converted(
         return known[key]
 
     @functools.cache
-    def layer_for(layer: nn.Module, scheme: Scheme) -> nn.Module:
-        return quantized_layer(layer, *(weight_for(layer, m, scheme) for m in matrices(layer)))
+    def layer_for(layer: nn.Module, *own: tuple[str, Scheme]) -> nn.Module:
+        return quantized_layer(layer, *(weight_for(layer, *pair) for pair in own))
 
     layers = {}
-    for name, scheme in schemes.items():
+    for name in planned_layers(schemes):
         with prefixed(f"{name}: "):
-            layers[name] = layer_for(modules[name], scheme)
+            own = [(m, scheme_of(schemes, name, m)) for m in matrices(modules[name])]
+            layers[name] = layer_for(modules[name], *own)
     return layers
 
 

@@ -1,7 +1,7 @@
 """Deciding which layers of a model are converted, and to what scheme."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -23,6 +23,7 @@ from qmoe.layers import (
 )
 from qmoe.models import warn_of_renamed
 from qmoe.quantization._hf_experts import fused_activation, is_hf_experts
+from qmoe.quantization._matrices import matrices
 
 # Exact types: a subclass may compute something else with its weight.
 CONVERTIBLE = (nn.Linear, Linear, nn.Embedding, GroupedExperts)
@@ -35,10 +36,29 @@ Overrides = Mapping[str, str | Scheme | None]  # a pattern of names -> a scheme,
 
 
 class Plan(NamedTuple):
-    """By module name: the scheme of each layer to convert, and the reasons to leave others."""
+    """By module name: the scheme of each layer to convert, and the reasons to leave others.
+
+    Experts whose `down_proj` has another scheme than their first projection list that one too.
+    """
 
     schemes: dict[str, Scheme]
     reasons: dict[str, str]
+
+
+def planned_layers(schemes: Mapping[str, Scheme]) -> list[str]:
+    """The names in a plan that are layers', and not projections'."""
+    return [name for name in schemes if name.rpartition(".")[0] not in schemes]
+
+
+def scheme_of(schemes: Mapping[str, Scheme], layer: str, matrix: str) -> Scheme:
+    """What a plan gives one matrix of a layer."""
+    return schemes.get(f"{layer}.{matrix}", schemes[layer])
+
+
+def restricted(schemes: Mapping[str, Scheme], wanted: Callable[[str], bool]) -> dict[str, Scheme]:
+    """The part of a plan that is for the `wanted` layers."""
+    kept = set(filter(wanted, planned_layers(schemes)))
+    return {name: s for name, s in schemes.items() if {name, name.rpartition(".")[0]} & kept}
 
 
 def convertible(layer: nn.Module | None) -> bool:
@@ -88,19 +108,28 @@ def make_plan(
     listed = {layer for each in experts if isinstance(each, _LISTS) for layer in each.modules()}
     layers = {name: m for name, m in modules.items() if convertible(m) and name not in reasons}
     given = _overridden(modules, layers, parse_overrides(overrides))
-    missed = [name for name, layer in layers.items() if layer not in given]
+    named = {layer for layer, _ in given}
+    missed = [name for name, layer in layers.items() if layer not in named]
     warn_of_renamed("skip", skip, root, missed)
     warn_of_renamed("overrides", overrides or (), root, missed)
-    if scheme is None and not given:
+    if scheme is None and not overrides:
         raise TypeError("scheme: expected a name such as 'w4a8' or a Scheme, got None")
     default = None if scheme is None else Scheme.parse(scheme)
     schemes = {}
     for name, layer in layers.items():
         mixed = experts and layer not in listed
-        if found := given.get(layer, scheme_for(layer, default) if default and mixed else default):
-            schemes[name] = found
+        usual = scheme_for(layer, default) if default and mixed else default
+        found = {matrix: given.get((layer, matrix), usual) for matrix in matrices(layer)}
+        if own := {f"{name}.{matrix}": s for matrix, s in found.items() if s}:
+            if floats := [matrix for matrix in found if not found[matrix]]:
+                raise ValueError(
+                    f"overrides: they leave {name}.{floats[0]} in float but not {next(iter(own))}; "
+                    "a layer's experts must be all float or all quantized"
+                )
+            schemes[name] = next(iter(own.values()))
+            schemes |= {key: s for key, s in own.items() if s != schemes[name]}
         else:
-            reasons[name] = REQUESTED if layer in given else "no override matches it"
+            reasons[name] = REQUESTED if layer in named else "no override matches it"
     if layers and not schemes:
         raise ValueError("overrides: they leave every layer in float")
     if not schemes:
@@ -119,20 +148,32 @@ def check_roundable(schemes: Mapping[str, Scheme]) -> None:
 
 def _overridden(
     modules: dict[str, nn.Module], layers: dict[str, nn.Module], wanted: dict[str, Scheme | None]
-) -> dict[nn.Module, Scheme | None]:
-    """A pattern covers all that is inside the modules it names. The last to match wins."""
-    given: dict[nn.Module, Scheme | None] = {}
+) -> dict[tuple[nn.Module, str], Scheme | None]:
+    """By layer and matrix. A pattern covers all inside the modules it names, and the last wins."""
+    given: dict[tuple[nn.Module, str], Scheme | None] = {}
+    every = {f"{name}.{m}": (layer, m) for name, layer in layers.items() for m in matrices(layer)}
+    projections = {name: pair for name, pair in every.items() if pair[1] != "weight"}
     for pattern, scheme in wanted.items():
         trees = [tree for name, tree in modules.items() if fnmatchcase(name, pattern)]
         inside = {layer for tree in trees for layer in tree.modules()}
-        if not inside or (scheme and inside.isdisjoint(layers.values())):
-            kinds = dict.fromkeys(re.sub(r"(?<![^.])\d+(?![^.])", "*", name) for name in layers)
+        found = [pair for pair in every.values() if pair[0] in inside]
+        found += [pair for name, pair in projections.items() if _spells_out(pattern, name)]
+        if not found and (scheme or not inside):
+            names = [*layers, *projections]
+            kinds = dict.fromkeys(re.sub(r"(?<![^.])\d+(?![^.])", "*", name) for name in names)
             raise ValueError(
                 f"overrides: {pattern!r} matches no layer that can be quantized; "
                 f"there are {', '.join(kinds) or 'none'}"
             )
-        given |= dict.fromkeys(inside, scheme)
+        given |= dict.fromkeys(found, scheme)
     return given
+
+
+def _spells_out(pattern: str, projection: str) -> bool:
+    """It must name the experts too, since ``"*.down_proj"`` and ``"*_proj"`` mean linear layers."""
+    return pattern.split(".")[-2:] == projection.split(".")[-2:] and fnmatchcase(
+        projection, pattern
+    )
 
 
 def _holds_experts(name: str, layer: nn.Module) -> bool:

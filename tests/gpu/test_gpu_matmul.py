@@ -191,6 +191,13 @@ def test_experts(card, kind, tokens):
     assert_near(actual, expected, requantization_slack(*arguments))
 
 
+def test_a_scheme_for_each_projection(card):
+    weights = random_weight((5, 150, 70), "nvfp4"), random_weight((5, 70, 75), "w4a8")
+    arguments = *routed(9, 70), *weights
+    actual, expected = card.and_definition(functional.experts, *arguments)
+    assert_near(actual, expected, requantization_slack(*arguments))
+
+
 @pytest.mark.parametrize(
     ("kind", "tokens"),
     [("mxfp4a8", 2), ("mxfp4a8-token", 40), ("nvfp4a8", 40), ("nvfp4a8-token", 2)],

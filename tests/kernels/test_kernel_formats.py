@@ -127,6 +127,16 @@ def test_experts_with_each_count_of_tokens(scheme):
     assert_near(*results, requantization_slack(*routed, *weights))
 
 
+@pytest.mark.parametrize("first", ["w4a8", "w8a8-token", "nvfp4a8", "w4a16"])
+@pytest.mark.parametrize("down", ["w8a8", "w4a8-token", "fp8"])
+def test_a_scheme_for_each_projection(first, down):
+    weights = random_weight((3, 192, 288), first), random_weight((3, 288, 96), down)
+    for tokens in (1, 30):
+        routed = torch.randn(tokens, 288), torch.randint(3, (tokens, 2)), torch.rand(tokens, 2)
+        results = kernel_and_definition(functional.experts, *routed, *weights)
+        assert_near(*results, requantization_slack(*routed, *weights))
+
+
 @pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4", *FP4_ON_INT8])
 @pytest.mark.parametrize("k", [512, 300])
 def test_every_scale_of_4_bit_floats(scheme, k):

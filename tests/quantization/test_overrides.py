@@ -17,6 +17,7 @@ MIXED = {
     "*.o_proj": "fp8",
     "layers.1.mlp": None,
     "layers.2.*.experts": "w8a8-token",
+    "layers.2.*.experts.down_proj": "w4a8",
     "embed_tokens": "float",
 }
 
@@ -90,6 +91,8 @@ def test_inside_transformers(tiny_folder):
         ({"attention": None}, ValueError, "'attention' matches no layer"),
         ({"*.router": "w8a8"}, ValueError, "matches no layer that can be quantized"),
         ({"*.down_proj": "w8a8"}, ValueError, r"layers.\*.mlp.experts"),
+        ({"*.experts.up_proj": "w8a8"}, ValueError, r"layers.\*.mlp.experts.gate_up_proj"),
+        ({"*.experts.down_proj": None}, ValueError, r"leave layers.0.mlp.experts.down_proj in f"),
         ({"lm_head": "w4a8"}, ValueError, "matches no layer"),
         ({"*": None}, ValueError, "leave every layer in float"),
         ({"*.experts": "w3"}, ValueError, "unknown scheme 'w3'"),

@@ -9,7 +9,7 @@ from qmoe.checkpoint._vllm.rules import Layer, check_layers, check_scheme, is_vl
 from qmoe.formats import Scheme
 from qmoe.layers import GroupedExperts
 from qmoe.models import FAMILIES, Decoder
-from qmoe.quantization import Overrides, make_plan
+from qmoe.quantization import Overrides, make_plan, planned_layers
 
 _ANY_EXPERT = {"mlp.experts.0.up_proj": Layer(None, 1024, 1024)}
 
@@ -43,11 +43,12 @@ def overrides_for_target(
         elif isinstance(layer, GroupedExperts):
             _, n, k = layer.down_proj.shape
             for part in family.projections:
-                shape = (n, k) if part == family.projections[-1] else (k, n)
-                layers[expert_names(family, name, layer, [part])[0]] = Layer(
-                    schemes.get(name), *shape
-                )
+                found = Layer(schemes.get(name), k, n)
+                if part == family.projections[-1]:
+                    found = Layer(schemes.get(f"{name}.down_proj", found.scheme), n, k)
+                layers[expert_names(family, name, layer, [part])[0]] = found
     check_layers(family.model_type, layers)
-    others = (n for n in schemes if not isinstance(model.get_submodule(n), GroupedExperts))
+    planned = planned_layers(schemes)
+    others = (n for n in planned if not isinstance(model.get_submodule(n), GroupedExperts))
     floats = [n for n in others if stays_float(family.model_type, family.disk_names(n)[0])]
     return {**(overrides or {}), **dict.fromkeys(floats)}

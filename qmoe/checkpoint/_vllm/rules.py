@@ -18,6 +18,7 @@ _FUSED = (
     ("in_proj_qkv", "in_proj_z"),
     ("in_proj_b", "in_proj_a"),
 )
+_IN_EXPERTS = (("up_proj", "down_proj"), ("w1", "w2"))  # one kernel runs both projections
 _GROUP_SIZES = (128, 64, 32)
 _TILE = 128  # of Marlin, and FP8's block
 
@@ -132,7 +133,8 @@ def _neighbours(scheme: Scheme) -> Iterator[Scheme]:
 def _check_fused(layers: Mapping[str, Layer]) -> None:
     for name, layer in layers.items():
         parent, _, part = name.rpartition(".")
-        for other in next((parts[1:] for parts in _FUSED if parts[0] == part), ()):
+        joined = _FUSED + _IN_EXPERTS if is_expert(name) else _FUSED
+        for other in (other for first, *rest in joined if first == part for other in rest):
             if (scheme := layers.get(f"{parent}.{other}", layer).scheme) != layer.scheme:
                 raise ValueError(
                     f"target: vLLM joins {name}, which is {layer.scheme or 'float'}, and {other}, "

@@ -33,12 +33,19 @@ class FittedExperts(NamedTuple):
 
 
 def fit_experts(
-    layer: nn.Module, scheme: Scheme, routed: RoutedInputs, columns: Tensor | None, smooth: bool
+    layer: nn.Module,
+    schemes: list[Scheme],
+    routed: RoutedInputs,
+    columns: Tensor | None,
+    smooth: bool,
 ) -> FittedExperts:
-    """Round each expert to suit its tokens. `columns` smooth the layer's own input."""
+    """Round each expert to suit its tokens, with a scheme for each projection.
+
+    `columns` smooth the layer's own input.
+    """
     names = matrices(layer)
     stacks = [laid_out(layer, name, getattr(layer, name).detach()) for name in names]
-    results = [blank(name, stack, scheme) for name, stack in zip(names, stacks, strict=True)]
+    results = list(map(blank, names, stacks, schemes))
     bias, activation = biases_of(layer)[0], activation_of(layer)
     between = function_of(layer, activation)
     (count, hidden, inner), device = stacks[1].shape, stacks[1].device
@@ -57,7 +64,7 @@ def fit_experts(
         tokens.append(outer.tokens)
         scales = None
         if degree and outer.tokens >= FEWEST_TOKENS:
-            scales = smoothing_scales(middle, [(down, scheme)])
+            scales = smoothing_scales(middle, [(down, schemes[1])])
         if scales is not None:
             first[-inner:] /= (scales if degree == 1 else scales.sqrt())[:, None]
             down *= scales
@@ -73,7 +80,7 @@ def fit_experts(
         starved = [i for i, n in enumerate(tokens[batch]) if n < FEWEST_TOKENS]
         for which, (name, result) in enumerate(zip(names, results, strict=True)):
             stack = torch.stack([pair[which] for pair in weights])
-            target, data_free = result.select(batch), rounded(name, stack, scheme)
+            target, data_free = result.select(batch), rounded(name, stack, result.scheme)
             copy_into(target, data_free)
             if len(starved) < len(stack):
                 compensate(target, stack, torch.stack([pair[which] for pair in hessians]))

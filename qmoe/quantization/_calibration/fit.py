@@ -16,6 +16,7 @@ from qmoe.quantization._calibration.inputs import Inputs, Record, RoutedInputs
 from qmoe.quantization._calibration.links import Link, is_zero_centered
 from qmoe.quantization._calibration.smoothing import smoothing_scales
 from qmoe.quantization._matrices import matrices, rounded
+from qmoe.quantization._plan import scheme_of
 from qmoe.quantization._report import CalibrationReport
 from qmoe.quantization._smoothed import checksum
 
@@ -77,7 +78,8 @@ def fit_layers(
             record = records.pop(layer, None)
             if isinstance(record, RoutedInputs):
                 smooth = links is not None
-                found = fit_experts(layer, planned[layer], record, columns.get(layer), smooth)
+                own = [scheme_of(schemes, name, matrix) for matrix in matrices(layer)]
+                found = fit_experts(layer, own, record, columns.get(layer), smooth)
                 for matrix, result in zip(matrices(layer), found.weights, strict=True):
                     fit.ready[getattr(layer, matrix)] = result
                 counts = {f"{name}.{e}": n for e, n in enumerate(found.tokens)}

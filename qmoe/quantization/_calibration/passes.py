@@ -19,7 +19,7 @@ from qmoe.quantization._calibration.fit import Fit, fit_layers
 from qmoe.quantization._calibration.inputs import recording
 from qmoe.quantization._calibration.links import Link, find_links
 from qmoe.quantization._matrices import matrices
-from qmoe.quantization._plan import convertible
+from qmoe.quantization._plan import convertible, planned_layers
 from qmoe.quantization._report import CalibrationReport
 
 Schemes = Mapping[str, Scheme]
@@ -88,7 +88,7 @@ def _fittable(root: nn.Module, schemes: Schemes) -> dict[str, nn.Module]:
     indirect = {m.kv_b_proj for m in modules.values() if isinstance(m, LatentAttention)}
     return {
         name: layer
-        for name in schemes
+        for name in planned_layers(schemes)
         if convertible(layer := modules[name])
         and not isinstance(layer, nn.Embedding)
         and layer not in indirect
