@@ -3,7 +3,7 @@
 from qmoe import cache, distributed, formats, functional, layers, lora, models, npu
 from qmoe.cache import CacheFullError, KVCache, PagedKVCache
 from qmoe.capture import Captured, CaptureStatus, capture
-from qmoe.checkpoint import load, load_lora, load_weights, save, save_lora, save_weights
+from qmoe.checkpoint import convert, load, load_lora, load_weights, save, save_lora, save_weights
 from qmoe.evaluation import Evaluation, LayerError, evaluate
 from qmoe.formats import Scheme
 from qmoe.kernels import (
@@ -44,6 +44,7 @@ __all__ = [
     "available_backends",
     "cache",
     "capture",
+    "convert",
     "distributed",
     "evaluate",
     "formats",

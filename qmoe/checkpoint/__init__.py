@@ -1,6 +1,7 @@
 """Reading and writing models. Only safetensors and JSON are ever read."""
 
 from qmoe.checkpoint._adapters import load_lora, save_lora
+from qmoe.checkpoint._convert import convert
 from qmoe.checkpoint._load import load
 from qmoe.checkpoint._save import save
 from qmoe.checkpoint._weights import load_weights, save_weights
@@ -18,6 +19,7 @@ from qmoe.checkpoint._checkpoint import (
     read_side_files,
 )
 from qmoe.checkpoint._contents import alternating
+from qmoe.checkpoint._convert import check_destination
 from qmoe.checkpoint._folder import listing_of, processor_files, weight_files
 from qmoe.checkpoint._load import open_decoder, saved_dtype
 from qmoe.checkpoint._matrix import Fusion, Matrix
@@ -50,4 +52,4 @@ from qmoe.checkpoint._tensors import name_some
 from qmoe.checkpoint._vllm import overrides_for_target
 from qmoe.checkpoint._writer import Writer
 
-__all__ = ["load", "load_lora", "load_weights", "save", "save_lora", "save_weights"]
+__all__ = ["convert", "load", "load_lora", "load_weights", "save", "save_lora", "save_weights"]

@@ -90,7 +90,7 @@ def load(
     with contextlib.ExitStack() as stack:
         with _on_all_ranks(parallel) as facts:
             device, calibrating = usable_device(device), calibration is not None
-            plan = _planner(scheme, overrides, calibrating)
+            plan = planner(scheme, overrides, calibrating)
             if not isinstance(name_or_folder, str | os.PathLike):
                 raise TypeError(f"name_or_folder: expected a str or a path, got {name_or_folder!r}")
             check_callback("progress", progress)
@@ -106,7 +106,7 @@ def load(
             folder = find_model(name_or_folder, revision)
             opened = stack.enter_context(open_decoder(folder, plan, *options, share))
             model = opened.model
-            _warn_if_wrapped(read_config(folder))
+            warn_if_wrapped(read_config(folder))
             if merge_lora is not None:
                 fill = merging(opened.fill, model, opened.schemes, merge_lora)
                 opened = opened._replace(fill=fill)
@@ -115,9 +115,9 @@ def load(
                 facts |= {"activations": activations, "stop_tokens": model.stop_tokens}
         with _on_all_ranks(parallel) as facts:
             if calibration is not None:
-                _fill_calibrated(opened, as_calibration(calibration), progress)
+                fill_calibrated(opened, as_calibration(calibration), progress)
             elif by_layer:
-                _fill_by_layer(opened)
+                fill_by_layer(opened)
             else:
                 opened.fill(None, device)
             facts |= describe(model, with_experts=False) if parallel else {}
@@ -126,7 +126,7 @@ def load(
     return model.requires_grad_(False).eval().to(device)
 
 
-def _warn_if_wrapped(json: Json) -> None:
+def warn_if_wrapped(json: Json) -> None:
     family = family_of(json.get("model_type"))
     if wrapper := family.wrapper_of(json):
         warnings.warn(
@@ -140,7 +140,7 @@ def _on_all_ranks(parallel: ExpertParallel | None) -> AbstractContextManager[dic
     return parallel._ranks.agreeing() if parallel else contextlib.nullcontext({})
 
 
-def _planner(
+def planner(
     name: str | Scheme | None, patterns: Overrides | None, calibrating: bool
 ) -> Callable[[Decoder], Plan]:
     scheme, overrides = None if name is None else Scheme.parse(name), parse_overrides(patterns)
@@ -221,14 +221,14 @@ def _floats_of(opened: OpenDecoder, prefix: str) -> Plan:
     return Plan(restricted(own, lambda name: convertible(model.get_submodule(name))), {})
 
 
-def _fill_by_layer(opened: OpenDecoder) -> None:
+def fill_by_layer(opened: OpenDecoder) -> None:
     check_roundable(opened.schemes)
     for prefix in ("", *(f"layers.{i}." for i in range(len(opened.model.layers)))):
         opened.fill(prefix)
         carry_out(opened.model, _floats_of(opened, prefix))
 
 
-def _fill_calibrated(opened: OpenDecoder, options: Calibration, progress: Progress | None) -> None:
+def fill_calibrated(opened: OpenDecoder, options: Calibration, progress: Progress | None) -> None:
     model, schemes, fill, _ = opened
     check_roundable(schemes)
     for prefix, fit in fit_decoder(model, schemes, options, progress, fill):

@@ -1,5 +1,6 @@
 """Saving the decoder as a checkpoint folder."""
 
+import functools
 import json
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -78,16 +79,27 @@ def save(
     if any(isinstance(layer, ParallelExperts) for layer in model.modules()):
         raise ValueError("model: holds only this rank's experts; save one loaded without parallel")
     folder_target(folder)
+    saving(model)(folder, target=target, progress=progress)
+
+
+def saving(model: Decoder) -> Callable[..., None]:
+    """`write_checkpoint`, with all that comes from the model. It holds only the model's tensors."""
     check_has_values(model.state_dict())
     contents = contents_of(model)
-    quantized = {name: w for name, w in contents.items() if isinstance(w, QuantWeight)}
+    quantized = _quantized(contents)
     writer = Writer(quantized, model.config.added_biases)
     floats = _float_modules(model)
     config, generation = _configs(model, writer if quantized else None, floats)
     own = {n: d for n, d in model._side_files.items() if n not in (CONFIG, GENERATION_CONFIG)}
     configs = {CONFIG: config, GENERATION_CONFIG: generation}
-    write_checkpoint(
-        folder, contents, writer, configs, own, open_decoder, progress, target=target, floats=floats
+    return functools.partial(
+        write_checkpoint,
+        contents=contents,
+        writer=writer,
+        configs=configs,
+        side_files=own,
+        opener=open_decoder,
+        floats=floats,
     )
 
 
@@ -120,6 +132,7 @@ def write_checkpoint(
     """Replace the model in `folder`, all at once.
 
     Args:
+        contents: are taken out as they are written, so that each can be freed.
         configs: by their files' names. config.json has been through `stamp`.
         opener: checks the headers of the new folder, and raises if that would not load.
         masks: the tensors that may hold infinities.
@@ -128,14 +141,13 @@ def write_checkpoint(
     path, config = folder_target(folder), configs[CONFIG]
     if is_vllm(target):
         contents, writer, config = export_for_vllm(contents, config, floats, writer.added_biases)
-    quantized = {name: w for name, w in contents.items() if isinstance(w, QuantWeight)}
     if writer.obstacle:
         warnings.warn(
             f"{writer.obstacle}, so {folder} is not written as compressed-tensors, "
             "and only qmoe will read it",
             stacklevel=3,
         )
-    guard(config, quantized, bool(writer.obstacle), bool(target))
+    guard(config, _quantized(contents), bool(writer.obstacle), bool(target))
     with staged_checkpoint(path) as (staging, superseded):
         own_model(path)  # to be refused before the long part
         _write_shards(staging, contents, writer, progress, masks)
@@ -155,6 +167,10 @@ def write_checkpoint(
                 "another tokenizer; to get the model's own, remove that and save again",
                 stacklevel=3,
             )
+
+
+def _quantized(contents: Contents) -> dict[str, QuantWeight]:
+    return {name: weight for name, weight in contents.items() if isinstance(weight, QuantWeight)}
 
 
 def _as_decoder(model: nn.Module) -> Decoder:
@@ -223,6 +239,11 @@ def _dump(value: Json) -> bytes:
     return (json.dumps(value, indent=2, sort_keys=True) + "\n").encode()
 
 
+def largest_shard(largest_weight: int) -> int:
+    """About how many bytes a file may have."""
+    return max(largest_weight, _SHARD_BYTES)
+
+
 def _shards(contents: Contents) -> Iterator[list[str]]:
     names: list[str] = []
     size = 0
@@ -242,7 +263,7 @@ def _checked_tensors(
     if isinstance(value, QuantWeight):
         with errors_in(name):
             check_values(value)
-    tensors = {name: value.detach()} if isinstance(value, Tensor) else writer.tensors(name)
+    tensors = {name: value.detach()} if isinstance(value, Tensor) else writer.tensors(name, value)
     for key, tensor in tensors.items():
         if not (is_mask or is_finite(tensor)):
             raise ValueError(f"{key}: holds NaN or infinity")
@@ -256,21 +277,20 @@ def _write_shards(
     progress: Progress | None,
     masks: Collection[str] = (),
 ) -> None:
-    shards = list(_shards(contents))
+    shards, total = list(_shards(contents)), len(contents)
     weight_map: dict[str, str] = {}
-    size = done = 0
+    size = 0
     for i, names in enumerate(shards, 1):
         file = SINGLE if len(shards) == 1 else f"model-{i:05}-of-{len(shards):05}.safetensors"
         tensors: dict[str, Tensor] = {}
         for name in names:
             with prefixed("model: is not saved, since "):
-                tensors |= _checked_tensors(name, contents[name], writer, name in masks)
+                tensors |= _checked_tensors(name, contents.pop(name), writer, name in masks)
         write_tensors(folder / file, tensors, writer="qmoe")
         weight_map |= dict.fromkeys(tensors, file)
         size += sum(tensor.nbytes for tensor in tensors.values())
-        done += len(names)
         if progress:
-            progress(done, len(contents))
+            progress(total - len(contents), total)
     if len(shards) > 1:
         (folder / INDEX).write_bytes(
             _dump({"metadata": {"total_size": size}, "weight_map": weight_map})

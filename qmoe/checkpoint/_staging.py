@@ -65,6 +65,11 @@ def staged_file(path: Path) -> Iterator[Path]:
         staging.replace(path)
 
 
+def scratch_in(folder: Path) -> contextlib.AbstractContextManager[Path]:
+    """An empty folder for temporary files. What a killed process left in it is cleared."""
+    return _workplace(folder / f".scratch{WORKPLACE}", lambda: None)
+
+
 @contextlib.contextmanager
 def _workplace(hidden: Path, repair: Callable[[], None]) -> Iterator[Path]:
     """An empty folder in `hidden`. Before and after, `repair` takes out what must not be lost."""

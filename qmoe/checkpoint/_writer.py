@@ -49,22 +49,23 @@ class Writer:
         unpacked_int8: bool = False,
     ) -> None:
         self.added_biases, self._unpacked_int8 = added_biases, unpacked_int8
-        self._weights = {name: _checked(name, weight) for name, weight in weights.items()}
-        obstacles = (f"{n} {why}" for n, w in self._weights.items() if (why := _obstacle(w)))
+        weights = {name: _checked(name, weight) for name, weight in weights.items()}
+        self._schemes = {name: weight.scheme for name, weight in weights.items()}
+        obstacles = (f"{n} {why}" for n, w in weights.items() if (why := _obstacle(w)))
         biases = (f"{name} has a bias that its family lacks" for name in added_biases)
         self.obstacle = next(biases, None) or next(obstacles, None)
         self.rounds_for_floats = any(
             w.scheme.activations != "float" and not w.scheme.coding.integer
             for w in weights.values()
         )
-        grouped = [w for w in self._weights.values() if w.scheme.group_size]
+        grouped = [w for w in weights.values() if w.scheme.group_size]
         blocked = [w for w in grouped if w.scheme.coding.square_groups]
         uneven = {w.scheme for w in blocked if not has_square_blocks(w)}
         self._in_blocks = {w.scheme for w in blocked} - uneven
 
-    def tensors(self, module: str) -> dict[str, Tensor]:
-        """What is stored for one weight, by the names that it has on disk."""
-        weight = map_tensors(self._weights[module], Tensor.cpu)
+    def tensors(self, module: str, weight: QuantWeight) -> dict[str, Tensor]:
+        """What is stored for one of its weights, by the names that it has on disk."""
+        weight = map_tensors(_checked(module, weight), Tensor.cpu)
         found = tensors_of(weight) if self.obstacle else self._compressed(weight)
         return {f"{module}.{suffix}": tensor for suffix, tensor in found.items()}
 
@@ -93,7 +94,7 @@ class Writer:
     def config(self, floats: list[str]) -> Json:
         """The ``quantization_config``, given the linear modules that are not quantized."""
         schemes: dict[str, Scheme | None] = dict.fromkeys(floats)
-        targets = _targets(schemes | {name: w.scheme for name, w in self._weights.items()})
+        targets = _targets(schemes | self._schemes)
         ignore = targets.pop(None, [])
         if self.obstacle:
             return {"quant_method": "qmoe", "schemes": {str(s): t for s, t in targets.items()}}

@@ -14,22 +14,18 @@ from qmoe.cli._console import note, progress_bar
 from qmoe.cli._routes import find, load_in_transformers, needs_transformers
 
 
-def load(
-    args: Namespace, folder: Path | None = None, merged: bool = False, hints: bool = True
-) -> Any:
+def load(args: Namespace, folder: Path | None = None, hints: bool = True) -> Any:
     """The model that the options describe.
 
     Args:
         folder: where it lies, if that is known.
-        merged: a decoder takes the adapter into its weights as they are read.
         hints: say if other activations would run it faster.
     """
     # First, since a download draws its own bars.
     folder = folder or find(args.model, args.revision)
-    overrides, adapter = overrides_from_flags(args), _adapter(args.lora)
+    overrides, adapter = overrides_from_flags(args), find_adapter(args.lora)
     # Smoothing rescales the channels that an adapter beside the weights would read.
-    calibration = calibration_from_flags(args, may_smooth=merged or not adapter)
-    merging: Any = {"merge_lora": adapter} if merged else {}
+    calibration = calibration_from_flags(args, may_smooth=not adapter)
     if in_transformers := needs_transformers(folder):
         kind = read_config(folder)["model_type"]
         if args.cache_dtype:
@@ -46,7 +42,6 @@ def load(
             dtype=_dtype(args),
             device=args.device,
             progress=progress,
-            **merging,
         )
     if calibration:
         report = (model.hf_quantizer.report if in_transformers else model).calibration
@@ -54,7 +49,7 @@ def load(
     as_stored = not (args.scheme or overrides or args.activations)
     if hints and as_stored and next(model.parameters()).is_cpu:
         suggest_activations(getattr(layer, "scheme", None) for layer in model.modules())
-    if adapter and not merged:
+    if adapter:
         qmoe.load_lora(model, adapter)
         model.requires_grad_(False).eval()
     return model
@@ -80,7 +75,7 @@ def calibration_from_flags(args: Namespace, may_smooth: bool) -> qmoe.Calibratio
     return None
 
 
-def _adapter(source: str | None) -> Path | None:
+def find_adapter(source: str | None) -> Path | None:
     """Where it lies, which is found out before the model is read."""
     if source is None:
         return None

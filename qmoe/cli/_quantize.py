@@ -13,7 +13,7 @@ from qmoe.checkpoint import (
     CONFIG,
     GENERATION_CONFIG,
     Checkpoint,
-    check_target,
+    check_destination,
     find_reader,
     listing_of,
     overrides_for_target,
@@ -24,7 +24,7 @@ from qmoe.checkpoint import (
 )
 from qmoe.cli._console import note, progress_bar
 from qmoe.cli._inspect import table_of
-from qmoe.cli._loading import calibration_from_flags, load, overrides_from_flags
+from qmoe.cli._loading import calibration_from_flags, find_adapter, load, overrides_from_flags
 from qmoe.cli._routes import find, is_in_transformers, needs_transformers
 from qmoe.layers import QuantModule
 
@@ -33,21 +33,38 @@ DEFAULT_SCHEME = copy.copy(qmoe.Scheme.parse("w8a8"))  # told from a given one b
 
 def quantize(args: Namespace) -> None:
     """Quantize a float checkpoint and save it. A packed one can take an adapter or a target."""
-    path = check_target(args.folder)  # before the long part
-    if Path(args.model).expanduser().resolve() == path:
-        raise ValueError(f"{args.folder}: is the model itself, which would be lost; choose another")
+    path = check_destination(args.folder, args.model)  # before the long part
     folder = find(args.model, args.revision)
     packed = bool(find_reader(folder, read_config(folder))[0])
     (_plan_for_packed if packed else _plan_for_float)(args, folder)
-    if not args.lora:
-        model = load(args, folder, hints=False)
-    elif packed or needs_transformers(folder):
-        model = _load_then_merge(args, folder, packed)
+    if not (needs_transformers(folder) or (packed and args.lora)):
+        _convert(args, folder, path)
+    elif args.lora:
+        _save(_load_then_merge(args, folder, packed), folder, path, args.target)
     else:
-        model = load(args, folder, merged=True)
-        print(f"Merged all of {args.lora} into the float weights, before they were rounded\n")
-    _save(model, folder, path, args.target)
+        _save(load(args, folder, hints=False), folder, path, args.target)
     print(table_of(args.folder, path))
+
+
+def _convert(args: Namespace, folder: Path, path: Path) -> None:
+    adapter, calibration = find_adapter(args.lora), calibration_from_flags(args, may_smooth=True)
+    label = f"Quantizing to {args.scheme}" if args.scheme else "Converting"
+    with progress_bar("Calibrating" if calibration else label, in_logs=True) as progress:
+        report = qmoe.convert(
+            folder,
+            path,
+            args.scheme,
+            overrides=overrides_from_flags(args),
+            calibration=calibration,
+            merge_lora=adapter,
+            activations=args.activations,
+            target=args.target,
+            progress=progress,
+        )
+    if calibration:
+        note(str(report.calibration).splitlines()[0])  # the rest came as a warning
+    if adapter:
+        print(f"Merged all of {args.lora} into the float weights, before they were rounded\n")
 
 
 def _plan_for_float(args: Namespace, folder: Path) -> None:

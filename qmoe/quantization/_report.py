@@ -46,7 +46,7 @@ class CalibrationReport:
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizeReport:
-    """What `quantize` did. Printing it gives a summary.
+    """What `quantize` or `convert` did. Printing it gives a summary.
 
     Attributes:
         converted: the scheme of each module that was replaced, by name.
@@ -63,8 +63,9 @@ class QuantizeReport:
 
     def __str__(self) -> str:
         schemes = Counter(map(str, self.converted.values()))
+        counts = ", ".join(f"{n} to {scheme}" for scheme, n in schemes.items())
         lines = [
-            f"Quantized {', '.join(f'{n} to {scheme}' for scheme, n in schemes.items())}: "
+            f"Quantized {counts or 'nothing'}: "
             f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)}"
         ]
         for reason in dict.fromkeys(self.skipped.values()):

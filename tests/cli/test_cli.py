@@ -364,7 +364,7 @@ def test_a_card_runs_in_bf16_unless_told_otherwise(command, run, on_a_card, tiny
     for flags in ("", "--device cuda", "--device cuda:1", "--device cuda --dtype float32"):
         assert run(name, tmp_path, *options, *flags.split())[0] == 0
     fp32, bf16 = torch.float32, torch.bfloat16
-    assert [model.dtype for model in on_a_card] == [fp32, fp32, bf16, bf16, fp32]
+    assert [model.dtype for model in on_a_card] == [fp32, bf16, bf16, fp32]
 
 
 @pytest.mark.usefixtures("on_a_card")

@@ -32,6 +32,7 @@ def export_for_vllm(
     """The same model as vLLM takes it, its writer and its config; or else an error.
 
     Args:
+        contents: are used up.
         floats: the linear modules that are not quantized.
     """
     model_type = config["model_type"]
@@ -45,7 +46,6 @@ def export_for_vllm(
             "lacks; start from the float checkpoint"
         )
 
-    contents = dict(contents)
     expanded = [name for name in quantized if stays_float(model_type, name)]
     for name in expanded:
         del contents[name]
@@ -107,7 +107,8 @@ def _as_openai(contents: Contents) -> Contents:
     """gpt-oss's mxfp4 experts as stacks of blocks, in which gate's and up's rows alternate."""
     result: Contents = {}
     stacks: dict[str, dict[int, dict[str, Tensor]]] = defaultdict(lambda: defaultdict(dict))
-    for name, value in contents.items():
+    for name in list(contents):
+        value = contents.pop(name)
         if not is_expert(name):
             result[name] = value
             continue

@@ -1,0 +1,167 @@
+"""From one checkpoint to another, with a layer in memory at a time.
+
+How weights are written depends on all of them: one layer may need qmoe's own format, say. So each
+finished layer waits on disk, and the model is then saved like any other. A weight's temporary file
+is freed as soon as the weight is in a shard.
+"""
+
+import math
+import shutil
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from qmoe._runtime.aliases import PathLike, Progress
+from qmoe._runtime.checks import FLOATS, check_callback, check_dtype
+from qmoe.checkpoint._checkpoint import Checkpoint, find_model, read_config
+from qmoe.checkpoint._load import (
+    fill_by_layer,
+    fill_calibrated,
+    open_decoder,
+    planner,
+    warn_if_wrapped,
+)
+from qmoe.checkpoint._merging import merging
+from qmoe.checkpoint._save import largest_shard, saving
+from qmoe.checkpoint._spill import spill
+from qmoe.checkpoint._staging import scratch_in
+from qmoe.checkpoint._targets import check_target
+from qmoe.checkpoint._vllm import overrides_for_target
+from qmoe.formats import QuantWeight, Scheme, tensors_of
+from qmoe.models import Decoder
+from qmoe.quantization import (
+    Calibration,
+    Overrides,
+    Plan,
+    QuantizeReport,
+    as_calibration,
+    carry_out,
+    format_bytes,
+    matrices,
+    planned_layers,
+    scheme_of,
+)
+from qmoe.text import Text
+
+_STEPS = 1000  # of progress
+
+
+def convert(
+    name_or_folder: PathLike,
+    folder: PathLike,
+    scheme: str | Scheme | None = None,
+    *,
+    revision: str | None = None,
+    overrides: Overrides | None = None,
+    calibration: Calibration | Text | None = None,
+    merge_lora: PathLike | None = None,
+    activations: str | None = None,
+    dtype: torch.dtype | None = None,
+    target: str | None = None,
+    progress: Progress | None = None,
+) -> QuantizeReport:
+    """Quantize a checkpoint into `folder`, holding only a layer in memory at a time.
+
+    It writes the files that `load` and then `save` would, and is as safe as `save`. Before it reads
+    a weight, it checks that the disk has room for the result.
+
+    Args:
+        scheme: None keeps the weights as they are stored, for another `target` or `activations`.
+        revision, overrides, calibration, merge_lora, activations, dtype: as for `load`.
+        target: as for `save`. What it needs in float is not quantized in the first place.
+        progress: called with the work done so far, and its total.
+    """
+    check_callback("progress", progress)
+    if dtype is not None:
+        check_dtype("dtype", dtype, FLOATS)
+    options = None if calibration is None else as_calibration(calibration)
+    path, source = check_destination(folder, name_or_folder), find_model(name_or_folder, revision)
+    check_destination(folder, source)
+    config = read_config(source)
+    overrides = overrides_for_target(target, config, scheme, overrides)
+    plan, reasons = planner(scheme, overrides, bool(options)), {}
+
+    def plan_and_note(model: Decoder) -> Plan:
+        reasons.update((made := plan(model)).reasons)
+        return made
+
+    reading, writing = _phases(progress, 0.98 if options else 0.7)
+    by_layer = options is not None or merge_lora is not None
+    how = activations, dtype, None if options else reading, by_layer
+    with open_decoder(source, plan_and_note, *how) as opened, scratch_in(path) as scratch:
+        model, read = opened.model, opened.fill
+        warn_if_wrapped(config)
+        if merge_lora is not None:
+            read = merging(read, model, opened.schemes, merge_lora)
+        stored = _stored_bytes(source)
+        _check_space(path, _space_needed(model, opened.schemes, stored))
+
+        def fill(prefix: str) -> None:
+            spill(model.parameters(), scratch)
+            read(prefix)
+
+        if options:
+            fill_calibrated(opened._replace(fill=fill), options, reading)
+        else:
+            fill_by_layer(opened._replace(fill=fill))
+        spill(model.parameters(), scratch)
+        report = replace(
+            carry_out(model, Plan({}, reasons)),
+            converted=opened.schemes,
+            bytes_before=stored,
+            calibration=model.calibration,
+        )
+        write = saving(model)
+        model.to("meta")  # now only `write` holds the weights
+        write(folder, target=target, progress=writing)
+    return report
+
+
+def check_destination(folder: PathLike, source: PathLike) -> Path:
+    """Refuse, ahead of time, a place that `save` would refuse, and the source itself."""
+    path, source = Path(folder).expanduser(), Path(source).expanduser()
+    if path.exists() and source.exists() and path.samefile(source):
+        raise ValueError(f"{folder}: is the model itself, which would be lost; choose another")
+    return check_target(folder)
+
+
+def _phases(progress: Progress | None, share: float) -> tuple[Progress | None, Progress | None]:
+    """Callbacks for two pieces of work, of which the first is this share of the whole."""
+    if progress is None:
+        return None, None
+    first = round(share * _STEPS)
+    return (
+        lambda done, total: progress(first * done // total, _STEPS),
+        lambda done, total: progress(first + (_STEPS - first) * done // total, _STEPS),
+    )
+
+
+def _stored_bytes(source: Path) -> int:
+    with Checkpoint(source) as files:
+        return sum(map(files.nbytes, files.unused - files.spare))
+
+
+def _space_needed(model: Decoder, schemes: Mapping[str, Scheme], stored: int) -> int:
+    """For the result, and for the weights of one shard, which are on disk twice for a moment."""
+    per_weight = stored / sum(p.numel() for p in model.parameters())
+    sizes = {p: p.numel() * per_weight for p in model.parameters()}
+    for name in planned_layers(schemes):
+        for matrix in matrices(model.get_submodule(name)):
+            weight, scheme = (
+                model.get_parameter(f"{name}.{matrix}"),
+                scheme_of(schemes, name, matrix),
+            )
+            packed = QuantWeight.zeros(weight.shape, scheme, "meta")
+            sizes[weight] = sum(tensor.nbytes for tensor in tensors_of(packed).values())
+    total, largest = math.ceil(sum(sizes.values())), math.ceil(max(sizes.values()))
+    return total + min(total, largest_shard(largest))
+
+
+def _check_space(folder: Path, needed: int) -> None:
+    if (free := shutil.disk_usage(folder).free) < needed:
+        raise OSError(
+            f"{folder}: converting needs about {format_bytes(needed)} on its disk, "
+            f"which has {format_bytes(free)} free"
+        )
