@@ -188,6 +188,13 @@ def test_files_of_floats_with_rounded_activations_open_whole(name, backend):
     torch.testing.assert_close([model(INPUT_IDS), again(INPUT_IDS)], [expected["logits"]] * 2)
 
 
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_folder_for_mapping_opens_whole(mmap, backend):
+    folder = SAMPLES / "v7/mappable"
+    expected = load_file(folder / "outputs.safetensors")["logits"]
+    torch.testing.assert_close(qmoe.load(folder / "folder", mmap=mmap)(INPUT_IDS), expected)
+
+
 @pytest.mark.parametrize("kind", ["compressed", "native"])
 @pytest.mark.parametrize("version", ["v1"])
 def test_saved_folders_of_each_kind_open_whole(version, kind, backend):

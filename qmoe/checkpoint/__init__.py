@@ -26,6 +26,7 @@ from qmoe.checkpoint._matrix import Fusion, Matrix
 from qmoe.checkpoint._peft import PEFT_PREFIX, SMOOTHING_KEY, find_peft
 from qmoe.checkpoint._readers import find_reader
 from qmoe.checkpoint._readers.base import Stored
+from qmoe.checkpoint._readers.native import MMAP
 from qmoe.checkpoint._save import check_has_values, check_no_adapters, stamp, write_checkpoint
 from qmoe.checkpoint._saved_adapters import warn_of_smoothing
 from qmoe.checkpoint._schemes import (
@@ -44,12 +45,13 @@ from qmoe.checkpoint._source import (
     read_json,
 )
 from qmoe.checkpoint._spare import prediction_layers
-from qmoe.checkpoint._stacks import SPELLINGS, ExpertStack, locate, stacked
+from qmoe.checkpoint._stacks import SPELLINGS, for_kernels, locate, stacked
 from qmoe.checkpoint._stop_tokens import read_stop_tokens
 from qmoe.checkpoint._summary import Part, summarize
 from qmoe.checkpoint._targets import check_target
 from qmoe.checkpoint._tensors import name_some
 from qmoe.checkpoint._vllm import overrides_for_target
+from qmoe.checkpoint._whole_stacks import is_whole_stack, open_stack, whole_stack
 from qmoe.checkpoint._writer import Writer
 
 __all__ = ["convert", "load", "load_lora", "load_weights", "save", "save_lora", "save_weights"]

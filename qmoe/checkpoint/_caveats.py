@@ -23,6 +23,8 @@ def guard(config: Json, weights: Mapping[str, QuantWeight], native: bool, for_vl
     Args:
         native: whether they are in qmoe's own format.
     """
+    if native:  # even floats, which a folder for mapping has under names of its own
+        config[GUARD_KEY] = GUARD
     if not weights:
         return
     kind = config["model_type"]
@@ -37,9 +39,9 @@ def guard(config: Json, weights: Mapping[str, QuantWeight], native: bool, for_vl
         warnings.warn(
             f"this folder is for vLLM; without qmoe.hf, transformers may {fault}", stacklevel=4
         )
-    elif fault or native:
+    elif fault:
         config[GUARD_KEY] = GUARD
-    elif any(map(is_embedding, weights)):
+    elif not native and any(map(is_embedding, weights)):
         # transformers fails on an embedding that stays packed, but can expand it as it loads.
         config["quantization_config"]["dequantize"] = True
 

@@ -17,7 +17,8 @@ from qmoe.checkpoint._tensors import TensorFiles
 from qmoe.formats import Scheme
 from qmoe.models import FAMILIES, family_of
 
-FORMAT_VERSION = 2  # in 1, weights that are coded in floats meet only float activations
+# 2 lets weights that are coded in floats meet rounded activations, and 3 adds folders for mapping.
+FORMAT_VERSION = 3
 
 _UNNEEDED = re.compile(
     r"""(
@@ -43,6 +44,16 @@ def read_config(folder: Path) -> Json:
     return migrated(config)
 
 
+def check_mappable(folder: Path, origin: object) -> None:
+    """Refuse to map a folder that was not written for it. Its weights need not be there yet."""
+    reader = find_reader(folder, read_config(folder))[1]
+    if not (reader and reader.mappable):
+        raise ValueError(
+            f"mmap: {origin} is not laid out for mapping; convert it once, with "
+            f"'qmoe quantize {origin} NEW_FOLDER --target mmap' or qmoe.convert's target='mmap'"
+        )
+
+
 def read_side_files(folder: Path) -> dict[str, bytes]:
     """Its configs and its whole tokenizer, by their names in it."""
     return side_files(listing_of(folder))
@@ -53,21 +64,27 @@ def find_checkpoint(
     revision: str | None = None,
     whole: bool = False,
     check: Callable[[Path], object] = lambda folder: None,
+    mmap: bool = False,
 ) -> Path:
     """The folder of a checkpoint of any family, downloaded if its format can be read.
 
     Args:
         whole: download even the shards that hold nothing for the decoder.
         check: gets the folder before any weights are downloaded, and may refuse them.
+        mmap: refuse one that cannot be mapped.
     """
 
     def check_all(folder: Path) -> None:
         check(folder)
         find_reader(folder, read_config(folder))
+        if mmap:
+            check_mappable(folder, source)
 
     if path := local_folder(source, revision):
         if CONFIG not in listing_of(path):
             raise FileNotFoundError(f"{source}: not a model folder, since it has no {CONFIG}")
+        if mmap:
+            check_mappable(path, source)
         return path
     if not is_hub_name(source):
         raise FileNotFoundError(f"{source}: no such folder, and not a name like 'owner/model'")
@@ -80,14 +97,14 @@ def find_checkpoint(
     return download(str(source), revision, check_all, whole)
 
 
-def find_model(source: PathLike, revision: str | None = None) -> Path:
-    """As `find_checkpoint`, for one that the decoder must be able to run."""
+def find_model(source: PathLike, revision: str | None = None, mmap: bool = False) -> Path:
+    """As `find_checkpoint`, for one that the decoder must be able to run, and perhaps to map."""
 
     def check(folder: Path) -> None:
         config = read_config(folder)
         family_of(config.get("model_type")).read_config(config)
 
-    return find_checkpoint(source, revision, check=check)
+    return find_checkpoint(source, revision, check=check, mmap=mmap)
 
 
 def is_hub_name(source: PathLike) -> bool:
@@ -118,12 +135,14 @@ class Checkpoint(TensorFiles):
     Args:
         whole: open even the shards that hold only spare tensors, if they are there.
         places: with `paths`, what their index says.
+        mapped: as for `TensorFiles`.
 
     Attributes:
         family: None if qmoe has no description of it.
         wrapper: None unless the family's model is inside a multimodal one.
         spare: the tensors that the decoder leaves out on purpose, in open shards or not.
         method, reader: None if it is not quantized.
+        mappable: whether it was saved with ``target="mmap"``.
     """
 
     def __init__(
@@ -133,12 +152,16 @@ class Checkpoint(TensorFiles):
         progress: Progress | None = None,
         whole: bool = False,
         places: Mapping[str, Path] | None = None,
+        mapped: bool = False,
     ) -> None:
+        if mapped:
+            check_mappable(folder, folder)
         files = listing_of(folder)
         self.config = read_config(folder) if CONFIG in files else {}
         self.family = FAMILIES.get(str(self.config.get("model_type")))
         self.wrapper = self.family.wrapper_of(self.config) if self.family else None
         self.method, self.reader = find_reader(folder, self.config)
+        self.mappable = bool(self.reader and self.reader.mappable)
         places = places or {}
         if not paths:
             found = weight_files(files, self.config, folder)
@@ -146,7 +169,7 @@ class Checkpoint(TensorFiles):
             needed = set(needed_shards(found, self.config))
             paths = [p for name, p in shards.items() if name in needed or (whole and p.is_file())]
             places = {tensor: shards[shard] for tensor, shard in found.places.items()}
-        super().__init__(paths, progress, places)
+        super().__init__(paths, progress, places, mapped)
         self.spare = spare_tensors(self.unused | places.keys(), self.config)
 
     def disk_names(self, name: str) -> list[str]:

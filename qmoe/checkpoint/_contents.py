@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from qmoe.checkpoint._tensors import name_some
+from qmoe.checkpoint._whole_stacks import whole_stack
 from qmoe.formats import QuantWeight, restacked
 from qmoe.functional import Weight
 from qmoe.layers import (
@@ -39,8 +40,12 @@ _SETTINGS = (
 )
 
 
-def contents_of(model: Decoder) -> Contents:
-    """What `save` writes. It refuses a model that its config does not describe."""
+def contents_of(model: Decoder, mappable: bool = False) -> Contents:
+    """What `save` writes. It refuses a model that its config does not describe.
+
+    Args:
+        mappable: keep the stacks of experts whole.
+    """
     family, weights = family_of(model.config.model_type), _weights_of(model)
     with torch.device("meta"):
         blank = Decoder(model.config)
@@ -63,7 +68,7 @@ def contents_of(model: Decoder) -> Contents:
         if not isinstance(layer := model.get_submodule(path), Experts):
             contents[family.disk_names(name if isinstance(value, Tensor) else path)[0]] = value
         elif attribute == layer.projections[0]:
-            contents |= _experts(family, path, layer)
+            contents |= (_whole_stacks if mappable else _experts)(family, path, layer)
     return contents
 
 
@@ -96,6 +101,15 @@ def expert_names(family: Family, path: str, layer: Experts, parts: Sequence[str]
     """The modules of these projections, where experts are stored one by one."""
     module = family.disk_names(path)[0]
     return [f"{module}.{e}.{part}" for e in range(layer.num_experts) for part in parts]
+
+
+def _whole_stacks(family: Family, path: str, layer: Experts) -> Contents:
+    contents: Contents = {}
+    for matrix, stack, bias in zip(
+        layer.projections, layer._weights(), layer._biases(), strict=True
+    ):
+        contents |= whole_stack(f"{family.disk_names(path)[0]}.{matrix}", stack, bias)
+    return contents
 
 
 def _experts(family: Family, path: str, layer: Experts) -> Contents:

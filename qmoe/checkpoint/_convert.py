@@ -113,9 +113,9 @@ def convert(
             bytes_before=stored,
             calibration=model.calibration,
         )
-        write = saving(model)
+        write = saving(model, target)
         model.to("meta")  # now only `write` holds the weights
-        write(folder, target=target, progress=writing)
+        write(folder, progress=writing)
     return report
 
 

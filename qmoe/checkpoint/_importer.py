@@ -20,7 +20,8 @@ from qmoe.checkpoint._schemes import (
     warn_of_expansion,
     with_activations,
 )
-from qmoe.checkpoint._stacks import ExpertStack, Names, locate, stacked
+from qmoe.checkpoint._stacks import ExpertStack, Names, for_kernels, locate
+from qmoe.checkpoint._whole_stacks import WholeStack, open_stack
 from qmoe.formats import QuantWeight, Scheme, maps_input
 from qmoe.functional import Weight
 from qmoe.layers import (
@@ -62,7 +63,7 @@ class Importer(Loader):
         super().__init__(root, files)
         self._wanted, self._activations, self._keep_floats = wanted, activations, keep_floats
         self._names, self._share = names, share
-        self._experts: dict[str, tuple[ExpertStack, Scheme | None]] = {}
+        self._experts: dict[str, tuple[ExpertStack | WholeStack, Scheme | None]] = {}
         self._schemes: set[Scheme] = set()
         self._device: Device = None
         self._claimed: set[Tensor | None] = set()
@@ -166,7 +167,7 @@ class Importer(Loader):
                     )
             if packable:
                 if isinstance(weight, QuantWeight):
-                    packed = stacked([weight], 1).select(0)
+                    packed = for_kernels(weight, self.files)
                 elif scheme:
                     with errors_in(module):
                         packed = rounded("weight", weight, scheme)
@@ -185,7 +186,7 @@ class Importer(Loader):
         (name, layer), *_ = layers.items()
         share = self._share(layer.num_experts)
         stacks = [
-            ExpertStack(self.files, self._names, name, layer, m, share) for m in layer.projections
+            open_stack(self.files, self._names, name, layer, m, share) for m in layer.projections
         ]
         if (stacks[0].scheme is None) != (stacks[1].scheme is None):
             plain, coded = sorted(stacks, key=lambda stack: stack.scheme is not None)

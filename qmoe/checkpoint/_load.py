@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from qmoe._runtime.aliases import Json, PathLike, Progress
-from qmoe._runtime.checks import FLOATS, check_callback, check_dtype
+from qmoe._runtime.checks import FLOATS, check_callback, check_choice, check_dtype
 from qmoe._runtime.devices import usable_device
 from qmoe._runtime.memory import Device
 from qmoe.checkpoint._amendments import amended_config
@@ -59,6 +59,7 @@ def load(
     activations: str | None = None,
     dtype: torch.dtype | None = None,
     device: Device = None,
+    mmap: bool = False,
     parallel: ExpertParallel | None = None,
     progress: Progress | None = None,
 ) -> Decoder:
@@ -81,6 +82,8 @@ def load(
             Float matrices keep the dtype they are stored in.
         device: such as "cuda". Each layer goes there once it has been read and quantized, so the
             host never holds the model; but calibration and merging keep it there until the end.
+        mmap: map the weights of a folder that was saved with ``target="mmap"``, in place of reading
+            them. Processes share those pages, and an expert stays on disk until it is used.
         parallel: read only this rank's share of the experts. All ranks must call it together.
         progress: called with the bytes read so far and their total, or with steps of calibration.
     """
@@ -94,6 +97,7 @@ def load(
             if not isinstance(name_or_folder, str | os.PathLike):
                 raise TypeError(f"name_or_folder: expected a str or a path, got {name_or_folder!r}")
             check_callback("progress", progress)
+            check_choice("mmap", mmap, (False, True))
             if dtype is not None:
                 check_dtype("dtype", dtype, FLOATS)
             if calibrating and parallel:
@@ -103,8 +107,8 @@ def load(
             by_layer = calibrating or merge_lora is not None
             options = activations, dtype, None if calibrating else progress, by_layer
             share = parallel.share if parallel else range
-            folder = find_model(name_or_folder, revision)
-            opened = stack.enter_context(open_decoder(folder, plan, *options, share))
+            folder = find_model(name_or_folder, revision, mmap)
+            opened = stack.enter_context(open_decoder(folder, plan, *options, share, mmap))
             model = opened.model
             warn_if_wrapped(read_config(folder))
             if merge_lora is not None:
@@ -175,6 +179,7 @@ def open_decoder(
     progress: Progress | None = None,
     keep_floats: bool = False,
     share: Callable[[int], range] = range,
+    mmap: bool = False,
 ) -> Iterator[OpenDecoder]:
     """Check a checkpoint's headers against an empty decoder. The options are `Importer`'s."""
     folder = find_model(source)
@@ -184,7 +189,7 @@ def open_decoder(
     side_files = read_side_files(folder)
     stop_tokens = read_stop_tokens(side_files)
 
-    with Checkpoint(folder, progress=progress) as files:
+    with Checkpoint(folder, progress=progress, mapped=mmap) as files:
         if read_config(folder) != json:  # these weights are from a later save
             raise ValueError(f"{folder}: was changed while it was being read")
         _skip_spare(config, files)

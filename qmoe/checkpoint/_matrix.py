@@ -191,6 +191,13 @@ def equal_weights(a: Weight, b: Weight) -> bool:
     return a.scheme == b.scheme and all(x.equal(y) for x, y in pairs)
 
 
+def check_order(weight: QuantWeight) -> None:
+    if (order := weight.order) is not None:
+        channels = torch.arange(weight.in_features, device=order.device)
+        if (order.sort().values != channels).any():
+            raise ValueError(f"order: expected each of the {weight.in_features} channels once")
+
+
 def check_values(weight: QuantWeight) -> None:
     """What was finite as it was stored, or was stored as integers, may still stand for NaN."""
     overflows = weight.scale.dtype == torch.uint8 and weight.scale.max() > _LARGEST_E8M0
@@ -198,10 +205,7 @@ def check_values(weight: QuantWeight) -> None:
         is_finite(t) for t in (weight.scale, weight.row_scale) if t is not None
     ):
         raise ValueError("scale: stands for NaN or infinity")
-    if (order := weight.order) is not None:
-        channels = torch.arange(weight.in_features, device=order.device)
-        if (order.sort().values != channels).any():
-            raise ValueError(f"order: expected each of the {weight.in_features} channels once")
+    check_order(weight)
     if weight.scheme.weights == "hif8":
         codes = weight.codes
         if ((codes == 0x80) | (codes & 0x7F == 0x6F)).any():

@@ -1,11 +1,18 @@
 """Writing one safetensors file."""
 
 import json
+import math
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
+
+from qmoe._runtime.aliases import Json
+from qmoe.checkpoint._tensors import DTYPES
+
+_PAGE = 4096
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], **metadata: str) -> None:
@@ -25,6 +32,34 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], **metadata: str) -> No
         raise OSError(f"{path}: could not be written ({error})") from error
     _sort_metadata(path)
     path.chmod(mode)
+
+
+def write_aligned(path: Path, tensors: dict[str, Tensor], **metadata: str) -> None:
+    """As `write_tensors`, with each tensor aligned as well as its size is, up to a page.
+
+    safetensors aligns to 8 bytes at most, and half of a kernel's loads would cross a cache line.
+    The format allows no gaps, so the header is padded, and the roundest sizes come first.
+    """
+    names = sorted(tensors, key=lambda name: (-math.gcd(tensors[name].nbytes, _PAGE), name))
+    codes = {dtype: code for code, dtype in DTYPES.items()}
+    header: Json = {"__metadata__": {"format": "pt", **metadata}}
+    end = 0
+    for name in names:
+        tensor = tensors[name]
+        if tensor.dtype not in codes:
+            raise ValueError(f"{name}: has dtype {tensor.dtype}, which qmoe does not read")
+        span = end, (end := end + tensor.nbytes)
+        header[name] = {"dtype": codes[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % _PAGE)
+    try:
+        with path.open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for name in names:
+                flat = tensors[name].detach().cpu().contiguous().view(-1)
+                file.write(flat.view(torch.uint8).numpy().data)
+    except OSError as error:
+        raise OSError(f"{path}: could not be written ({error})") from error
 
 
 def _sort_metadata(path: Path) -> None:

@@ -14,14 +14,14 @@ from qmoe._runtime.aliases import Json, PathLike, Progress
 from qmoe._runtime.checks import prefixed
 from qmoe._runtime.modules import uncompiled
 from qmoe.checkpoint._caveats import GUARD, GUARD_KEY, guard
-from qmoe.checkpoint._checkpoint import FORMAT_VERSION
 from qmoe.checkpoint._contents import Contents, contents_of, expert_names
 from qmoe.checkpoint._folder import INDEX, SINGLE
 from qmoe.checkpoint._load import open_decoder
 from qmoe.checkpoint._matrix import check_values, errors_in
 from qmoe.checkpoint._migration import migrated
 from qmoe.checkpoint._readers import find_reader
-from qmoe.checkpoint._safetensors import write_tensors
+from qmoe.checkpoint._readers.native import MMAP
+from qmoe.checkpoint._safetensors import write_aligned, write_tensors
 from qmoe.checkpoint._source import CONFIG, GENERATION_CONFIG, parse_json
 from qmoe.checkpoint._staging import staged_checkpoint
 from qmoe.checkpoint._targets import change_tokenizer, folder_target, own_model
@@ -69,6 +69,7 @@ def save(
             whose tokenizer is saved apart.
         target: "vllm" writes the same weights in the forms that vLLM takes, with the embedding and
             the head in float. If it takes none, the error names the nearest scheme that it does.
+            "mmap" writes them as qmoe's kernels read them, for ``qmoe.load(mmap=True)``.
         progress: called with the weights and tensors written so far, and their total.
     """
     if save_itself := getattr(uncompiled(model), "_qmoe_save", None):
@@ -79,17 +80,17 @@ def save(
     if any(isinstance(layer, ParallelExperts) for layer in model.modules()):
         raise ValueError("model: holds only this rank's experts; save one loaded without parallel")
     folder_target(folder)
-    saving(model)(folder, target=target, progress=progress)
+    saving(model, target)(folder, progress=progress)
 
 
-def saving(model: Decoder) -> Callable[..., None]:
+def saving(model: Decoder, target: str | None) -> Callable[..., None]:
     """`write_checkpoint`, with all that comes from the model. It holds only the model's tensors."""
     check_has_values(model.state_dict())
-    contents = contents_of(model)
+    contents = contents_of(model, mappable := target == MMAP)
     quantized = _quantized(contents)
-    writer = Writer(quantized, model.config.added_biases)
+    writer = Writer(quantized, model.config.added_biases, mappable=mappable)
     floats = _float_modules(model)
-    config, generation = _configs(model, writer if quantized else None, floats)
+    config, generation = _configs(model, writer if quantized or mappable else None, floats)
     own = {n: d for n, d in model._side_files.items() if n not in (CONFIG, GENERATION_CONFIG)}
     configs = {CONFIG: config, GENERATION_CONFIG: generation}
     return functools.partial(
@@ -99,6 +100,7 @@ def saving(model: Decoder) -> Callable[..., None]:
         configs=configs,
         side_files=own,
         opener=open_decoder,
+        target=target,
         floats=floats,
     )
 
@@ -147,7 +149,7 @@ def write_checkpoint(
             "and only qmoe will read it",
             stacklevel=3,
         )
-    guard(config, _quantized(contents), bool(writer.obstacle), bool(target))
+    guard(config, _quantized(contents), writer.native, is_vllm(target))
     with staged_checkpoint(path) as (staging, superseded):
         own_model(path)  # to be refused before the long part
         _write_shards(staging, contents, writer, progress, masks)
@@ -198,7 +200,7 @@ def _check_loads(
 def stamp(config: Json, writer: Writer | None, dtype: torch.dtype, smoothing: Json) -> None:
     """Mark a config as qmoe's, and take out what described the files that it came from."""
     # The oldest version that will do.
-    version = FORMAT_VERSION if writer and writer.rounds_for_floats else 1
+    version = 3 if writer and writer.mappable else 2 if writer and writer.rounds_for_floats else 1
     name = str(dtype).removeprefix("torch.")
     config["qmoe"] = {"format_version": version, "activation_dtype": name}
     config["qmoe"] |= {"smoothing": smoothing} if smoothing else {}
@@ -286,7 +288,7 @@ def _write_shards(
         for name in names:
             with prefixed("model: is not saved, since "):
                 tensors |= _checked_tensors(name, contents.pop(name), writer, name in masks)
-        write_tensors(folder / file, tensors, writer="qmoe")
+        (write_aligned if writer.mappable else write_tensors)(folder / file, tensors, writer="qmoe")
         weight_map |= dict.fromkeys(tensors, file)
         size += sum(tensor.nbytes for tensor in tensors.values())
         if progress:

@@ -165,6 +165,11 @@ def _stacked_floats(pieces: Iterator[Tensor], count: int) -> Tensor:
     return stack
 
 
+def for_kernels(weight: QuantWeight, files: Checkpoint) -> QuantWeight:
+    """A matrix that a reader has decoded, as the kernels read it. A mapped one is so already."""
+    return weight if files.mapped else stacked([weight], 1).select(0)
+
+
 def stacked(pieces: Iterable[QuantWeight], count: int) -> QuantWeight:
     """Copy matrices into one stack as they arrive, so that each can be freed."""
     stacks: dict[str, Any] = {}

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from qmoe._runtime.aliases import Progress
 from qmoe._runtime.checks import first_few
+from qmoe._runtime.memory import allocate
 from qmoe.checkpoint._source import refuse_lfs_pointer
 
 _MOST_OPEN = 16  # a process may have 256 descriptors, and a large model has thousands of shards
@@ -22,7 +23,7 @@ _SAMPLE = 256  # bytes
 Shape = Sequence[int] | None
 Dtypes = Sequence[torch.dtype] | None
 
-_DTYPES = {
+DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
     "F16": torch.float16,
@@ -59,6 +60,11 @@ def is_finite(tensor: Tensor) -> bool:
     return all(map(math.isfinite, tensor.aminmax()))
 
 
+def check_finite(name: str, tensor: Tensor) -> None:
+    if not is_finite(tensor):
+        raise ValueError(f"{name}: holds NaN or infinity")
+
+
 def _version(path: Path) -> object:
     found = path.stat()
     return found.st_ino, found.st_size, found.st_mtime_ns
@@ -69,6 +75,7 @@ class TensorFiles(ExitStack):
 
     Args:
         places: the file that counts for each name, where several have it.
+        mapped: the tensors that are read are the files' own pages, until they are written to.
 
     Attributes:
         unused: the names that have not yet been claimed, read or skipped.
@@ -79,8 +86,11 @@ class TensorFiles(ExitStack):
         paths: Sequence[Path],
         progress: Progress | None = None,
         places: Mapping[str, Path] | None = None,
+        mapped: bool = False,
     ) -> None:
         super().__init__()
+        self.mapped = mapped
+        self._mappings: dict[Path, Any] = {}
         self.metadata: dict[str, str] = {}
         self._open: dict[Path, Any] = {}  # the most recent last
         self._versions: dict[Path, object] = {}
@@ -88,6 +98,7 @@ class TensorFiles(ExitStack):
         self._starts: dict[str, int] = {}  # in their files, once one has been needed
         self._headers: dict[str, tuple[tuple[int, ...], str]] = {}
         self.callback(self._open.clear)
+        self.callback(self._mappings.clear)  # each lasts as long as one of its tensors
         repeated: set[str] = set()
         for path in paths:
             repeated |= self._add(path, places or {})
@@ -153,9 +164,9 @@ class TensorFiles(ExitStack):
         return self._header(name)[0]
 
     def dtype(self, name: str) -> torch.dtype:
-        if (code := self._header(name)[1]) not in _DTYPES:
+        if (code := self._header(name)[1]) not in DTYPES:
             raise ValueError(f"{name}: has dtype {code}, which qmoe does not read")
-        return _DTYPES[code]
+        return DTYPES[code]
 
     def nbytes(self, name: str) -> int:
         return math.prod(self.shape(name)) * self.dtype(name).itemsize
@@ -173,28 +184,58 @@ class TensorFiles(ExitStack):
     def read(self, name: str, shape: Shape = None, dtypes: Dtypes = None) -> Tensor:
         self.claim(name, shape, dtypes)
         self.skip(name)
+        if self.mapped and self.nbytes(name):
+            data = self._mapped_bytes(name, 0, self.nbytes(name))
+            return data.view(self.dtype(name)).view(self.shape(name))
         return self._file(self._paths[name]).get_tensor(name)
 
-    def _read_into(self, buffer: memoryview, name: str, offset: int) -> None:
-        """safetensors would read the whole tensor for a slice of it. It has checked the header."""
-        with (path := self._paths[name]).open("rb", buffering=0) as file:
-            self._check_unchanged(path)
-            if name not in self._starts:
+    def _start(self, name: str) -> int:
+        """Where it begins in its file. safetensors has checked the header, but does not tell."""
+        if name not in self._starts:
+            with (path := self._paths[name]).open("rb") as file:
+                self._check_unchanged(path)
                 size = int.from_bytes(file.read(8), "little")
                 for key, entry in json.loads(file.read(size)).items():
                     if self._paths.get(key) == path:
                         self._starts[key] = 8 + size + entry["data_offsets"][0]
-            file.seek(self._starts[name] + offset)
+        return self._starts[name]
+
+    def _mapped_bytes(self, name: str, offset: int, size: int) -> Tensor:
+        """With a storage of their own, or copying or pickling them would take the whole file."""
+        path, start = self._paths[name], self._start(name) + offset
+        if start % self.dtype(name).itemsize:
+            raise ValueError(f"{name}: is not aligned in {path}; load it without mmap")
+        if path not in self._mappings:
+            try:
+                # Not shared: a write goes to a copy of its page, and never to the file. Unlike
+                # Python's mmap, this keeps no descriptor open.
+                pages = torch.UntypedStorage.from_file(str(path), False, path.stat().st_size)
+            except RuntimeError as error:
+                raise OSError(f"{path}: could not be mapped ({error})") from error
+            self._check_unchanged(path)
+            self._mappings[path] = pages
+        data = torch.empty(0, dtype=torch.uint8, device="cpu")
+        return data.set_(self._mappings[path][start : start + size])
+
+    def _read_into(self, buffer: memoryview, name: str, offset: int) -> None:
+        """safetensors would read the whole tensor for a slice of it."""
+        with (path := self._paths[name]).open("rb", buffering=0) as file:
+            self._check_unchanged(path)
+            file.seek(self._start(name) + offset)
             while buffer:
                 if not (count := file.readinto(buffer)):
                     raise ValueError(f"{file.name}: was cut short while it was being read")
                 buffer = buffer[count:]
 
-    def _read_rows(self, name: str, rows: range) -> Tensor:
+    def read_rows(self, name: str, rows: range) -> Tensor:
+        """A run of its first dimension, in memory that suits a weight."""
         count, *rest = self.shape(name)
         each = self.nbytes(name) // count
-        data = torch.empty(len(rows) * each, dtype=torch.uint8, device="cpu")
-        self._read_into(data.numpy().data, name, rows.start * each)
+        if self.mapped:
+            data = self._mapped_bytes(name, rows.start * each, len(rows) * each)
+        else:
+            data = allocate([len(rows) * each], torch.uint8, "cpu", huge_pages=True)
+            self._read_into(data.numpy().data, name, rows.start * each)
         self.skip(name)
         return data.view(self.dtype(name)).view(len(rows), *rest)
 
@@ -211,9 +252,8 @@ class TensorFiles(ExitStack):
         if rows is None or len(rows) == self.shape(name)[0]:
             tensor = self.read(name)
         else:
-            tensor = self._read_rows(name, rows)
-        if not is_finite(tensor):
-            raise ValueError(f"{name}: holds NaN or infinity")
+            tensor = self.read_rows(name, rows)
+        check_finite(name, tensor)
         return tensor
 
     def skip(self, name: str) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qmoe._runtime.aliases import Json
+from qmoe.checkpoint._readers.native import MMAP
 from qmoe.formats import (
     BLOCK,
     FP8_BLOCK,
@@ -36,9 +37,11 @@ class Writer:
     Args:
         added_biases: the modules that have a bias which other libraries would leave out.
         unpacked_int8: store int8 that meets int8 activations as it is, as vLLM's kernels want it.
+        mappable: write a folder for mapping, whose weights may be whole stacks.
 
     Attributes:
-        obstacle: why compressed-tensors cannot hold these weights; None if it can.
+        obstacle: why compressed-tensors cannot hold these weights; None if it can or need not.
+        native: whether they are written in qmoe's own format.
         rounds_for_floats: whether any that is coded in floats meets rounded activations.
     """
 
@@ -47,26 +50,28 @@ class Writer:
         weights: Mapping[str, QuantWeight],
         added_biases: Sequence[str] = (),
         unpacked_int8: bool = False,
+        mappable: bool = False,
     ) -> None:
         self.added_biases, self._unpacked_int8 = added_biases, unpacked_int8
         weights = {name: _checked(name, weight) for name, weight in weights.items()}
         self._schemes = {name: weight.scheme for name, weight in weights.items()}
         obstacles = (f"{n} {why}" for n, w in weights.items() if (why := _obstacle(w)))
         biases = (f"{name} has a bias that its family lacks" for name in added_biases)
-        self.obstacle = next(biases, None) or next(obstacles, None)
+        self.obstacle = None if mappable else next(biases, None) or next(obstacles, None)
+        self.mappable, self.native = mappable, mappable or bool(self.obstacle)
         self.rounds_for_floats = any(
             w.scheme.activations != "float" and not w.scheme.coding.integer
             for w in weights.values()
         )
         grouped = [w for w in weights.values() if w.scheme.group_size]
-        blocked = [w for w in grouped if w.scheme.coding.square_groups]
+        blocked = [w for w in grouped if w.scheme.coding.square_groups and not self.native]
         uneven = {w.scheme for w in blocked if not has_square_blocks(w)}
         self._in_blocks = {w.scheme for w in blocked} - uneven
 
     def tensors(self, module: str, weight: QuantWeight) -> dict[str, Tensor]:
         """What is stored for one of its weights, by the names that it has on disk."""
         weight = map_tensors(_checked(module, weight), Tensor.cpu)
-        found = tensors_of(weight) if self.obstacle else self._compressed(weight)
+        found = tensors_of(weight) if self.native else self._compressed(weight)
         return {f"{module}.{suffix}": tensor for suffix, tensor in found.items()}
 
     def _format(self, scheme: Scheme) -> str:
@@ -96,8 +101,9 @@ class Writer:
         schemes: dict[str, Scheme | None] = dict.fromkeys(floats)
         targets = _targets(schemes | self._schemes)
         ignore = targets.pop(None, [])
-        if self.obstacle:
-            return {"quant_method": "qmoe", "schemes": {str(s): t for s, t in targets.items()}}
+        if self.native:
+            own: Json = {"quant_method": "qmoe", "schemes": {str(s): t for s, t in targets.items()}}
+            return own | {"layout": MMAP} if self.mappable else own
         groups = [{"targets": t, **self._group(scheme)} for scheme, t in targets.items() if scheme]
         formats = {group["format"] for group in groups}
         return {
@@ -154,13 +160,15 @@ def is_embedding(module: str) -> bool:
 
 def _checked(module: str, weight: QuantWeight) -> QuantWeight:
     """A user may have replaced its tensors. Ascend's int4 words come back as bytes."""
-    (n, k), scheme = weight.shape, weight.scheme
+    (*stack, n, k), scheme = weight.shape, weight.scheme
     if weight.codes.dtype == torch.int32 and scheme.coding.word_element:
         weight = weight._replace(codes=words_to_bytes(weight.codes, scheme.coding.integer))
     if scheme.offsets != (weight.offset is not None):
         raise ValueError(f"{module}: its offsets are not as {scheme} has them")
-    for name, (shape, dtype) in tensor_specs(scheme, n, k).items():
-        tensor = getattr(weight, name)
+    input_map = weight.order if scheme.ordered else weight.input_scale
+    parts = input_map.shape[-2] if stack and input_map is not None else 1
+    for name, (size, dtype) in tensor_specs(scheme, n, k, parts).items():
+        tensor, shape = getattr(weight, name), (*stack, *size)
         found = None if tensor is None else (tensor.shape, tensor.dtype)
         if found != (shape, dtype) and not (name == "offset" and tensor.shape == shape):
             raise ValueError(

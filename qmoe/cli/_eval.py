@@ -32,7 +32,7 @@ def evaluate(args: Namespace) -> None:
     check_options(args.window, args.max_windows)
     if args.plot:
         new_figure(args.plot)
-    folder = find(args.model, args.revision)
+    folder = find(args.model, args.revision, args.mmap)
     reference = find(args.reference) if args.reference else folder if changed else None
     if per_layer and any(map(needs_transformers, (folder, reference or folder))):
         raise ValueError(f"{flag}: is only for the families of qmoe's own decoder")

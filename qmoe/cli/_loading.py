@@ -22,7 +22,7 @@ def load(args: Namespace, folder: Path | None = None, hints: bool = True) -> Any
         hints: say if other activations would run it faster.
     """
     # First, since a download draws its own bars.
-    folder = folder or find(args.model, args.revision)
+    folder = folder or find(args.model, args.revision, args.mmap)
     overrides, adapter = overrides_from_flags(args), find_adapter(args.lora)
     # Smoothing rescales the channels that an adapter beside the weights would read.
     calibration = calibration_from_flags(args, may_smooth=not adapter)
@@ -41,6 +41,7 @@ def load(args: Namespace, folder: Path | None = None, hints: bool = True) -> Any
             activations=args.activations,
             dtype=_dtype(args),
             device=args.device,
+            mmap=args.mmap,
             progress=progress,
         )
     if calibration:

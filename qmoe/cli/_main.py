@@ -123,6 +123,14 @@ def _add_calibration(sub: argparse.ArgumentParser) -> None:
     add("--field", metavar="NAME", help="of JSON Lines (default: text, content or messages)")
 
 
+def _add_mapping(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument(
+        "--mmap",
+        action="store_true",
+        help="map the weights in place of reading them; MODEL is from 'quantize --target mmap'",
+    )
+
+
 def _add_serving(sub: argparse.ArgumentParser) -> None:
     sub.description = _serve.serve.__doc__
     sub.add_argument("model", metavar="MODEL", help="a folder, or a name on huggingface.co")
@@ -131,6 +139,7 @@ def _add_serving(sub: argparse.ArgumentParser) -> None:
         nargs=argparse.REMAINDER,
         help="those of 'transformers serve', such as --port; 'qmoe serve MODEL --help' lists them",
     )
+    _add_mapping(sub)
     sub.set_defaults(run=_serve.serve)
 
 
@@ -139,7 +148,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"qmoe {qmoe.__version__}")
     parser.set_defaults(threads=None, backend=None, activations=None, device="cpu", dtype=None)
     parser.set_defaults(calibrate=None, calibration_tokens=None, no_smoothing=False, field=None)
-    parser.set_defaults(lora=None, cache_dtype=None)
+    parser.set_defaults(lora=None, cache_dtype=None, mmap=False)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
@@ -169,7 +178,9 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("--json", action="store_true", help="print the figures as JSON")
     quantize.add_argument("folder", metavar="FOLDER", help="where to write the quantized model")
     quantize.add_argument(
-        "--target", choices=["vllm"], help="write a folder that this server takes"
+        "--target",
+        choices=["vllm", "mmap"],
+        help="write a folder that vLLM takes, or one for --mmap",
     )
     quantize.add_argument(
         "--activations", choices=_ACTIVATIONS, help="give a packed checkpoint's weights these"
@@ -202,6 +213,7 @@ def _parser() -> argparse.ArgumentParser:
         _add_calibration(sub)
     for sub in (generate, chat, evaluate, bench):
         sub.add_argument("--device", default="cpu", help="such as cuda or cuda:1 (default: cpu)")
+        _add_mapping(sub)
         sub.add_argument(
             "--dtype",
             choices=["float32", "bfloat16", "float16"],

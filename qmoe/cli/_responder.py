@@ -77,7 +77,7 @@ class Responder:
 
     def __init__(self, args: Namespace, needs_template: bool) -> None:
         self.args, self.sampling = args, sampling_from_flags(args)
-        self.folder = find(args.model, args.revision)
+        self.folder = find(args.model, args.revision, args.mmap)
         model_type, self.vocab_size, self.recurrent = outline(self.folder)
         files = read_side_files(self.folder)
         self.tokenizer = Tokenizer.from_files(files, model_type, args.model)

@@ -30,9 +30,9 @@ class Outline(NamedTuple):
     recurrent: bool
 
 
-def find(source: str, revision: str | None = None) -> Path:
+def find(source: str, revision: str | None = None, mmap: bool = False) -> Path:
     """The folder of a checkpoint that can take one of the routes, downloaded if need be."""
-    folder = find_checkpoint(source, revision, check=outline)
+    folder = find_checkpoint(source, revision, check=outline, mmap=mmap)
     if not needs_transformers(folder):
         return folder
     outline(folder)  # only a download has been checked

@@ -14,13 +14,15 @@ from qmoe.layers import QuantModule
 class PackedLoader(model_manager.ModelLoader):  # type: ignore[misc]
     """The model lives in a process of its own, which imports `qmoe.hf` to unpickle this."""
 
+    mmap = False
+
     def __init__(self, **options: Any) -> None:
         if options.get("quantization"):
             raise ValueError("--quantization: is bitsandbytes'; serve a folder from qmoe quantize")
         super().__init__(**options)
 
     def get_quantization_config(self) -> QmoeConfig:
-        return QmoeConfig()
+        return QmoeConfig(mmap=self.mmap)
 
     def load_model_and_processor(self, *args: Any, **options: Any) -> Any:
         model, processor = super().load_model_and_processor(*args, **options)
@@ -32,6 +34,10 @@ class PackedLoader(model_manager.ModelLoader):  # type: ignore[misc]
         return model, processor
 
 
-def run_server(arguments: list[str]) -> None:
-    with mock.patch.object(model_manager, "ModelLoader", PackedLoader):
+class MappedLoader(PackedLoader):
+    mmap = True
+
+
+def run_server(arguments: list[str], mmap: bool) -> None:
+    with mock.patch.object(model_manager, "ModelLoader", MappedLoader if mmap else PackedLoader):
         app(["serve", *arguments], prog_name="qmoe")

@@ -36,10 +36,11 @@ class QmoeConfig(QuantizationConfigMixin):  # type: ignore[misc]
     would without calibration. The report is ``model.hf_quantizer.report``.
 
     Args:
-        activations: as for `qmoe.load`.
+        activations, mmap: as for `qmoe.load`.
     """
 
     _request: Request | None = None
+    mmap = False
 
     def __init__(
         self,
@@ -48,14 +49,18 @@ class QmoeConfig(QuantizationConfigMixin):  # type: ignore[misc]
         skip: str | Iterable[str] = (),
         overrides: Overrides | None = None,
         activations: str | None = None,
+        mmap: bool = False,
     ) -> None:
         check_choice("activations", activations, ACTIVATIONS)
+        check_choice("mmap", mmap, (False, True))
         self.quant_method = METHOD
         self.scheme = None if scheme is None else Scheme.parse(scheme).name
         self.skip = [skip] if isinstance(skip, str) else list(skip)
         # Pairs, since transformers sorts a dict's keys when it writes JSON, and the order counts.
         self.overrides = [[p, s and s.name] for p, s in parse_overrides(overrides).items()]
         self.activations = activations
+        if mmap:  # or else its dict is one that earlier releases take
+            self.mmap = mmap
 
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in super().to_dict().items() if key != "_request"}
@@ -63,7 +68,7 @@ class QmoeConfig(QuantizationConfigMixin):  # type: ignore[misc]
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         options = {key: value for key, value in config_dict.items() if key != "quant_method"}
-        if options.keys() - {"scheme", "skip", "overrides", "activations"}:  # qmoe.save wrote it
+        if options.keys() - {"scheme", "skip", "overrides", "activations", "mmap"}:  # save wrote it
             raise ValueError(
                 f"quantization_config: expected scheme and skip, got {sorted(options)}. If that is "
                 "from config.json, only qmoe reads this checkpoint; pass no quantization_config"

@@ -15,7 +15,7 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
-from qmoe.checkpoint import SPELLINGS, name_some
+from qmoe.checkpoint import SPELLINGS, name_some, whole_stack
 from qmoe.formats import TENSORS, QuantWeight, restacked
 from qmoe.functional import Weight
 from qmoe.hf._packed import fusion_of
@@ -37,8 +37,12 @@ class Contents(NamedTuple):
     added_biases: list[str]
 
 
-def contents_of(model: Any, blank: Any, state: Mapping[str, Tensor]) -> Contents:
-    """`blank` is the float model that its config describes, on the meta device."""
+def contents_of(model: Any, blank: Any, state: Mapping[str, Tensor], mappable: bool) -> Contents:
+    """`blank` is the float model that its config describes, on the meta device.
+
+    Args:
+        mappable: keep the packed stacks of experts whole.
+    """
     weights, expected = _weights_of(model, state), blank.state_dict()
     added = [name for name in weights.keys() - expected.keys() if name.endswith(".bias")]
     _check_shapes({n: w for n, w in weights.items() if n not in added}, blank)
@@ -54,12 +58,17 @@ def contents_of(model: Any, blank: Any, state: Mapping[str, Tensor]) -> Contents
         stacked = len(weight.shape) == 3
         bias_name = f"{name}_bias" if stacked else name.removesuffix("weight") + "bias"
         modules = names.experts(name, weight.shape[0]) if stacked else [names.module(name)]
+        bias: Any = weights.pop(bias_name, None)
+        taken += [name, bias_name]
+        if stacked and mappable:
+            experts, matrix = modules[0].rsplit(".", 2)[0], name.rpartition(".")[2]
+            found |= whole_stack(f"{experts}.{matrix}", weight, bias)
+            continue
         pieces = restacked(weight, len(modules))
         found |= {module: pieces.select(i) for i, module in enumerate(modules)}
-        if isinstance(bias := weights.pop(bias_name, None), Tensor):
+        if isinstance(bias, Tensor):
             rows = bias.reshape(len(modules), -1)
             found |= {f"{module}.bias": row for module, row in zip(modules, rows, strict=True)}
-        taken += [name, bias_name]
     found |= names.floats(weights, taken)
 
     matrices = (n for n, w in found.items() if isinstance(w, Tensor) and w.ndim == 2)

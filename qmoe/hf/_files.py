@@ -42,8 +42,8 @@ def is_packed(folder: Path) -> bool:
 
 
 def open_checkpoint(
-    folder: Path, paths: list[str], options: Any, progress: Progress | None
+    folder: Path, paths: list[str], options: Any, progress: Progress | None, mmap: bool
 ) -> Checkpoint:
     index = (options.sharded_metadata or {}).get("weight_map", {})
     places = {tensor: folder / shard for tensor, shard in index.items()}
-    return Checkpoint(folder, list(map(Path, paths)), progress, places=places)
+    return Checkpoint(folder, list(map(Path, paths)), progress, places=places, mapped=mmap)

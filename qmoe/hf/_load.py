@@ -40,6 +40,7 @@ def from_pretrained(
     activations: str | None = None,
     dtype: torch.dtype | str | None = None,
     device: Device = None,
+    mmap: bool = False,
     progress: Progress | None = None,
     model_class: Any = None,
     **options: Any,
@@ -50,7 +51,7 @@ def from_pretrained(
     Parts that transformers' model lacks, such as prediction layers, are left out.
 
     Args:
-        revision, activations, device, progress: as for `qmoe.load`.
+        revision, activations, device, mmap, progress: as for `qmoe.load`.
         scheme, skip, overrides, calibration: quantize a float checkpoint on the way in, as
             `qmoe.quantize` would. Only a tensor is in float at a time, or with calibration all.
         dtype: of the activations and the float weights; by default the one in the config.
@@ -65,7 +66,7 @@ def from_pretrained(
         raise ValueError("calibration: expected together with a scheme to quantize to")
     if "quantization_config" in options:
         raise TypeError("quantization_config: is made from scheme and the options beside it")
-    config = QmoeConfig(scheme, skip=skip, overrides=overrides, activations=activations)
+    config = QmoeConfig(scheme, skip=skip, overrides=overrides, activations=activations, mmap=mmap)
     name = _existing(name_or_folder, revision)
     data = None if calibration is None else as_calibration(calibration)
     config._request = Request(name, data, progress)

@@ -9,7 +9,16 @@ from torch import Tensor
 from transformers import core_model_loading as ops
 from transformers.pytorch_utils import Conv1D
 
-from qmoe.checkpoint import SPELLINGS, Checkpoint, ExpertStack, Fusion, Matrix, alternating, stacked
+from qmoe.checkpoint import (
+    SPELLINGS,
+    Checkpoint,
+    Fusion,
+    Matrix,
+    alternating,
+    for_kernels,
+    open_stack,
+    stacked,
+)
 from qmoe.formats import QuantWeight, Scheme, maps_input, tensors_of
 from qmoe.functional import Weight
 from qmoe.hf._sources import Source
@@ -78,7 +87,7 @@ def _matrix_job(layer: Any, files: Checkpoint, path: str, source: Source) -> Job
     def read() -> dict[str, Weight]:
         weight, bias = next(matrix.read())
         assert isinstance(weight, QuantWeight)
-        found: dict[str, Weight] = {f"{path}.weight": stacked([weight], 1).select(0)}
+        found: dict[str, Weight] = {f"{path}.weight": for_kernels(weight, files)}
         return found if bias is None else found | {f"{path}.bias": bias}
 
     return Job([f"{path}.weight"], source.stored.module, matrix.scheme, read)
@@ -94,7 +103,7 @@ def _experts_job(layer: Any, files: Checkpoint, target: str, source: Source, tur
         fits = turn.check_dims and stored.shape("weight") == getattr(layer, matrix).shape
         fusion = fusion._replace(transposed=fusion.transposed == fits)
     names = {path: source.experts, target: f"{source.experts}.{matrix}"}
-    stack = ExpertStack(
+    stack = open_stack(
         files,
         lambda name: [str(names[name]) if source.experts else stored.module],
         *(path, shapes, matrix, range(count), fusion),

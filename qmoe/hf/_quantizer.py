@@ -70,7 +70,9 @@ class QmoeQuantizer(HfQuantizer):  # type: ignore[misc]
         packed = bool(folder and is_packed(folder))
         if self.expects_packed and not packed:
             raise ValueError("config: says that the weights are quantized, but no config.json does")
-        if not (paths and folder and (request or packed)):  # as lenient as transformers
+        if not (
+            paths and folder and (request or packed or config.mmap)
+        ):  # as lenient as transformers
             self._plan_rounding(model, plan)
             self._account, offloaded = own()
             return self._account, offloaded
@@ -80,7 +82,7 @@ class QmoeQuantizer(HfQuantizer):  # type: ignore[misc]
                 raise ValueError("calibration: expected a float checkpoint, and this is quantized")
             self._batches = as_batches(model, request.calibration, folder, options)
         progress = request.progress if request and not request.calibration else None
-        with open_checkpoint(folder, paths, options, progress) as files:
+        with open_checkpoint(folder, paths, options, progress, config.mmap) as files:
             self._reading = Reading(model, files, options, config.activations)
             skipped = {name: None for name, why in plan.reasons.items() if why == REQUESTED}
             self._reading.check_as_wanted(skipped | plan.schemes)

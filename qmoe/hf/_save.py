@@ -17,6 +17,7 @@ from qmoe._runtime.aliases import Json, PathLike, Progress
 from qmoe.checkpoint import (
     CONFIG,
     GENERATION_CONFIG,
+    MMAP,
     Checkpoint,
     Writer,
     check_has_values,
@@ -61,9 +62,9 @@ def save_model(
     config = _float_config(model)
     with torch.device("meta"):
         blank = type(model)(copy.deepcopy(config))
-    weights, float_layers, added_biases = contents_of(model, blank, state)
+    weights, float_layers, added_biases = contents_of(model, blank, state, target == MMAP)
     quantized = {name: w for name, w in weights.items() if isinstance(w, QuantWeight)}
-    writer = Writer(quantized, added_biases)
+    writer = Writer(quantized, added_biases, mappable=target == MMAP)
 
     code = _remote_code(model, config)
     described = json.loads(config.to_json_string())

@@ -14,7 +14,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from qmoe.checkpoint import SPELLINGS, Checkpoint, Stored, locate
+from qmoe.checkpoint import SPELLINGS, Checkpoint, Stored, is_whole_stack, locate
 
 _FUSED = re.compile(r"(.*experts\.(?:gate_up|up|down)_proj)(?:[._]|$)")
 _EXPERT = re.compile(r"(.*)\.\d+\.(\w+)")
@@ -71,6 +71,12 @@ class Renamer:
         stacks = (rename_source_key(n, [], [], self._root, self.state)[0] for n in names)
         return next((stack for stack in stacks if stack in self.state), None)
 
+    def whole_stack_of(self, module: str) -> str | None:
+        """As `stack_of`, for a stack that a folder for mapping holds whole."""
+        experts, _, matrix = module.rpartition(".")
+        stacks = (self.stack_of(f"{experts}.0.{parts[0]}") for parts in SPELLINGS.get(matrix, ()))
+        return next((stack for stack in stacks if stack and stack.endswith(f".{matrix}")), None)
+
 
 def packed_sources(model: Any, files: Checkpoint, rename: Renamer) -> dict[str, list[Source]]:
     """By the name of a parameter. Of a converter's several results, that is the first.
@@ -80,7 +86,12 @@ def packed_sources(model: Any, files: Checkpoint, rename: Renamer) -> dict[str, 
     found: dict[str, list[Source]] = defaultdict(list)
     for module, key in _matrices(files):
         target, converter, pattern = rename(key)
-        if stack := rename.stack_of(module):
+        if is_whole_stack(files, module):
+            if stack := rename.whole_stack_of(module):
+                found[stack].append(
+                    Source(Stored(files, module), experts=module.rpartition(".")[0])
+                )
+        elif stack := rename.stack_of(module):
             found[stack].append(Source(Stored(files, module), experts=module.rsplit(".", 2)[0]))
         elif target in rename.state and rename.state[target].ndim > 1:
             fused = rename.state[target].ndim == 3 and not _EXPERT.fullmatch(module)
@@ -107,7 +118,8 @@ def _matrices(files: Checkpoint) -> Iterator[tuple[str, str]]:
             fused = None
         modules[fused[1] if fused else name.rpartition(".")[0]] = bool(fused)
     for module, is_fused in modules.items():
-        if locate(files, [module], fused=is_fused) and f"{module}.shard_0" not in modules:
+        stored = is_whole_stack(files, module) or locate(files, [module], fused=is_fused)
+        if stored and f"{module}.shard_0" not in modules:
             yield module, module if is_fused else f"{module}.weight"
 
 

@@ -139,7 +139,7 @@ def group(config):
         (lambda c: c.pop("num_local_experts"), "num_local_experts is missing"),
         (lambda c: c.update(hidden_size="64"), "hidden_size is '64'"),
         (lambda c: c.update(tie_word_embeddings=False), "lm_head.weight: missing"),
-        (lambda c: c["qmoe"].update(format_version=3), "format version 3"),
+        (lambda c: c["qmoe"].update(format_version=99), "format version 99"),
         (lambda c: c.pop("quantization_config"), "config.json does not say how"),
         (lambda c: c["quantization_config"].update(quant_method="hqq"), "'hqq' .* or 'gptq'"),
         (lambda c: group(c)["weights"].update(num_bits=3), "num_bits = 3"),

@@ -202,10 +202,10 @@ def test_a_layer_waits_on_disk_until_it_is_in_a_shard(options, tmp_path, monkeyp
     tiny.reference_model(num_hidden_layers=4).save_pretrained(source := tmp_path / "float")
     saving, write, waiting = _convert.saving, _save.write_tensors, []
 
-    def look(model):
+    def look(model, target):
         places = on_disk(str(tmp_path))
         assert all(any(p.data_ptr() in place for place in places) for p in model.parameters())
-        return saving(model)
+        return saving(model, target)
 
     def count(*args, **metadata):
         waiting.append(sum(map(len, on_disk(str(tmp_path)))))

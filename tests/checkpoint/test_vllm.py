@@ -173,7 +173,7 @@ def test_offsets_between_codes_are_refused(source, tmp_path):
 
 
 def test_an_unknown_target_is_refused(source, tmp_path):
-    with pytest.raises(ValueError, match="target: expected 'vllm' or None, got 'sglang'"):
+    with pytest.raises(ValueError, match="target: expected 'vllm', 'mmap' or None, got 'sglang'"):
         qmoe.save(qmoe.load(source("mixtral")), tmp_path, target="sglang")
 
 

@@ -1,5 +1,7 @@
 """``qmoe quantize --target``."""
 
+import json
+
 import pytest
 from support.helpers import assert_same_model
 
@@ -20,6 +22,23 @@ def test_a_float_and_a_packed_checkpoint_give_the_same(run, tiny_folder, packed,
         status, _, err = run("quantize", source, tmp_path / "out", flag, "--target=vllm")
         assert status == 0, err
         assert_same_model(qmoe.load(tmp_path / "out"), qmoe.load(tmp_path / "expected"))
+
+
+def test_a_folder_for_mapping(run, tiny_folder, packed, tmp_path):
+    generate = "generate", "--prompt=Hi", "--max-new-tokens=4"
+    status, _, err = run(*generate, packed, "--mmap")
+    assert (status, f"qmoe quantize {packed} NEW_FOLDER --target mmap" in err) == (1, True), err
+    floats = tiny_folder, "--scheme=w4a8", "--override=embed_tokens=float"
+    for source, *flags in floats, [packed]:
+        status, _, err = run(
+            "quantize", source, folder := tmp_path / "out", *flags, "--target=mmap"
+        )
+        assert status == 0, err
+        assert_same_model(qmoe.load(folder, mmap=True), qmoe.load(packed))
+    assert run(*generate, folder, "--mmap")[:2] == run(*generate, packed)[:2]
+    ours, theirs = (json.loads(run("inspect", each, "--json")[1]) for each in (folder, packed))
+    for kind, part in theirs["parts"].items():
+        assert all(ours["parts"][kind][key] == part[key] for key in ("formats", "weights"))
 
 
 def test_an_unfit_scheme_is_refused_before_loading(run, tiny_folder, packed, tmp_path, monkeypatch):

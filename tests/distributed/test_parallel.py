@@ -112,10 +112,11 @@ def test_experts_of_other_activations(world, mode):
     world.run(on_other_activations, mode)
 
 
-def on_checkpoints(rank, cases):
+def on_checkpoints(rank, cases, mmap=False):
     parallel = ExpertParallel()
     for folder, scheme in cases:
-        whole, model = qmoe.load(folder, scheme), qmoe.load(folder, scheme, parallel=parallel)
+        whole = qmoe.load(folder, scheme)
+        model = qmoe.load(folder, scheme, mmap=mmap, parallel=parallel)
         count, share = whole.config.num_experts, parallel.share(whole.config.num_experts)
         assert expert_bytes(model) * count == expert_bytes(whole) * len(share), folder
         for name, layer in model.named_modules():
@@ -132,6 +133,14 @@ def test_each_rank_loads_its_share_of_every_format(world, tiny_folder):
     cases = [(folder, None) for folder in folders] + [(tiny_folder, None), (tiny_folder, "w4a8")]
     assert len(cases) > 30
     world.run(on_checkpoints, cases)
+
+
+def test_each_rank_reads_or_maps_its_share_of_whole_stacks(world, tiny_folder, tmp_path):
+    sources = tiny_folder, FIXTURES / "gptq-actorder", FIXTURES / "gpt-oss-mxfp4"
+    for source in sources:
+        qmoe.save(qmoe.load(source), tmp_path / source.name, target="mmap")
+    for mmap in False, True:
+        world.run(on_checkpoints, [(tmp_path / source.name, None) for source in sources], mmap)
 
 
 def on_bytes_read(rank, folder):

@@ -1,4 +1,4 @@
-"""Writes the samples of a new format version: python tests/samples/make.py tests/samples/v7
+"""Writes the samples of a new format version: python tests/samples/make.py tests/samples/v8
 
 Samples of earlier versions are what users have on disk. They are never written again.
 """
@@ -136,6 +136,17 @@ def write_rounded_activations(folder, scheme, other):
     save_file({"logits": model(INPUT_IDS).detach()}, folder / "outputs.safetensors")
 
 
+def write_for_mapping(folder):
+    """One layer's experts are packed, and the other's are in float."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 8, "num_layers": 2, "num_heads": 2}
+    config = qmoe.models.DecoderConfig(vocab_size=12, num_experts=2, top_k=2, **sizes)
+    model = qmoe.models.Decoder(config).requires_grad_(False)
+    qmoe.quantize(model, "w4a8", skip="layers.1.mlp")
+    qmoe.save(model, folder / "folder", target="mmap")
+    save_file({"logits": model(INPUT_IDS)}, folder / "outputs.safetensors")
+
+
 def main(folder):
     folder.mkdir()
     torch.manual_seed(0)
@@ -170,6 +181,7 @@ def main(folder):
     write_rounded_activations(folder / "fp4", "mxfp4a8", "nvfp4a8-token")
     write_some_projections(folder / "targets")
     write_travelling_adapters(folder / "adapters")
+    write_for_mapping(folder / "mappable")
 
 
 def write_folders(folder):

@@ -81,6 +81,7 @@ class Reader(ABC):
     unneeded: tuple[str, ...] = ()  # suffixes that serve only arithmetic which qmoe does in float
     codes_parts_apart = False  # whether fused gate and up were coded as two matrices
     adds_biases = False  # whether norms and projections may have biases that the config denies
+    mappable = False  # whether all tensors, the experts' too, are as the kernels read them
 
     @abstractmethod
     def __init__(self, options: Json) -> None:

@@ -5,8 +5,17 @@ from typing import Any
 
 from qmoe._runtime.aliases import Json
 from qmoe._runtime.checks import FLOATS
-from qmoe.checkpoint._readers.base import Reader, Spec, Stored, Tensors
+from qmoe.checkpoint._readers.base import Reader, Spec, Stored, Tensors, option
 from qmoe.formats import QuantWeight, Scheme, tensor_specs
+
+MMAP = "mmap"  # the target of a save, and the layout that its config names
+
+
+def native_specs(scheme: Scheme, n: int, k: int, parts: int = 1) -> dict[str, Spec]:
+    return {
+        name: Spec(shape, [dtype, *FLOATS] if name == "offset" else [dtype])
+        for name, (shape, dtype) in tensor_specs(scheme, n, k, parts).items()
+    }
 
 
 class Native(Reader):
@@ -15,6 +24,7 @@ class Native(Reader):
     adds_biases = True
 
     def __init__(self, options: Json) -> None:
+        self.mappable = option(options, "layout", (None, MMAP)) == MMAP
         self._patterns = [
             (re.compile(target.removeprefix("re:")), Scheme.parse(name))
             for name, targets in options["schemes"].items()
@@ -30,10 +40,7 @@ class Native(Reader):
         raise ValueError(f"{stored.module}: is quantized, but config.json gives it no scheme")
 
     def specs(self, stored: Stored, scheme: Scheme, n: int, k: int) -> dict[str, Spec]:
-        return {
-            name: Spec(shape, [dtype, *FLOATS] if name == "offset" else [dtype])
-            for name, (shape, dtype) in tensor_specs(scheme, n, k).items()
-        }
+        return native_specs(scheme, n, k)
 
     def decode(
         self, stored: Stored, tensors: Tensors, scheme: Scheme, n: int, k: int

@@ -32,8 +32,8 @@ class Layer(NamedTuple):
 
 
 def is_vllm(target: object) -> bool:
-    if target not in (None, "vllm"):
-        raise ValueError(f"target: expected 'vllm' or None, got {target!r}")
+    if target not in (None, "vllm", "mmap"):
+        raise ValueError(f"target: expected 'vllm', 'mmap' or None, got {target!r}")
     return target == "vllm"
 
 
