@@ -4,6 +4,7 @@ It needs pytest and hypothesis, downloads nothing, and runs from a clone that is
 """
 
 import argparse
+import dataclasses
 import os
 import subprocess
 import sys
@@ -20,7 +21,7 @@ sys.path.insert(0, str(ROOT))
 
 import qmoe  # noqa: E402
 from benchmarks import launch, operators  # noqa: E402
-from benchmarks.card import experts, model, recurrent, timing  # noqa: E402
+from benchmarks.card import experts, model, offload, recurrent, timing  # noqa: E402
 
 SPAN = 0.02  # seconds that one timing lasts
 FAMILIES = ("swiglu", "grouped", "linear", "accumulation", "indexer")
@@ -72,6 +73,11 @@ def time_recurrent(args: argparse.Namespace) -> None:
     print(recurrent.report(rows, timing.copy_bandwidth("cuda", 1 << 30, SPAN)))
 
 
+def time_offload(args: argparse.Namespace) -> None:
+    decoder = model.build(dataclasses.replace(model.QWEN3, num_layers=12), "w4a8", "cuda")
+    print(f"12 of Qwen3-30B-A3B's 48 layers in w4a8\n\n{offload.report(decoder, 'cuda')}")
+
+
 @torch.inference_mode()
 def time_host(args: argparse.Namespace) -> None:
     print("| Op | Host time for a call |\n|---|---|")
@@ -87,6 +93,7 @@ PARTS = {
     "model": time_model,
     "experts": time_experts,
     "recurrent": time_recurrent,
+    "offload": time_offload,
     "host": time_host,
     "operators": time_operators,
 }

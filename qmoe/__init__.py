@@ -13,6 +13,7 @@ from qmoe.kernels import (
     set_backend,
     use_backend,
 )
+from qmoe.layers import offload_experts
 from qmoe.lora import add_lora, remove_lora
 from qmoe.models import generate
 from qmoe.quantization import (
@@ -59,6 +60,7 @@ __all__ = [
     "merge_lora",
     "models",
     "npu",
+    "offload_experts",
     "quantize",
     "remove_lora",
     "save",

@@ -25,7 +25,7 @@ PUBLIC = {
         generate get_backend layers load load_weights models quantize save save_weights set_backend
         use_backend CacheFullError PagedKVCache add_lora load_lora npu remove_lora save_lora
         Calibration CalibrationReport Evaluation LayerError evaluate distributed lora cache
-        capture Captured CaptureStatus MergeReport merge_lora convert""",
+        capture Captured CaptureStatus MergeReport merge_lora convert offload_experts""",
     "qmoe.cache": """CacheFullError KVCache LayerCache PaddingError PagedKVCache PagedLayerCache
         Snapshot""",
     "qmoe.distributed": "ExpertParallel ParallelError ParallelExperts",
@@ -41,7 +41,8 @@ PUBLIC = {
         SwiGLUQuant TopKRouter CacheFullError IndexerAttentionConfig LoRAExperts LoRALinear
         PagedKVCache PagedLayerCache QuantIndexerAttention SwiGLUClamp YaRN
         LatentAttention LatentAttentionConfig LinearScaling Llama3Scaling ProportionalScaling
-        CausalConv1d GatedDeltaNet LatentMoEBlock MLP Mamba2 ShortConv""",
+        CausalConv1d GatedDeltaNet LatentMoEBlock MLP Mamba2 ShortConv OffloadedExperts
+        offload_experts""",
     "qmoe.hf": "QmoeConfig capture_status from_pretrained",
     "qmoe.lora": "add_lora remove_lora",
     "qmoe.models": """Decoder DecoderConfig generate GenerationStep AttentionConfig LayerConfig

@@ -1,11 +1,12 @@
 """Small copies between the host and a device, which wait for no work queued after them."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from qmoe._runtime.devices import on_gpu
 
@@ -21,6 +22,11 @@ def staged(values: Sequence[int], device: torch.device) -> Tensor:
 
 def upload(values: Sequence[int], device: torch.device) -> Tensor:
     return staged(values, device).to(device, non_blocking=on_gpu(device))
+
+
+def pinned_like(tensor: Tensor) -> Tensor:
+    """Empty host memory that a card can copy to and from by itself."""
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
 
 
 def host_view(tensor: Tensor) -> Any:
@@ -58,3 +64,34 @@ class Download:
         if self._marker is not None:
             self._marker.wait()
         return self._copies
+
+
+class HostTracer:
+    """A dispatch mode that records a step, and so has to be told what the host does in it."""
+
+    def call_on_host(self, function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Tensor:
+        raise NotImplementedError
+
+    def refuse(self, why: str) -> None:
+        raise NotImplementedError
+
+
+def refuse_replay(why: str) -> None:
+    """If a step is being recorded, it is unfit."""
+    if isinstance(tracer := _get_current_dispatch_mode(), HostTracer):
+        tracer.refuse(why)
+
+
+def on_host(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """``function(*tensors)`` on CPU copies, with the result back on their device.
+
+    A replayed step calls `function` again, so the shape of its result must stay the same.
+    """
+    device = tensors[0].device
+    if on_gpu(device) and not torch.compiler.is_compiling():
+        if isinstance(tracer := _get_current_dispatch_mode(), HostTracer):
+            return tracer.call_on_host(function, tensors)
+        if not torch.is_grad_enabled():  # one wait, where each plain copy would have its own
+            result = function(*Download(tensors).wait())
+            return pinned_like(result).copy_(result).to(device, non_blocking=True)
+    return function(*(tensor.cpu() for tensor in tensors)).to(device)

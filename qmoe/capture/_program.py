@@ -1,12 +1,9 @@
-"""Turning traced calls into something to replay: a tape on a CPU, and a CUDA graph on a GPU."""
+"""Turning traced calls into something to replay: a tape on a CPU, and CUDA graphs on a GPU."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gc
-import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,15 +11,13 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from qmoe._runtime.devices import on_gpu
+from qmoe.capture._graphs import Action, Graphs, HostCall
 from qmoe.capture._substitutes import as_add_scaled, as_elementwise
 from qmoe.capture._trace import Call, Slot, Tracer, outputs_of, substitute
 from qmoe.functional import kernel_of
 from qmoe.kernels import GpuTape, Tape
 
-Action = Callable[[], object]
 _Part = Action | Tape | GpuTape
-
-_ONE_CAPTURE = threading.Lock()
 
 
 class Program:
@@ -51,10 +46,12 @@ class Program:
                 actions.append(self._prepare(call._replace(args=args, kwargs=kwargs)))
         steps = _joined(actions)
         return (
-            _Graph(steps, self._device) if on_gpu(self._device) else functools.partial(_run, steps)
+            Graphs(steps, self._device) if on_gpu(self._device) else functools.partial(_run, steps)
         )
 
     def _prepare(self, call: Call) -> _Part:
+        if call.on_host:
+            return HostCall(call.op, call.args, call.results[0])
         if not isinstance(call.op, OpOverload):
             return lambda: call.results[0].copy_(call.op(*call.args))
         call = as_add_scaled(call)
@@ -86,7 +83,7 @@ def _joined(parts: Sequence[_Part]) -> list[Action]:
     tape: Any = None
     for part in parts:
         if not isinstance(part, Tape | GpuTape):
-            steps.append(part)
+            steps += part.actions() if isinstance(part, HostCall) else [part]
             tape = None
             continue
         if tape is None:
@@ -129,49 +126,3 @@ def _torch_action(call: Call) -> Action:
             kept.copy_(outputs[i])
 
     return compute_and_copy
-
-
-class _Graph:
-    """The actions as a CUDA graph, which needs their tensors to stay alive.
-
-    They run once without it, so that no kernel has to be compiled or loaded inside a capture.
-    """
-
-    def __init__(self, actions: Sequence[Action], device: torch.device) -> None:
-        self._actions, self._like = actions, torch.empty(0, device=device)
-        self._warm = False
-        self._graph: Any = None
-
-    @property
-    def captured(self) -> bool:
-        return self._graph is not None
-
-    def __call__(self) -> None:
-        with torch.cuda.device_of(self._like):
-            if not self._warm:
-                _run(self._actions)
-                self._warm = True
-                return
-            if self._graph is None:
-                with _capturing_into(graph := torch.cuda.CUDAGraph()), torch.inference_mode():
-                    _run(self._actions)
-                self._graph = graph
-            self._graph.replay()
-
-
-@contextlib.contextmanager
-def _capturing_into(graph: Any) -> Iterator[None]:
-    """A capture is spoiled if another starts, or if the collector frees an old graph meanwhile."""
-    # In inference mode, torch 2.10 leaves state behind that no later capture outside it can use.
-    with _ONE_CAPTURE, torch.inference_mode(False):
-        collecting = gc.isenabled()
-        stream = torch.cuda.current_stream()
-        gc.disable()
-        try:
-            # torch's own capture stream belongs to whichever card first needed it.
-            with torch.cuda.graph(graph, None, torch.cuda.Stream(), "thread_local"):
-                yield
-        finally:
-            torch.cuda.set_stream(stream)  # torch stays on the other if the capture was spoiled
-            if collecting:
-                gc.enable()

@@ -180,8 +180,8 @@ class Replayer(Unwatched):
         if form is None or (recording := form.take()) is None:
             return None
         try:
-            # A new graph would hold up the caller's token.
-            if not getattr(step.binding(recording), "captured", False):
+            # A new graph, or work for the host, would hold up the caller's token.
+            if not getattr(step.binding(recording), "returns_at_once", False):
                 return None
             result = recording.replay(arguments.tensors, step)
         finally:

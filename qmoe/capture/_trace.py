@@ -18,6 +18,8 @@ from torch.utils._python_dispatch import (
 )
 from torch.utils._pytree import tree_leaves
 
+from qmoe._runtime.transfers import HostTracer, on_host
+
 aten = torch.ops.aten
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
@@ -42,10 +44,11 @@ class Call(NamedTuple):
     """One operation, on memory that stays in place.
 
     Attributes:
-        op: an `OpOverload`, or a function that was given to `called_again`.
+        op: an `OpOverload`, or a function that was given to `called_again` or `on_host`.
         results: the new tensors that it filled, by their place among its outputs.
         views: or the slots that its outputs define, if they are views of a cache's tensor.
         on_cache: whether its arguments include a `Slot`.
+        on_host: whether it is a function that takes and gives copies in the host's memory.
     """
 
     op: Any
@@ -54,6 +57,7 @@ class Call(NamedTuple):
     results: dict[int, Tensor]
     views: Sequence[Slot] = ()
     on_cache: bool = False
+    on_host: bool = False
 
 
 class _Traits(NamedTuple):
@@ -92,7 +96,7 @@ def substitute(values: Iterable[Any], kind: type, change: Callable[[Any], Any]) 
     ]
 
 
-class Tracer(TorchDispatchMode):
+class Tracer(TorchDispatchMode, HostTracer):
     """Runs ops as usual, and keeps the `calls` that would repeat them.
 
     Attributes:
@@ -157,6 +161,22 @@ class Tracer(TorchDispatchMode):
             self._alive.append(result)
             kept = substitute(tensors, Tensor, self._kept)
             self.calls.append(Call(call, kept, {}, {0: result.detach()}))
+        return result
+
+    def call_on_host(self, function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Tensor:
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            result = on_host(function, *tensors)
+            op = aten._to_copy.default  # what a replay does with the tensors
+            if why := self._why_not(op, "on_host", [*tensors], [result]):
+                self.refuse(why)
+            if not self.refusal:
+                memories = set(map(_memory, tensors))
+                self._note_access(_traits(op), tensors, {}, memories)
+                self._own.add(_memory(result))
+                self._alive.append(result)
+                kept, results = substitute(tensors, Tensor, self._kept), {0: result.detach()}
+                on_cache = not memories.isdisjoint(self._cache_memory)
+                self.calls.append(Call(function, kept, {}, results, (), on_cache, on_host=True))
         return result
 
     def _note(

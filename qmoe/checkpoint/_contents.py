@@ -18,6 +18,7 @@ from qmoe.layers import (
     QuantGroupedExperts,
     QuantGroupedLinear,
     QuantModule,
+    plain_class,
 )
 from qmoe.models import Decoder, Family, family_of
 
@@ -90,7 +91,7 @@ def _structure(model: Decoder, weights: Contents) -> dict[str, object]:
     found: dict[str, object] = {name: tuple(value.shape) for name, value in weights.items()}
     for path, layer in model.named_modules(remove_duplicate=False):
         if path and type(layer) is not QuantGroupedLinear:
-            found[path] = _FLOAT_FORMS.get(type(layer), type(layer))
+            found[path] = _FLOAT_FORMS.get(kind := plain_class(layer), kind)
             found |= {
                 f"{path}.{key}": getattr(layer, key) for key in _SETTINGS if hasattr(layer, key)
             }

@@ -24,7 +24,7 @@ from qmoe.checkpoint._stacks import locate
 from qmoe.checkpoint._stop_tokens import read_stop_tokens
 from qmoe.distributed import ExpertParallel, describe
 from qmoe.formats import Scheme
-from qmoe.layers import Linear, RMSNorm
+from qmoe.layers import Linear, RMSNorm, budget_for, offload_experts
 from qmoe.models import Decoder, DecoderConfig, family_of, layout, part_of
 from qmoe.quantization import (
     REQUESTED,
@@ -60,6 +60,7 @@ def load(
     dtype: torch.dtype | None = None,
     device: Device = None,
     mmap: bool = False,
+    experts_device: Device = None,
     parallel: ExpertParallel | None = None,
     progress: Progress | None = None,
 ) -> Decoder:
@@ -84,6 +85,8 @@ def load(
             host never holds the model; but calibration and merging keep it there until the end.
         mmap: map the weights of a folder that was saved with ``target="mmap"``, in place of reading
             them. Processes share those pages, and an expert stays on disk until it is used.
+        experts_device: "cpu" keeps the routed experts there, and "auto" only those that do not fit
+            on `device`; see `offload_experts`. The host then holds the model until the end.
         parallel: read only this rank's share of the experts. All ranks must call it together.
         progress: called with the bytes read so far and their total, or with steps of calibration.
     """
@@ -94,6 +97,7 @@ def load(
         with _on_all_ranks(parallel) as facts:
             device, calibrating = usable_device(device), calibration is not None
             plan = planner(scheme, overrides, calibrating)
+            budget = None if experts_device is None else budget_for(experts_device)
             if not isinstance(name_or_folder, str | os.PathLike):
                 raise TypeError(f"name_or_folder: expected a str or a path, got {name_or_folder!r}")
             check_callback("progress", progress)
@@ -123,10 +127,12 @@ def load(
             elif by_layer:
                 fill_by_layer(opened)
             else:
-                opened.fill(None, device)
+                opened.fill(None, device if budget is None else None)
             facts |= describe(model, with_experts=False) if parallel else {}
     if parallel:
         parallel._wrap(model, lambda layer: (model.config.num_experts, layer))
+    if budget is not None:
+        offload_experts(model, device, budget=budget)
     return model.requires_grad_(False).eval().to(device)
 
 

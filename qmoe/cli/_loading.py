@@ -42,6 +42,7 @@ def load(args: Namespace, folder: Path | None = None, hints: bool = True) -> Any
             dtype=_dtype(args),
             device=args.device,
             mmap=args.mmap,
+            experts_device=args.experts_device,
             progress=progress,
         )
     if calibration:

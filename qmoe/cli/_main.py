@@ -148,7 +148,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"qmoe {qmoe.__version__}")
     parser.set_defaults(threads=None, backend=None, activations=None, device="cpu", dtype=None)
     parser.set_defaults(calibrate=None, calibration_tokens=None, no_smoothing=False, field=None)
-    parser.set_defaults(lora=None, cache_dtype=None, mmap=False)
+    parser.set_defaults(lora=None, cache_dtype=None, mmap=False, experts_device=None)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
@@ -214,6 +214,12 @@ def _parser() -> argparse.ArgumentParser:
     for sub in (generate, chat, evaluate, bench):
         sub.add_argument("--device", default="cpu", help="such as cuda or cuda:1 (default: cpu)")
         _add_mapping(sub)
+        sub.add_argument(
+            "--experts-device",
+            choices=["cpu", "auto"],
+            help="beside --device, keep the routed experts on the CPU: all, or with auto those "
+            "that do not fit",
+        )
         sub.add_argument(
             "--dtype",
             choices=["float32", "bfloat16", "float16"],

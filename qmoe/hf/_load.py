@@ -14,14 +14,15 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedModel
 from transformers.utils import cached_file, find_adapter_config_file
 
 from qmoe._runtime.aliases import Json, PathLike, Progress
-from qmoe._runtime.checks import check_callback
+from qmoe._runtime.checks import check_callback, first_few
 from qmoe._runtime.devices import usable_device
 from qmoe._runtime.memory import Device
 from qmoe.checkpoint import CONFIG, GENERATION_CONFIG, listing_of, local_folder, read_json
 from qmoe.formats import Scheme
 from qmoe.hf._config import QmoeConfig, Request
 from qmoe.hf._files import IF_THERE
-from qmoe.quantization import Calibration, Overrides, as_calibration
+from qmoe.layers import budget_for, offload_experts
+from qmoe.quantization import Calibration, Overrides, as_calibration, is_hf_experts
 from qmoe.text import Text
 
 # In order of preference.
@@ -41,6 +42,7 @@ def from_pretrained(
     dtype: torch.dtype | str | None = None,
     device: Device = None,
     mmap: bool = False,
+    experts_device: Device = None,
     progress: Progress | None = None,
     model_class: Any = None,
     **options: Any,
@@ -52,6 +54,7 @@ def from_pretrained(
 
     Args:
         revision, activations, device, mmap, progress: as for `qmoe.load`.
+        experts_device: likewise, for experts that are quantized.
         scheme, skip, overrides, calibration: quantize a float checkpoint on the way in, as
             `qmoe.quantize` would. Only a tensor is in float at a time, or with calibration all.
         dtype: of the activations and the float weights; by default the one in the config.
@@ -70,12 +73,16 @@ def from_pretrained(
     name = _existing(name_or_folder, revision)
     data = None if calibration is None else as_calibration(calibration)
     config._request = Request(name, data, progress)
-    if device is not None:
+    budget = None if experts_device is None else budget_for(experts_device)
+    if device is not None or budget is not None:
         if options.get("device_map") is not None:
-            raise TypeError("device: expected either this or device_map")
+            given = "device" if budget is None else "experts_device"
+            raise TypeError(f"{given}: expected either this or device_map")
+        device = usable_device(device)
+        first = device if budget is None else torch.device("cpu")
         # transformers needs accelerate for any device_map, even one that changes nothing.
-        if (place := usable_device(device)) != torch.get_default_device():
-            options["device_map"] = place
+        if first != torch.get_default_device():
+            options["device_map"] = first
     options |= {"revision": revision} if revision else {}
     options |= {"dtype": dtype} if dtype else {}
     _check_files(name, options)
@@ -84,6 +91,13 @@ def from_pretrained(
     )
     if getattr(model, "_hf_peft_config_loaded", False):
         warnings.warn(f"{name}: holds an adapter too, which transformers has applied", stacklevel=2)
+    if budget is not None:
+        if floats := [path for path, layer in model.named_modules() if is_hf_experts(layer)]:
+            raise ValueError(
+                f"experts_device: needs quantized experts, but {first_few(floats)} would stay in "
+                "float; give them a scheme"
+            )
+        offload_experts(model, device, budget=budget)
     return model
 
 

@@ -17,6 +17,8 @@ from qmoe.layers._mamba import Mamba2
 from qmoe.layers._mlp import MLP, SwiGLUMLP
 from qmoe.layers._moe import LatentMoEBlock, MoEBlock, TopKRouter
 from qmoe.layers._norm import RMSNorm
+from qmoe.layers._offloaded import OffloadedExperts
+from qmoe.layers._placement import offload_experts
 from qmoe.layers._rope import LinearScaling, Llama3Scaling, ProportionalScaling, YaRN
 from qmoe.layers._swiglu import SwiGLUQuant
 
@@ -35,6 +37,8 @@ from qmoe.layers._lora import (
 )
 from qmoe.layers._lora_router import LoRARouter
 from qmoe.layers._members import reset_submodules
+from qmoe.layers._offloaded import input_device, plain_class
+from qmoe.layers._placement import budget_for
 from qmoe.layers._replace import pretrained_models, replace_modules
 from qmoe.layers._rope import RopeScaling
 from qmoe.layers._rope_config import read_rope, split_rotary_factor, write_rope
@@ -61,6 +65,7 @@ __all__ = [
     "LoRALinear",
     "Mamba2",
     "MoEBlock",
+    "OffloadedExperts",
     "PagedKVCache",
     "PagedLayerCache",
     "ProportionalScaling",
@@ -76,4 +81,5 @@ __all__ = [
     "SwiGLUQuant",
     "TopKRouter",
     "YaRN",
+    "offload_experts",
 ]

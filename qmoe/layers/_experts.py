@@ -104,11 +104,14 @@ class Experts(nn.Module):
         """
         if adapter is not None or (operands := self._operands()) is None:
             return self._stepwise(x, expert_ids, expert_weights, adapter)
+        return self._fused(operands, x, expert_ids, expert_weights)
+
+    def _fused(self, operands: Operands, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         first, down, first_bias, down_bias = operands
         return functional.experts(
             x,
-            expert_ids,
-            expert_weights,
+            ids,
+            weights,
             first,
             down,
             gate_up_bias=first_bias,

@@ -16,6 +16,7 @@ from qmoe.functional import add_scaled
 from qmoe.layers._experts import Experts, GroupedExperts, QuantGroupedExperts
 from qmoe.layers._linear import LinearWeightQuant
 from qmoe.layers._members import parameter, submodule
+from qmoe.layers._offloaded import input_device
 
 # A stack of the experts -> the prefixes that its factors may have: of all of it, or of a half.
 _PREFIXES = {"gate_up_proj": ("gate_up", "gate", "up"), "up_proj": ("up",), "down_proj": ("down",)}
@@ -78,7 +79,7 @@ class LoRA(nn.Module):
 
     def _add_factors(self, prefix: str, *shape: int) -> None:
         """Register an empty A and B for a weight ``[..., N, K]``."""
-        (*stack, n, k), device = shape, next(self.base.parameters()).device
+        (*stack, n, k), device = shape, input_device(self.base)
         with outside_inference_mode():
             for letter, size in (("A", (self.rank, k)), ("B", (n, self.rank))):
                 factor = torch.empty((*stack, *size), dtype=torch.float32, device=device)

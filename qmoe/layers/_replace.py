@@ -6,12 +6,17 @@ import torch
 from torch import nn
 
 from qmoe.layers._base import QuantModule
+from qmoe.layers._experts import QuantGroupedExperts
+from qmoe.layers._offloaded import OffloadedExperts, offload
 
 
 def replace_modules(root: nn.Module, layers: Mapping[str, nn.Module]) -> None:
     """Put `layers` in place by name. A transformers model keeps reporting the dtype that it had."""
     dtypes = {model: _first_float_dtype(model) for model in pretrained_models(root)}
     for name, layer in layers.items():
+        old = root.get_submodule(name)
+        if isinstance(old, OffloadedExperts) and isinstance(layer, QuantGroupedExperts):
+            offload(layer, old.device, old.threshold)  # they have been quantized
         root.set_submodule(name, layer)
     if any(isinstance(module, QuantModule) for module in root.modules()):
         for model, dtype in reversed(dtypes.items()):

@@ -37,6 +37,9 @@ class QuantStepwiseExperts(nn.Module):
         """The names of the two projections: "gate_up_proj" or "up_proj", and "down_proj"."""
         return "gate_up_proj" if self.steps.has_gate else "up_proj", "down_proj"
 
+    def _project(self, name: str, rows: Tensor, ends: Tensor) -> Tensor:
+        return getattr(self, name)(rows, ends)
+
     def forward(
         self,
         x: Tensor,
@@ -50,8 +53,7 @@ class QuantStepwiseExperts(nn.Module):
         Args:
             adapter: as for `Experts.forward`.
         """
-        parts: Any = self._modules
-        steps, count = parts["steps"], self.num_experts
+        steps, count = self.steps, self.num_experts
         if has_hooks(steps):
             raise ValueError(
                 "steps: is never called, so its hooks or its replaced forward would be lost; put "
@@ -59,7 +61,7 @@ class QuantStepwiseExperts(nn.Module):
             )
 
         def project(name: str, rows: Tensor, ends: Tensor) -> Tensor:
-            y = parts[name](rows, ends)
+            y = self._project(name, rows, ends)
             return y if adapter is None else adapter(name, rows.float(), ends, y.float()).type_as(y)
 
         def network(rows: Tensor, ends: Tensor) -> Tensor:

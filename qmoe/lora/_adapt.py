@@ -21,6 +21,7 @@ from qmoe.layers import (
     QuantGroupedExperts,
     TopKRouter,
     check_lora_options,
+    plain_class,
     replace_modules,
 )
 from qmoe.lora._targets import match_targets
@@ -105,7 +106,7 @@ def adaptable(module: nn.Module) -> dict[str, nn.Module]:
         name: layer
         for name, layer in module.named_modules(remove_duplicate=False)
         if name
-        and type(layer) in _ADAPTABLE
+        and plain_class(layer) in _ADAPTABLE
         and layer not in unfit
         and getattr(layer, "quant_scale", None) is None
     }

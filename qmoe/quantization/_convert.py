@@ -15,6 +15,7 @@ from qmoe.formats import QuantWeight, Scheme
 from qmoe.layers import (
     LinearWeightQuant,
     LoRA,
+    OffloadedExperts,
     QuantEmbedding,
     QuantModule,
     SwiGLUQuant,
@@ -84,6 +85,8 @@ def quantize(
         raise ValueError("module: has adapters; calibrate it first, and add them afterwards")
     if any(isinstance(layer, ParallelExperts) for layer in module.modules()):
         raise ValueError("calibration: runs in one process; shard the module afterwards")
+    if any(isinstance(layer, OffloadedExperts) for layer in module.modules()):
+        raise ValueError("module: has offloaded experts; calibrate first, and offload afterwards")
     options = as_calibration(calibration)
     if not isinstance(module, Decoder):
         fit = fit_module(module, plan.schemes, options, progress)

@@ -20,6 +20,7 @@ from qmoe.layers import (
     QuantStepwiseExperts,
     TopKRouter,
     has_hooks,
+    plain_class,
 )
 from qmoe.models import warn_of_renamed
 from qmoe.quantization._hf_experts import fused_activation, is_hf_experts
@@ -63,7 +64,7 @@ def restricted(schemes: Mapping[str, Scheme], wanted: Callable[[str], bool]) -> 
 
 def convertible(layer: nn.Module | None) -> bool:
     """Whether `layer` is of a kind that has a quantized form."""
-    return type(layer) in CONVERTIBLE or is_hf_experts(layer)
+    return plain_class(layer) in CONVERTIBLE or is_hf_experts(layer)
 
 
 def scheme_for(layer: nn.Module, scheme: Scheme) -> Scheme:

@@ -1,11 +1,12 @@
 """CUDA graphs on a CPU. A capture changes nothing and may not talk to the host; a replay repeats
 its launches on the same memory, without the Python between them. A copy to the host that is not
-waited for holds no values.
+waited for holds no values, and nor does one to the card on a stream that is not waited for.
 """
 
 import contextlib
 import functools
 import threading
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
@@ -15,7 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import GridExecutor
 
-from qmoe._runtime import transfers
+from qmoe._runtime import devices, link, transfers
+from qmoe.capture import _graphs
+from qmoe.layers import _offloaded, _threshold
 
 ALLOCATIONS = {"empty", "new_empty", "empty_like", "empty_strided"}
 TRANSFERS = {"_local_scalar_dense", "item", "is_nonzero", "equal", "lift_fresh"}
@@ -52,6 +55,9 @@ class Graph(InsideOps):
         )
         if name in TRANSFERS or masks:
             refuse(name)
+        if name == "copy_" and id(args[0]) in pinned_tensors:
+            self.launches.append(functools.partial(queue_copy, in_flight, *args[:2]))
+            return args[0]
         if func._schema.is_mutable and name != "resize_":
             self.launches.append(functools.partial(func, *args, **kwargs))
             outs = tuple(kwargs[a.name] for a in func._schema.arguments if a.is_out) or args[:1]
@@ -67,6 +73,9 @@ class Graph(InsideOps):
         if not (func.is_view or name == "resize_"):
             self.launches.append(again)
         return results
+
+    def pool(self):
+        return id(self), 0
 
     @torch.inference_mode()
     def replay(self):
@@ -97,19 +106,49 @@ def capture(graph, *_):
 
 
 class InFlight(threading.local):
-    """The copies to the host that this thread has queued since its last event."""
+    """The copies that this thread has queued, and not yet waited for or put before an event."""
 
     def __init__(self):
         self.copies = []
 
 
-in_flight = InFlight()
+in_flight, on_side_stream = InFlight(), InFlight()
+pinned_tensors = weakref.WeakValueDictionary()
+
+
+def pinned_like(tensor):
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype)
+    return pinned_tensors.setdefault(id(pinned), pinned)
+
+
+def queue_copy(queue, target, source):
+    queue.copies.append((target, source.clone()))
+    least = None if target.is_floating_point() else max(torch.iinfo(target.dtype).min, -(2**30))
+    return target.fill_(torch.nan if least is None else least)
 
 
 def start_copy(tensor):
-    pinned = torch.full_like(tensor, torch.nan if tensor.is_floating_point() else -(2**30))
-    in_flight.copies.append((pinned, tensor.clone()))
-    return pinned
+    return queue_copy(in_flight, torch.empty_like(tensor), tensor)
+
+
+class Stream:
+    def __init__(self, *_, **__):
+        pass
+
+    def wait_stream(self, _):
+        while on_side_stream.copies:
+            target, values = on_side_stream.copies.pop()
+            target.copy_(values)
+
+
+def on_host(function, *tensors):
+    """There the CPU is itself again."""
+
+    def with_cpu_kernels(*copies):
+        with mock.patch.object(devices, "GPU_TYPES", {"meta"}):
+            return function(*copies)
+
+    return transfers.on_host(with_cpu_kernels, *tensors)
 
 
 class Event:
@@ -125,9 +164,15 @@ class Event:
 def simulated(memory=80 << 30):
     properties = SimpleNamespace(total_memory=memory)
     with (
-        mock.patch.multiple(torch.cuda, CUDAGraph=Graph, graph=capture, Stream=object, Event=Event),
-        mock.patch.multiple(torch.cuda, current_stream=object, set_stream=lambda _: None),
+        mock.patch.multiple(torch.cuda, CUDAGraph=Graph, graph=capture, Stream=Stream, Event=Event),
+        mock.patch.multiple(torch.cuda, current_stream=Stream, set_stream=lambda _: None),
         mock.patch.object(torch.cuda, "get_device_properties", return_value=properties),
-        mock.patch.object(transfers, "_start_copy", start_copy),
+        mock.patch.object(torch.cuda, "stream", contextlib.nullcontext),
+        mock.patch.multiple(torch.Tensor, record_stream=lambda *_: None),
+        mock.patch.multiple(transfers, _start_copy=start_copy, pinned_like=pinned_like),
+        mock.patch.object(_graphs, "pinned_like", pinned_like),
+        mock.patch.object(link, "_start_upload", functools.partial(queue_copy, on_side_stream)),
+        mock.patch.object(_offloaded, "on_host", on_host),
+        mock.patch.object(_threshold, "on_host", on_host),
     ):
         yield

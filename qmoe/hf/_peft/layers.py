@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding
 
 from qmoe.hf._peft.stand_ins import EmbeddingStandIn, ExpertsStandIn, LinearStandIn
-from qmoe.layers import Adapter, add_low_rank
+from qmoe.layers import Adapter, add_low_rank, input_device
 from qmoe.lora import add_peft_low_rank, experts_from_peft
 
 # A matrix's name in the base layer, and A, B and the scaling of an update to it.
@@ -39,7 +39,7 @@ class OnPacked:
     def _get_base_layer_device_and_dtype(self, base: nn.Module) -> tuple[torch.device, Any]:
         """The adapters follow a stand-in's dtype, but never that of codes, which may be fp8."""
         weight = next(base.parameters())
-        return weight.device, weight.dtype if weight.itemsize > 1 else None
+        return input_device(base), weight.dtype if weight.itemsize > 1 else None
 
     def _acting(self: Any, factors: Any) -> list[str]:
         """The names of the adapters that act now."""

@@ -18,6 +18,7 @@ from qmoe.layers import (
     QuantGroupedExperts,
     QuantStepwiseExperts,
     copy_bias,
+    input_device,
 )
 
 PackedExperts = QuantGroupedExperts | QuantStepwiseExperts
@@ -34,7 +35,7 @@ class StandIn(nn.Module):
         self.training = packed.training
         for name, holder in holders.items():
             weight = holder.quant_weight
-            zero = torch.zeros((), dtype=dtype, device=weight.codes.device)
+            zero = torch.zeros((), dtype=dtype, device=input_device(packed))
             self.register_parameter(name, nn.Parameter(zero.expand(weight.shape), False))
 
     def _with_float_weight(self, layer: nn.Module) -> nn.Module:

@@ -82,7 +82,7 @@ class LayerMerge:
         old = getattr(self.layer.base, matrix)
         new, stack = torch.empty_like(old), old if old.ndim == 3 else old[None]
         for i, target in enumerate(new.view_as(stack)):
-            update = _dense(updates, slice(i, i + 1), stack.shape)[0]
+            update = _dense(updates, slice(i, i + 1), stack.shape)[0].to(old.device)
             target.copy_(self._sum(stack[i], update.to(_wide(old))))
         self.journal.replace(self.layer.base, matrix, new)
 
@@ -116,7 +116,8 @@ class LayerMerge:
         step, parts = max(1, _BATCH // (k * max(n, k))), 2 if matrix == "gate_up_proj" else 1
         for start in range(0, count, step):
             batch = slice(start, start + step)
-            weights, update = stack.select(batch), _dense(updates, batch, stack.shape)
+            weights = stack.select(batch)
+            update = _dense(updates, batch, stack.shape).to(new.codes.device)
             if not (changed := [i for i in range(len(update)) if update[i].any()]):
                 continue
             moments = self._moments(matrix, range(count)[batch])
@@ -142,10 +143,10 @@ class LayerMerge:
     def _inputs(self, routed: RoutedInputs, matrix: str, expert: int) -> Inputs:
         """Those of `down_proj` are what the first projection gives now that it is merged."""
         holder = getattr(self.layer.base, matrix)
-        inputs = Inputs(holder.in_features, holder.weight.device)
+        inputs = Inputs(holder.in_features, device := holder.weight.device)
         first = _up_to_down(self.layer.base, expert) if matrix == "down_proj" else None
         for x, shares in routed.of_expert(expert):
-            inputs.add(first(x) if first else x, shares)
+            inputs.add(first(x.to(device)) if first else x.to(device), shares.to(device))
         return inputs
 
 
