@@ -3,6 +3,7 @@
 import copy
 import io
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 from support import families, hybrids
 from support.fixtures import version
-from support.helpers import FIXTURES, assert_same_model, edit_config, edit_tensors
+from support.helpers import FIXTURES, assert_same_model, edit_config, edit_tensors, needs_kernels
 from support.tiny import token_ids
 
 import qmoe
@@ -93,22 +94,50 @@ def test_the_parameters_are_the_files_pages_until_the_model_goes(folder, tmp_pat
     assert unmapped(from_pretrained(other, mmap=True), other) == []
 
 
-@linux
-@pytest.mark.parametrize("scheme", ["w8a8", None])
-def test_idle_experts_are_never_touched(scheme, tmp_path):
+def save_many_experts(folder, scheme):
+    """192 of them, each of 3 * 256 * 256 weights. Every token takes the same one."""
     sizes = {"vocab_size": 12, "hidden_size": 256, "intermediate_size": 256, "num_heads": 4}
     with torch.device("meta"):
         model = Decoder(DecoderConfig(**sizes, num_layers=1, num_experts=192, top_k=1))
     if scheme:
-        model.layers[0].mlp.experts = qmoe.layers.QuantGroupedExperts(192, 256, 256, device="meta")
+        qmoe.quantize(model, scheme)
     for parameter in model.to_empty(device="cpu").requires_grad_(False).parameters():
-        parameter.zero_()  # so that every token takes the same expert
-    qmoe.save(model, tmp_path, target="mmap")
+        parameter.zero_()
+    qmoe.save(model, folder, target="mmap")
+
+
+@linux
+@pytest.mark.parametrize("scheme", ["w8a8", None])
+def test_idle_experts_are_never_touched(scheme, tmp_path):
+    save_many_experts(tmp_path, scheme)
     mapped = qmoe.load(tmp_path, mmap=True)
     assert len(list(qmoe.generate(mapped, [1, 2, 3], 6, stop_tokens=()))) == 6
     spans = mappings(tmp_path)
     # A touch may bring in 2 MB around it.
     assert 0 < sum(spans.values()) < sum(map(len, spans)) / 3
+
+
+@linux
+@needs_kernels
+def test_the_chosen_experts_come_from_disk_without_their_neighbours(tmp_path):
+    def bytes_read():
+        return int(re.findall(r"read_bytes: (\d+)", Path("/proc/self/io").read_text())[0])
+
+    def run(expert):
+        experts(torch.ones(1, 256), torch.tensor([[expert]]), torch.ones(1, 1))
+
+    save_many_experts(tmp_path, "w4a8-asym")
+    with (tmp_path / "model.safetensors").open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    experts = qmoe.load(tmp_path, mmap=True).layers[0].mlp.experts
+    for _ in range(9):  # in which the kernels notice a page fault
+        run(0)
+    before = bytes_read()
+    for expert in (chosen := range(96, 160, 8)):
+        run(expert)
+    if not (found := bytes_read() - before):
+        pytest.skip("this file system is in memory")
+    assert found < 1.2 * len(chosen) * sum(p[0].nbytes for p in experts.parameters())
 
 
 def test_writing_to_the_model_never_changes_the_files(model, folder):

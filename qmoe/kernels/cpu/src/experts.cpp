@@ -5,6 +5,7 @@
 #include "activation.h"
 #include "input_map.h"
 #include "matmul.h"
+#include "paging.h"
 
 namespace qmoe {
 namespace {
@@ -49,6 +50,7 @@ class Pass {
     thread_local Scratch<float> activation_scratch;
     Index picks = token_.size(), hidden = a_.down.n, inner = a_.down.k;
     Index work = picks * hidden * inner;
+    if (is_paging()) page_in_experts();
 
     // A token is prepared once for all experts, unless each maps it in a way of its own.
     Index parts = a_.gate_up_map.parts;
@@ -81,6 +83,13 @@ class Pass {
   }
 
  private:
+  // In the order of their use, so that the first are multiplied while the others are on their way.
+  void page_in_experts() const {
+    for (const Weight* stack : {&a_.gate_up, &a_.down}) {
+      for (const Batch& batch : batches_) page_in(*stack, batch.group);
+    }
+  }
+
   // A task takes some columns of every expert, and mixes each product as it comes.
   void down_by_columns(Byte* inners, Index width, Index work) const {
     parallel(ceil_div(a_.down.n, width), work, [&](Index split) {

@@ -29,6 +29,10 @@ inline void sum_by_group(const Weight& w, float* sums) {
   std::fill(sums + group, sums + blocks, 0.0f);
 }
 
+inline Index bytes_per_row(const Weight& w) {
+  return with_format(w.codes.dtype, [&](auto format) { return bytes_of<decltype(format)>(w.k); });
+}
+
 template <class Format>
 const Byte* codes_of_row(const Weight& w, Index row) {
   return static_cast<const Byte*>(w.codes.data) + row * bytes_of<Format>(w.k);
