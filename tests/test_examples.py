@@ -167,6 +167,21 @@ def test_the_expert_benchmark(monkeypatch):
     assert all(value > 0 for value in cells["w4a8", 1])
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_mapped_benchmark(monkeypatch, capsys, tmp_path):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    import mapped
+
+    sizes = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 32, "num_heads": 4}
+    monkeypatch.setattr(mapped, "QWEN3", dataclasses.replace(mapped.QWEN3, **sizes))
+    for flag in "--layers=2", "--rounds=1":
+        monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "model"), "--tokens=4", flag])
+        mapped.main()
+    out = capsys.readouterr().out
+    assert out.count("2 layers and") == out.count("| 3 to 4 |") == 2
+    assert "The same logits as when it is read: True" in out
+
+
 @needs_kernels
 def test_the_threads_benchmark(monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")

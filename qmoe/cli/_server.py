@@ -28,7 +28,8 @@ class PackedLoader(model_manager.ModelLoader):  # type: ignore[misc]
         model, processor = super().load_model_and_processor(*args, **options)
         schemes = [str(m.scheme) for m in model.modules() if isinstance(m, QuantModule)]
         if schemes:
-            note(f"qmoe: {len(schemes)} layers are packed, as {', '.join(sorted(set(schemes)))}")
+            how = ", ".join(sorted(set(schemes))) + (", and mapped" if self.mmap else "")
+            note(f"qmoe: {len(schemes)} layers are packed, as {how}")
         else:
             note("warning: the model has no packed layers; qmoe quantize makes a folder that has")
         return model, processor

@@ -70,9 +70,8 @@ class QmoeQuantizer(HfQuantizer):  # type: ignore[misc]
         packed = bool(folder and is_packed(folder))
         if self.expects_packed and not packed:
             raise ValueError("config: says that the weights are quantized, but no config.json does")
-        if not (
-            paths and folder and (request or packed or config.mmap)
-        ):  # as lenient as transformers
+        ours = request or packed or config.mmap
+        if not (paths and folder and ours):  # as lenient as transformers
             self._plan_rounding(model, plan)
             self._account, offloaded = own()
             return self._account, offloaded

@@ -1,6 +1,7 @@
 """Folders for mapping: the same model, on the files' own pages, which nothing ever changes."""
 
 import copy
+import gc
 import io
 import json
 import os
@@ -89,7 +90,10 @@ def test_the_parameters_are_the_files_pages_until_the_model_goes(folder, tmp_pat
     model = qmoe.load(folder, mmap=True, activations="float")
     assert unmapped(model, folder) == []
     assert all(p.data_ptr() % 64 == 0 for p in model.parameters() if p.nbytes % 64 == 0)
+    qmoe.offload_experts(model, "cpu")
+    assert unmapped(model, folder) == []
     del model
+    gc.collect()
     assert not mappings(folder)
     assert unmapped(from_pretrained(other, mmap=True), other) == []
 
@@ -101,7 +105,7 @@ def save_many_experts(folder, scheme):
         model = Decoder(DecoderConfig(**sizes, num_layers=1, num_experts=192, top_k=1))
     if scheme:
         qmoe.quantize(model, scheme)
-    for parameter in model.to_empty(device="cpu").requires_grad_(False).parameters():
+    for parameter in model.bfloat16().to_empty(device="cpu").requires_grad_(False).parameters():
         parameter.zero_()
     qmoe.save(model, folder, target="mmap")
 
@@ -119,21 +123,22 @@ def test_idle_experts_are_never_touched(scheme, tmp_path):
 
 @linux
 @needs_kernels
-def test_the_chosen_experts_come_from_disk_without_their_neighbours(tmp_path):
+@pytest.mark.parametrize("scheme", ["w4a8-asym", "nvfp4", None])
+def test_the_chosen_experts_come_from_disk_without_their_neighbours(scheme, tmp_path):
     def bytes_read():
         return int(re.findall(r"read_bytes: (\d+)", Path("/proc/self/io").read_text())[0])
 
     def run(expert):
         experts(torch.ones(1, 256), torch.tensor([[expert]]), torch.ones(1, 1))
 
-    save_many_experts(tmp_path, "w4a8-asym")
+    save_many_experts(tmp_path, scheme)
     with (tmp_path / "model.safetensors").open("rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     experts = qmoe.load(tmp_path, mmap=True).layers[0].mlp.experts
     for _ in range(9):  # in which the kernels notice a page fault
         run(0)
     before = bytes_read()
-    for expert in (chosen := range(96, 160, 8)):
+    for expert in (chosen := range(72, 136, 8)):
         run(expert)
     if not (found := bytes_read() - before):
         pytest.skip("this file system is in memory")

@@ -66,6 +66,17 @@ def test_the_server_answers_as_the_packed_model_does(packed):
             assert streamed.rstrip("\ufffd") == expected.rstrip("\ufffd") != ""
 
 
+def test_the_server_maps_a_folder(packed, run, tmp_path):
+    status, _, err = run("serve", packed, "--mmap")
+    assert (status, "--target mmap" in err) == (1, True)
+    qmoe.convert(packed, tmp_path, target="mmap")
+    with serving(tmp_path, "--device=cpu", "--mmap") as (client, log):
+        assert "layers are packed, as w4a8" in log
+        assert "and mapped" in log
+        request = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
+        assert client.chat.completions.create(model=str(tmp_path), **request).usage.total_tokens
+
+
 def test_the_server_refuses_another_quantizer(packed, run):
     status, _, err = run("serve", packed, "--quantization=bnb-4bit")
     assert (status, "--quantization: is bitsandbytes'" in err) == (1, True)
