@@ -131,12 +131,18 @@ def test_the_chosen_experts_come_from_disk_without_their_neighbours(scheme, tmp_
     def run(expert):
         experts(torch.ones(1, 256), torch.tensor([[expert]]), torch.ones(1, 1))
 
+    def evict():
+        """Also what the system has read ahead, which varies with the disk."""
+        with (tmp_path / "model.safetensors").open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
     save_many_experts(tmp_path, scheme)
-    with (tmp_path / "model.safetensors").open("rb") as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    evict()
     experts = qmoe.load(tmp_path, mmap=True).layers[0].mlp.experts
+    evict()
     for _ in range(9):  # in which the kernels notice a page fault
         run(0)
+    evict()
     before = bytes_read()
     for expert in (chosen := range(72, 136, 8)):
         run(expert)
