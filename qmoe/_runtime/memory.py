@@ -9,6 +9,7 @@ import ctypes
 import functools
 import math
 import mmap
+import sys
 from collections.abc import Sequence
 
 import torch
@@ -53,6 +54,11 @@ def allocate(
     return torch.frombuffer(pages, dtype=dtype).resize_(shape)
 
 
+def lasting_copy(tensor: Tensor) -> Tensor:
+    """A copy that will outlive the temporaries around it, and so is kept out of their heap."""
+    return allocate(tensor.shape, tensor.dtype, tensor.device).copy_(tensor)
+
+
 def new_result(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
     """``like.new_empty``, for what an op returns: from plain malloc, which reuses its holes."""
     dtype = dtype or like.dtype
@@ -86,6 +92,12 @@ def _keep_holes() -> None:
     Each layer's results would then be paged in anew, which costs a tenth of Granite's prefill.
     """
     bytes(_MAPPED_BY_MALLOC - LARGE)  # the largest that counts; never touched
+
+
+def release_holes() -> None:
+    """Give the system the pages of glibc's holes, between phases whose blocks differ in size."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def outside_inference_mode() -> contextlib.AbstractContextManager[object]:

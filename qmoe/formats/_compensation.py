@@ -34,7 +34,7 @@ def compensate(result: QuantWeight, weight: Tensor, hessian: Tensor) -> None:
         diagonal[:, k:] = diagonal[:, :k].amin(1, keepdim=True)
     importance = hessian.diagonal(dim1=1, dim2=2)
     order = _most_important_first(importance, size)
-    spread = _spread(torch.stack([h[o][:, o] for h, o in zip(hessian, order, strict=True)]))
+    spread = torch.stack([_spread(h[o][:, o]) for h, o in zip(hessian, order, strict=True)])
     importance = importance.gather(1, order)[..., None]
 
     step = max(1, _MOST_WEIGHTS // k)
@@ -58,14 +58,14 @@ def _reordered(stack: Tensor, order: Tensor) -> Tensor:
 
 
 def _spread(hessian: Tensor) -> Tensor:
-    """``[B, K, K]``: the share of column `j`'s error that a later column `i` gives up, at [i, j].
+    """``[K, K]``: the share of column `j`'s error that a later column `i` gives up, at [i, j].
 
     It is the Cholesky factor of the inverse, with a unit diagonal. Factoring H backwards and
     inverting that triangle gives it without the inverse of H.
     """
-    root = torch.linalg.cholesky(hessian.flip(1, 2).double()).flip(1, 2).mT
+    root = torch.linalg.cholesky(hessian.flip(0, 1).double()).flip(0, 1).mT
     identity = torch.eye(root.shape[-1], dtype=root.dtype, device=root.device)
-    root = root / root.diagonal(dim1=1, dim2=2)[..., None]
+    root = root / root.diagonal()[:, None]
     spread = torch.linalg.solve_triangular(root, identity, upper=False, unitriangular=True)
     return spread.float().contiguous()
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from qmoe import functional
+from qmoe._runtime.memory import release_holes
 from qmoe.formats import QuantWeight, Scheme, compensate, copy_into
 from qmoe.functional import activate, gate
 from qmoe.quantization._activations import Activation
@@ -73,9 +74,7 @@ def fit_experts(
             first *= columns
         return [first, down], [outer.hessian(columns), middle.hessian(scales)]
 
-    step = max(1, _BATCH // stacks[0][0].numel())
-    for start in range(0, count, step):
-        batch = slice(start, min(start + step, count))
+    def round_together(batch: slice) -> None:
         weights, hessians = zip(*map(prepared, range(count)[batch]), strict=True)
         starved = [i for i, n in enumerate(tokens[batch]) if n < FEWEST_TOKENS]
         for which, (name, result) in enumerate(zip(names, results, strict=True)):
@@ -86,6 +85,11 @@ def fit_experts(
                 compensate(target, stack, torch.stack([pair[which] for pair in hessians]))
             for i in starved:
                 copy_into(target.select(i), data_free.select(i))
+
+    step = max(1, _BATCH // stacks[0][0].numel())
+    for start in range(0, count, step):
+        round_together(slice(start, min(start + step, count)))
+        release_holes()
     return FittedExperts(results, tokens, smooth_scales if (smooth_scales != 1).any() else None)
 
 

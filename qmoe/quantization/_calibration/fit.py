@@ -63,8 +63,9 @@ def fit_layers(
     def smoothed(layer: Any) -> Tensor:
         if is_zero_centered(layer):  # (1 + w) / s - 1, but exact where s is 1
             return (layer.weight.float() + (1 - rows[layer])) / rows[layer]
-        weight = _first_matrix(layer).float() * columns.get(layer, 1)
-        return (weight.movedim(0, -1) / rows.get(layer, 1)).movedim(-1, 0).contiguous()
+        weight = _first_matrix(layer).to(torch.float32, copy=True).mul_(columns.get(layer, 1))
+        weight.movedim(0, -1).div_(rows.get(layer, 1))  # in place, since a head may be gigabytes
+        return weight.contiguous()
 
     part: Any
     for part in [*columns, *rows]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from qmoe import functional
 from qmoe._runtime.checks import prefixed
+from qmoe._runtime.memory import lasting_copy
 from qmoe.formats import Moments
 from qmoe.layers import LinearWeightQuant
 
@@ -121,7 +122,7 @@ class RoutedInputs:
         """The tokens, their experts' ids, and their weights."""
         for tensor in arguments:
             _check_finite(tensor)
-        self._calls.append(tuple(t.reshape(-1, t.shape[-1]).clone() for t in arguments))
+        self._calls.append(tuple(lasting_copy(t.reshape(-1, t.shape[-1])) for t in arguments))
 
     def of_expert(self, expert: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Its tokens in fp32 and their weights, some thousands at a time."""

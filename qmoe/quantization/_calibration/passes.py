@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from torch import nn
 
 from qmoe._runtime.aliases import Progress
+from qmoe._runtime.memory import lasting_copy, release_holes
 from qmoe._runtime.modules import evaluating
 from qmoe.formats import Scheme
 from qmoe.layers import LatentAttention
@@ -54,7 +55,7 @@ def fit_decoder(
     report, step = CalibrationReport(tokens=tokens), counter(progress, 2 * count + 2)
     fill("")
     with evaluating(model):
-        states = [model._embed(ids.to(model.norm.weight.device)) for ids in windows]
+        states = [lasting_copy(model._embed(ids.to(model.norm.weight.device))) for ids in windows]
     relays = [Relay(model.config) for _ in windows]
 
     for i in range(count + 1):
@@ -65,11 +66,13 @@ def fit_decoder(
         links = _links(model, options, part)
         with evaluating(part), recording(layers.items()) as records:
             for w, x in enumerate(states):
-                states[w] = relays[w].call(i, part, x) if prefix else part(x)
+                states[w] = lasting_copy(relays[w].call(i, part, x) if prefix else part(x))
                 if model.lm_head in records:
                     records[model.lm_head].add(states[w])  # uncalled: its logits are of no use
+        release_holes()
         step()
         fit = fit_layers(layers, schemes, records, links, report)
+        release_holes()
         step()
         yield prefix, fit
 
