@@ -10,12 +10,13 @@ import functools
 import math
 import mmap
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 Device = torch.device | str | None
+Keep = Callable[[Tensor], Tensor]  # puts a tensor where it can wait: in memory, or on disk
 
 LARGE = 1 << 18
 _MAPPED_BY_MALLOC = 1 << 25  # from here on glibc leaves no holes

@@ -50,7 +50,7 @@ from qmoe.checkpoint._stop_tokens import read_stop_tokens
 from qmoe.checkpoint._summary import Part, summarize
 from qmoe.checkpoint._targets import check_target
 from qmoe.checkpoint._tensors import name_some
-from qmoe.checkpoint._vllm import overrides_for_target
+from qmoe.checkpoint._vllm import check_packed_for_target, overrides_for_target
 from qmoe.checkpoint._whole_stacks import is_whole_stack, open_stack, whole_stack
 from qmoe.checkpoint._writer import Writer
 

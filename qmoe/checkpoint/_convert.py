@@ -25,12 +25,12 @@ from qmoe.checkpoint._load import (
 )
 from qmoe.checkpoint._merging import merging
 from qmoe.checkpoint._save import largest_shard, saving
-from qmoe.checkpoint._spill import spill
+from qmoe.checkpoint._spill import spill, spilled
 from qmoe.checkpoint._staging import scratch_in
 from qmoe.checkpoint._targets import check_target
-from qmoe.checkpoint._vllm import overrides_for_target
+from qmoe.checkpoint._vllm import check_packed_for_target, overrides_for_target
 from qmoe.formats import QuantWeight, Scheme, tensors_of
-from qmoe.models import Decoder
+from qmoe.models import Decoder, part_of
 from qmoe.quantization import (
     Calibration,
     Overrides,
@@ -93,17 +93,21 @@ def convert(
     with open_decoder(source, plan_and_note, *how) as opened, scratch_in(path) as scratch:
         model, read = opened.model, opened.fill
         warn_if_wrapped(config)
+        check_packed_for_target(target, source, activations)
         if merge_lora is not None:
             read = merging(read, model, opened.schemes, merge_lora)
         stored = _stored_bytes(source)
-        _check_space(path, _space_needed(model, opened.schemes, stored))
+        _check_space(path, _space_needed(model, opened.schemes, stored, bool(options)))
+
+        def keep(tensor: torch.Tensor) -> torch.Tensor:
+            return spilled(tensor, scratch)
 
         def fill(prefix: str) -> None:
             spill(model.parameters(), scratch)
             read(prefix)
 
         if options:
-            fill_calibrated(opened._replace(fill=fill), options, reading)
+            fill_calibrated(opened._replace(fill=fill), options, reading, keep)
         else:
             fill_by_layer(opened._replace(fill=fill))
         spill(model.parameters(), scratch)
@@ -115,7 +119,7 @@ def convert(
         )
         write = saving(model, target)
         model.to("meta")  # now only `write` holds the weights
-        write(folder, progress=writing)
+        write(folder, progress=writing, keep=keep)
     return report
 
 
@@ -143,20 +147,23 @@ def _stored_bytes(source: Path) -> int:
         return sum(map(files.nbytes, files.unused - files.spare))
 
 
-def _space_needed(model: Decoder, schemes: Mapping[str, Scheme], stored: int) -> int:
-    """For the result, and for the weights of one shard, which are on disk twice for a moment."""
+def _space_needed(
+    model: Decoder, schemes: Mapping[str, Scheme], stored: int, calibrating: bool
+) -> int:
+    """For the result, and for the weights of one shard, which are on disk twice for a moment.
+
+    During calibration the embedding and the head wait there too, in float.
+    """
     per_weight = stored / sum(p.numel() for p in model.parameters())
     sizes = {p: p.numel() * per_weight for p in model.parameters()}
+    ends = sum(sizes[p] for n, p in model.named_parameters() if calibrating and not part_of(n))
     for name in planned_layers(schemes):
         for matrix in matrices(model.get_submodule(name)):
-            weight, scheme = (
-                model.get_parameter(f"{name}.{matrix}"),
-                scheme_of(schemes, name, matrix),
-            )
-            packed = QuantWeight.zeros(weight.shape, scheme, "meta")
+            weight = model.get_parameter(f"{name}.{matrix}")
+            packed = QuantWeight.zeros(weight.shape, scheme_of(schemes, name, matrix), "meta")
             sizes[weight] = sum(tensor.nbytes for tensor in tensors_of(packed).values())
     total, largest = math.ceil(sum(sizes.values())), math.ceil(max(sizes.values()))
-    return total + min(total, largest_shard(largest))
+    return total + min(total, largest_shard(largest)) + math.ceil(ends)
 
 
 def _check_space(folder: Path, needed: int) -> None:

@@ -13,7 +13,7 @@ from torch import nn
 from qmoe._runtime.aliases import Json, PathLike, Progress
 from qmoe._runtime.checks import FLOATS, check_callback, check_choice, check_dtype
 from qmoe._runtime.devices import usable_device
-from qmoe._runtime.memory import Device
+from qmoe._runtime.memory import Device, Keep, lasting_copy
 from qmoe.checkpoint._amendments import amended_config
 from qmoe.checkpoint._checkpoint import Checkpoint, find_model, read_config, read_side_files
 from qmoe.checkpoint._importer import Importer
@@ -239,10 +239,12 @@ def fill_by_layer(opened: OpenDecoder) -> None:
         carry_out(opened.model, _floats_of(opened, prefix))
 
 
-def fill_calibrated(opened: OpenDecoder, options: Calibration, progress: Progress | None) -> None:
+def fill_calibrated(
+    opened: OpenDecoder, options: Calibration, progress: Progress | None, keep: Keep = lasting_copy
+) -> None:
     model, schemes, fill, _ = opened
     check_roundable(schemes)
-    for prefix, fit in fit_decoder(model, schemes, options, progress, fill):
+    for prefix, fit in fit_decoder(model, schemes, options, progress, fill, keep):
         carry_out_fit(model, _floats_of(opened, prefix), fit)
         fit.ready.clear()  # its keys are the float weights
     fit.report._check_some_calibrated()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from qmoe._runtime.aliases import Json, PathLike, Progress
 from qmoe._runtime.checks import prefixed
+from qmoe._runtime.memory import Keep
 from qmoe._runtime.modules import uncompiled
 from qmoe.checkpoint._caveats import GUARD, GUARD_KEY, guard
 from qmoe.checkpoint._contents import Contents, contents_of, expert_names
@@ -130,6 +131,7 @@ def write_checkpoint(
     *,
     target: str | None = None,
     floats: Sequence[str] = (),
+    keep: Keep = lambda tensor: tensor,
 ) -> None:
     """Replace the model in `folder`, all at once.
 
@@ -139,10 +141,13 @@ def write_checkpoint(
         opener: checks the headers of the new folder, and raises if that would not load.
         masks: the tensors that may hold infinities.
         target, floats: as for `save`, and the linear modules that `writer.config` was given.
+        keep: for the large tensors that a target makes anew.
     """
     path, config = folder_target(folder), configs[CONFIG]
     if is_vllm(target):
-        contents, writer, config = export_for_vllm(contents, config, floats, writer.added_biases)
+        contents, writer, config = export_for_vllm(
+            contents, config, floats, writer.added_biases, keep
+        )
     if writer.obstacle:
         warnings.warn(
             f"{writer.obstacle}, so {folder} is not written as compressed-tensors, "

@@ -12,15 +12,13 @@ import qmoe
 from qmoe.checkpoint import (
     CONFIG,
     GENERATION_CONFIG,
-    Checkpoint,
     check_destination,
+    check_packed_for_target,
     find_reader,
     listing_of,
     overrides_for_target,
     processor_files,
     read_config,
-    summarize,
-    with_activations,
 )
 from qmoe.cli._console import note, progress_bar
 from qmoe.cli._inspect import table_of
@@ -80,12 +78,7 @@ def _plan_for_packed(args: Namespace, folder: Path) -> None:
     """Keep its schemes. The experts' are checked against the target now, and the rest on saving."""
     if args.scheme is DEFAULT_SCHEME and (args.lora or args.target or args.activations):
         args.scheme = None
-    if args.target:
-        with Checkpoint(folder) as files:
-            experts = summarize(files).get("experts")
-        for scheme in experts.formats if experts else ():
-            if isinstance(scheme, qmoe.Scheme):
-                overrides_for_target(args.target, {}, with_activations(scheme, args.activations))
+    check_packed_for_target(args.target, folder, args.activations)
 
 
 def _load_then_merge(args: Namespace, folder: Path, packed: bool) -> Any:

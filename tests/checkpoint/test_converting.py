@@ -175,6 +175,8 @@ def test_what_can_be_refused_early_is(old, tiny_folder, tmp_path):
         qmoe.convert(old, shutil.copytree(tiny_folder, tmp_path / "theirs"), progress=unread)
     with pytest.raises(ValueError, match="vLLM does not take"):
         qmoe.convert(tiny_folder, old, "w4a8", target="vllm", progress=unread)
+    with pytest.raises(ValueError, match="vLLM does not take"):
+        qmoe.convert(old, tmp_path / "served", target="vllm", progress=unread)
     with pytest.raises(ValueError, match="target: expected"):
         qmoe.convert(tiny_folder, old, target="gguf", progress=unread)
 

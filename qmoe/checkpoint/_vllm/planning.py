@@ -1,10 +1,15 @@
-"""Checking a scheme against a target from a model's config alone, before it is quantized."""
+"""Checking a scheme against a target from a config and headers alone, before any weight is read."""
+
+from pathlib import Path
 
 import torch
 from torch import nn
 
 from qmoe._runtime.aliases import Json
+from qmoe.checkpoint._checkpoint import Checkpoint
 from qmoe.checkpoint._contents import expert_names
+from qmoe.checkpoint._schemes import with_activations
+from qmoe.checkpoint._summary import summarize
 from qmoe.checkpoint._vllm.rules import Layer, check_layers, check_scheme, is_vllm, stays_float
 from qmoe.formats import Scheme
 from qmoe.layers import GroupedExperts
@@ -12,6 +17,17 @@ from qmoe.models import FAMILIES, Decoder
 from qmoe.quantization import Overrides, make_plan, planned_layers
 
 _ANY_EXPERT = {"mlp.experts.0.up_proj": Layer(None, 1024, 1024)}
+
+
+def check_packed_for_target(target: str | None, folder: Path, activations: str | None) -> None:
+    """Refuse a checkpoint whose experts are in a scheme that `target` does not take."""
+    if not is_vllm(target):
+        return
+    with Checkpoint(folder) as files:
+        experts = summarize(files).get("experts")
+    for scheme in experts.formats if experts else ():
+        if isinstance(scheme, Scheme):
+            check_scheme("", with_activations(scheme, activations), _ANY_EXPERT)
 
 
 def overrides_for_target(

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from torch import nn
 
 from qmoe._runtime.aliases import Progress
-from qmoe._runtime.memory import lasting_copy, release_holes
+from qmoe._runtime.memory import Keep, lasting_copy, release_holes
 from qmoe._runtime.modules import evaluating
 from qmoe.formats import Scheme
 from qmoe.layers import LatentAttention
@@ -45,17 +45,19 @@ def fit_decoder(
     options: Calibration,
     progress: Progress | None,
     fill: Callable[[str], None] = lambda prefix: None,
+    keep: Keep = lasting_copy,
 ) -> Iterator[tuple[str, Fit]]:
     """One part after another, by the prefix of its names: each layer, and last "" for the rest.
 
     Args:
         fill: called with that prefix before a part's values are needed.
+        keep: for each window's hidden states, between two layers.
     """
     (windows, tokens), count = token_windows(model, options), len(model.layers)
     report, step = CalibrationReport(tokens=tokens), counter(progress, 2 * count + 2)
     fill("")
     with evaluating(model):
-        states = [lasting_copy(model._embed(ids.to(model.norm.weight.device))) for ids in windows]
+        states = [keep(model._embed(ids.to(model.norm.weight.device))) for ids in windows]
     relays = [Relay(model.config) for _ in windows]
 
     for i in range(count + 1):
@@ -66,7 +68,7 @@ def fit_decoder(
         links = _links(model, options, part)
         with evaluating(part), recording(layers.items()) as records:
             for w, x in enumerate(states):
-                states[w] = lasting_copy(relays[w].call(i, part, x) if prefix else part(x))
+                states[w] = keep(relays[w].call(i, part, x) if prefix else part(x))
                 if model.lm_head in records:
                     records[model.lm_head].add(states[w])  # uncalled: its logits are of no use
         release_holes()
