@@ -79,7 +79,7 @@ def fit_experts(
         starved = [i for i, n in enumerate(tokens[batch]) if n < FEWEST_TOKENS]
         for which, (name, result) in enumerate(zip(names, results, strict=True)):
             stack = torch.stack([pair[which] for pair in weights])
-            target, data_free = result.select(batch), rounded(name, stack, result.scheme)
+            target, data_free = result.select(batch), rounded(name, stack, schemes[which])
             copy_into(target, data_free)
             if len(starved) < len(stack):
                 compensate(target, stack, torch.stack([pair[which] for pair in hessians]))
