@@ -25,7 +25,7 @@ from qmoe.checkpoint._load import (
 )
 from qmoe.checkpoint._merging import merging
 from qmoe.checkpoint._save import largest_shard, saving
-from qmoe.checkpoint._spill import spill, spilled
+from qmoe.checkpoint._spill import Scratch
 from qmoe.checkpoint._staging import scratch_in
 from qmoe.checkpoint._targets import check_target
 from qmoe.checkpoint._vllm import check_packed_for_target, overrides_for_target
@@ -90,8 +90,8 @@ def convert(
     reading, writing = _phases(progress, 0.98 if options else 0.7)
     by_layer = options is not None or merge_lora is not None
     how = activations, dtype, None if options else reading, by_layer
-    with open_decoder(source, plan_and_note, *how) as opened, scratch_in(path) as scratch:
-        model, read = opened.model, opened.fill
+    with open_decoder(source, plan_and_note, *how) as opened, scratch_in(path) as place:
+        model, read, scratch = opened.model, opened.fill, Scratch(place)
         warn_if_wrapped(config)
         check_packed_for_target(target, source, activations)
         if merge_lora is not None:
@@ -99,18 +99,15 @@ def convert(
         stored = _stored_bytes(source)
         _check_space(path, _space_needed(model, opened.schemes, stored, bool(options)))
 
-        def keep(tensor: torch.Tensor) -> torch.Tensor:
-            return spilled(tensor, scratch)
-
         def fill(prefix: str) -> None:
-            spill(model.parameters(), scratch)
+            scratch.spill(model.parameters())
             read(prefix)
 
         if options:
-            fill_calibrated(opened._replace(fill=fill), options, reading, keep)
+            fill_calibrated(opened._replace(fill=fill), options, reading, scratch.keep)
         else:
             fill_by_layer(opened._replace(fill=fill))
-        spill(model.parameters(), scratch)
+        scratch.spill(model.parameters())
         report = replace(
             carry_out(model, Plan({}, reasons)),
             converted=opened.schemes,
@@ -119,7 +116,7 @@ def convert(
         )
         write = saving(model, target)
         model.to("meta")  # now only `write` holds the weights
-        write(folder, progress=writing, keep=keep)
+        write(folder, progress=writing, gather=scratch.gather)
     return report
 
 

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from qmoe._runtime.aliases import Json, PathLike, Progress
 from qmoe._runtime.checks import prefixed
-from qmoe._runtime.memory import Keep
 from qmoe._runtime.modules import uncompiled
 from qmoe.checkpoint._caveats import GUARD, GUARD_KEY, guard
 from qmoe.checkpoint._contents import Contents, contents_of, expert_names
@@ -24,6 +23,7 @@ from qmoe.checkpoint._readers import find_reader
 from qmoe.checkpoint._readers.native import MMAP
 from qmoe.checkpoint._safetensors import write_aligned, write_tensors
 from qmoe.checkpoint._source import CONFIG, GENERATION_CONFIG, parse_json
+from qmoe.checkpoint._spill import Gather
 from qmoe.checkpoint._staging import staged_checkpoint
 from qmoe.checkpoint._targets import change_tokenizer, folder_target, own_model
 from qmoe.checkpoint._tensors import is_finite, name_some
@@ -131,7 +131,7 @@ def write_checkpoint(
     *,
     target: str | None = None,
     floats: Sequence[str] = (),
-    keep: Keep = lambda tensor: tensor,
+    gather: Gather = dict,
 ) -> None:
     """Replace the model in `folder`, all at once.
 
@@ -141,12 +141,12 @@ def write_checkpoint(
         opener: checks the headers of the new folder, and raises if that would not load.
         masks: the tensors that may hold infinities.
         target, floats: as for `save`, and the linear modules that `writer.config` was given.
-        keep: for the large tensors that a target makes anew.
+        gather: for the tensors that are made here, which must wait for the rest of their shard.
     """
     path, config = folder_target(folder), configs[CONFIG]
     if is_vllm(target):
         contents, writer, config = export_for_vllm(
-            contents, config, floats, writer.added_biases, keep
+            contents, config, floats, writer.added_biases, gather
         )
     if writer.obstacle:
         warnings.warn(
@@ -157,7 +157,7 @@ def write_checkpoint(
     guard(config, _quantized(contents), writer.native, is_vllm(target))
     with staged_checkpoint(path) as (staging, superseded):
         own_model(path)  # to be refused before the long part
-        _write_shards(staging, contents, writer, progress, masks)
+        _write_shards(staging, contents, writer, progress, masks, gather)
         # The folder is looked at again, since files may have arrived while those were written.
         superseded += own_model(path)
         tokenizer = change_tokenizer(path, side_files)
@@ -282,20 +282,21 @@ def _write_shards(
     contents: Contents,
     writer: Writer,
     progress: Progress | None,
-    masks: Collection[str] = (),
+    masks: Collection[str],
+    gather: Gather,
 ) -> None:
     shards, total = list(_shards(contents)), len(contents)
     weight_map: dict[str, str] = {}
     size = 0
     for i, names in enumerate(shards, 1):
         file = SINGLE if len(shards) == 1 else f"model-{i:05}-of-{len(shards):05}.safetensors"
-        tensors: dict[str, Tensor] = {}
-        for name in names:
-            with prefixed("model: is not saved, since "):
-                tensors |= _checked_tensors(name, contents.pop(name), writer, name in masks)
+        each = (_checked_tensors(name, contents.pop(name), writer, name in masks) for name in names)
+        with prefixed("model: is not saved, since "):
+            tensors = gather(pair for found in each for pair in found.items())
         (write_aligned if writer.mappable else write_tensors)(folder / file, tensors, writer="qmoe")
         weight_map |= dict.fromkeys(tensors, file)
         size += sum(tensor.nbytes for tensor in tensors.values())
+        del tensors  # before the next are made
         if progress:
             progress(total - len(contents), total)
     if len(shards) > 1:

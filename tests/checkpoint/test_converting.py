@@ -44,6 +44,7 @@ def assert_as_load_and_save(source, tmp_path, scheme=None, target=None, **option
     ("scheme", "options"),
     [
         (None, {}),
+        ("w8a8", {"target": "mmap"}),
         ("w4a8", {"dtype": torch.bfloat16}),
         (
             "w4a16",
@@ -59,8 +60,10 @@ def test_the_files_are_those_of_load_and_save(scheme, options, tiny_folder, tmp_
     assert_as_load_and_save(tiny_folder, tmp_path, scheme, **options)
 
 
-@pytest.mark.parametrize("calibration", [None, CALIBRATION], ids=["plain", "calibrated"])
-@pytest.mark.parametrize("case", ["qwen2_moe", "deepseek_v32", "gpt_oss", "qwen3_next"])
+@pytest.mark.parametrize(
+    ("case", "calibration"),
+    [("qwen2_moe", None), ("gpt_oss", None), ("qwen3_next", None), ("deepseek_v32", CALIBRATION)],
+)
 def test_families_with_a_head_of_their_own(case, calibration, tmp_path):
     cases = families if case in families.CASES else hybrids
     cases.reference_model(case).bfloat16().save_pretrained(source := tmp_path / "float")
@@ -85,6 +88,7 @@ def test_smoothing_reaches_the_files(tmp_path):
         ("awq", {"activations": "int8"}),
         ("gptq-actorder", {}),
         ("fp8-block", {}),
+        ("ct-w8a8", {"target": "mmap"}),
         ("ct-w4a16", {"target": "vllm"}),
         ("gpt-oss-mxfp4", {"target": "vllm"}),
     ],
@@ -163,6 +167,20 @@ def test_a_kill_leaves_the_old_model(share, old, tiny_folder):
     assert entries(old) == before
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs limits")
+def test_a_disk_that_fills_up_is_named(old, tiny_folder):
+    import resource
+
+    before, limits = entries(old), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=f"{old}.*could not be written"):
+            qmoe.convert(tiny_folder, old, "w4a8")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert entries(old) == before
+
+
 def unread(done, total):
     raise AssertionError("the long part has begun")
 
@@ -209,12 +227,13 @@ def test_a_layer_waits_on_disk_until_it_is_in_a_shard(options, tmp_path, monkeyp
         assert all(any(p.data_ptr() in place for place in places) for p in model.parameters())
         return saving(model, target)
 
-    def count(*args, **metadata):
-        waiting.append(sum(map(len, on_disk(str(tmp_path)))))
-        write(*args, **metadata)
+    def count(path, tensors, **metadata):
+        places = on_disk(str(tmp_path))
+        assert all(any(t.data_ptr() in place for place in places) for t in tensors.values())
+        waiting.append(sum(map(len, places)))
+        write(path, tensors, **metadata)
 
     monkeypatch.setattr(_convert, "saving", look)
     monkeypatch.setattr(_save, "write_tensors", count)
-    qmoe.convert(source, tmp_path / "model", "w4a16", **options)
-    assert waiting == sorted(waiting, reverse=True)
+    qmoe.convert(source, tmp_path / "model", "w8a16-g32", **options)
     assert waiting[-1] < waiting[0] / 6

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from qmoe._runtime.aliases import Json
-from qmoe._runtime.memory import Keep
 from qmoe.checkpoint._contents import Contents
 from qmoe.checkpoint._matrix import check_values, errors_in
+from qmoe.checkpoint._spill import Gather
 from qmoe.checkpoint._vllm.rules import Layer, check_layers, stays_float
 from qmoe.checkpoint._writer import Writer, has_square_blocks, is_expert
 from qmoe.formats import QuantWeight, byte_codes
@@ -28,14 +28,18 @@ _OPENAI_FLOATS = (
 
 
 def export_for_vllm(
-    contents: Contents, config: Json, floats: Sequence[str], added_biases: Sequence[str], keep: Keep
+    contents: Contents,
+    config: Json,
+    floats: Sequence[str],
+    added_biases: Sequence[str],
+    gather: Gather,
 ) -> tuple[Contents, Writer, Json]:
     """The same model as vLLM takes it, its writer and its config; or else an error.
 
     Args:
         contents: are used up.
         floats: the linear modules that are not quantized.
-        keep: for the tensors that are made here.
+        gather: for the tensors that are made here.
     """
     model_type = config["model_type"]
     quantized = {name: w for name, w in contents.items() if isinstance(w, QuantWeight)}
@@ -51,12 +55,12 @@ def export_for_vllm(
     expanded = [name for name in quantized if stays_float(model_type, name)]
     for name in expanded:
         del contents[name]
-        contents[f"{name}.weight"] = keep(_checked(name, quantized.pop(name)).dequantize())
+        contents |= gather([(f"{name}.weight", _checked(name, quantized.pop(name)).dequantize())])
     config = dict(_spelled_out(config))
     if model_type == "gpt_oss" and quantized:
         openai = {"quant_method": "mxfp4", "modules_to_not_convert": list(_OPENAI_FLOATS)}
         quantized.clear()  # so that each is freed once it is in its stack
-        return _as_openai(contents, keep), Writer({}), config | {"quantization_config": openai}
+        return _as_openai(contents, gather), Writer({}), config | {"quantization_config": openai}
 
     writer = Writer(quantized, unpacked_int8=True)
     if misfit := writer.obstacle or next(_misfits(quantized), None):
@@ -106,7 +110,7 @@ def _misfits(weights: dict[str, QuantWeight]) -> Iterator[str]:
                 yield f"{module} has different global scales for gate and up"
 
 
-def _as_openai(contents: Contents, keep: Keep) -> Contents:
+def _as_openai(contents: Contents, gather: Gather) -> Contents:
     """gpt-oss's mxfp4 experts as stacks of blocks, in which gate's and up's rows alternate."""
     result: Contents = {}
     stacks: dict[str, dict[int, dict[str, Tensor]]] = defaultdict(lambda: defaultdict(dict))
@@ -127,5 +131,5 @@ def _as_openai(contents: Contents, keep: Keep) -> Contents:
     for name in list(stacks):
         experts = stacks.pop(name)
         rows = [[parts[part] for part in sorted(parts)] for _, parts in sorted(experts.items())]
-        result[name] = keep(torch.stack([torch.stack(parts, 1).flatten(0, 1) for parts in rows]))
+        result |= gather([(name, torch.stack([torch.stack(row, 1).flatten(0, 1) for row in rows]))])
     return result
