@@ -78,6 +78,7 @@ def fit_experts(
         weights, hessians = zip(*map(prepared, range(count)[batch]), strict=True)
         starved = [i for i, n in enumerate(tokens[batch]) if n < FEWEST_TOKENS]
         for which, (name, result) in enumerate(zip(names, results, strict=True)):
+            release_holes()
             stack = torch.stack([pair[which] for pair in weights])
             target, data_free = result.select(batch), rounded(name, stack, schemes[which])
             copy_into(target, data_free)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qmoe._runtime.checks import prefixed
+from qmoe._runtime.memory import release_holes
 from qmoe.formats import QuantWeight, Scheme, compensate
 from qmoe.quantization._calibration.data import FEWEST_TOKENS
 from qmoe.quantization._calibration.experts import fit_experts
@@ -75,6 +76,7 @@ def fit_layers(
             fit.values[part.bias] = (part.bias / rows[part]).to(part.bias.dtype)
 
     for name, layer in layers.items():
+        release_holes()
         with prefixed(f"{name}: "):
             record = records.pop(layer, None)
             if isinstance(record, RoutedInputs):
