@@ -108,8 +108,10 @@ def convert(
         else:
             fill_by_layer(opened._replace(fill=fill))
         scratch.spill(model.parameters())
+        summary = carry_out(model, Plan({}, reasons))
         report = replace(
-            carry_out(model, Plan({}, reasons)),
+            summary,
+            skipped=summary.skipped if opened.schemes else {},
             converted=opened.schemes,
             bytes_before=stored,
             calibration=model.calibration,
