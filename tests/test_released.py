@@ -181,8 +181,8 @@ def test_adapters_under_the_checkpoints_names_open_whole(name, backend):
     torch.testing.assert_close(model(INPUT_IDS), load_file(folder / "outputs.safetensors")["lora"])
 
 
-@pytest.mark.parametrize("name", ["v4/fp8", "v4/fp4"])
-def test_files_of_floats_with_rounded_activations_open_whole(name, backend):
+@pytest.mark.parametrize("name", ["v4/fp8", "v4/fp4", "v7/tables"])
+def test_files_of_later_schemes_open_whole(name, backend):
     folder = SAMPLES / name
     model, expected = qmoe.load(folder / "folder"), load_file(folder / "outputs.safetensors")
     qmoe.load_weights(again := qmoe.models.Decoder(model.config), folder / "weights.safetensors")

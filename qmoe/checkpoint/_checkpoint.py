@@ -17,7 +17,8 @@ from qmoe.checkpoint._tensors import TensorFiles
 from qmoe.formats import Scheme
 from qmoe.models import FAMILIES, family_of
 
-# 2 lets weights that are coded in floats meet rounded activations, and 3 adds folders for mapping.
+# 2 lets weights that are coded in floats meet rounded activations. 3 adds table codings, and
+# folders for mapping.
 FORMAT_VERSION = 3
 
 _UNNEEDED = re.compile(

@@ -204,8 +204,7 @@ def _check_loads(
 
 def stamp(config: Json, writer: Writer | None, dtype: torch.dtype, smoothing: Json) -> None:
     """Mark a config as qmoe's, and take out what described the files that it came from."""
-    # The oldest version that will do.
-    version = 3 if writer and writer.mappable else 2 if writer and writer.rounds_for_floats else 1
+    version = writer.version if writer else 1
     name = str(dtype).removeprefix("torch.")
     config["qmoe"] = {"format_version": version, "activation_dtype": name}
     config["qmoe"] |= {"smoothing": smoothing} if smoothing else {}

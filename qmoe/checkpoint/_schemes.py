@@ -11,7 +11,7 @@ from qmoe.quantization import HEAD_WEIGHTS, ROUTER
 
 ACTIVATIONS = (None, "int8", "fp8", "float")
 _WEIGHTS_NEEDED = {
-    "int8": f"integer weights in groups of a multiple of {BLOCK}, or mxfp4 or nvfp4 ones",
+    "int8": f"integer weights in groups of a multiple of {BLOCK}, or others below 8 bits",
     "fp8": "fp8 weights",
 }
 

@@ -37,7 +37,7 @@ from qmoe.quantization import (
     stored_smoothing,
 )
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which adds table codings
 _EXPERTS = (QuantGroupedExperts, QuantStepwiseExperts)
 Modules = dict[str, nn.Module]
 
@@ -62,7 +62,9 @@ def save_weights(module: nn.Module, path: PathLike) -> None:
         else:
             tensors[name] = tensor
     modules = dict(module.named_modules(remove_duplicate=False))
-    record = {"format_version": FORMAT_VERSION, "layers": _describe(modules), "ties": ties}
+    schemes = (layer.scheme for layer in modules.values() if isinstance(layer, QuantModule))
+    version = FORMAT_VERSION if any(scheme and scheme.coding.levels for scheme in schemes) else 1
+    record = {"format_version": version, "layers": _describe(modules), "ties": ties}
     record["settings"] = record_settings(modules)
     if smoothing := smoothing_of(module):
         record["smoothing"] = smoothing

@@ -42,7 +42,7 @@ class Writer:
     Attributes:
         obstacle: why compressed-tensors cannot hold these weights; None if it can or need not.
         native: whether they are written in qmoe's own format.
-        rounds_for_floats: whether any that is coded in floats meets rounded activations.
+        version: the oldest format of folders that holds them.
     """
 
     def __init__(
@@ -59,10 +59,8 @@ class Writer:
         biases = (f"{name} has a bias that its family lacks" for name in added_biases)
         self.obstacle = None if mappable else next(biases, None) or next(obstacles, None)
         self.mappable, self.native = mappable, mappable or bool(self.obstacle)
-        self.rounds_for_floats = any(
-            w.scheme.activations != "float" and not w.scheme.coding.integer
-            for w in weights.values()
-        )
+        schemes = {weight.scheme for weight in weights.values()}
+        self.version = 3 if mappable else max(map(_first_version, schemes), default=1)
         grouped = [w for w in weights.values() if w.scheme.group_size]
         blocked = [w for w in grouped if w.scheme.coding.square_groups and not self.native]
         uneven = {w.scheme for w in blocked if not has_square_blocks(w)}
@@ -176,6 +174,12 @@ def _checked(module: str, weight: QuantWeight) -> QuantWeight:
                 "save a changed model with qmoe.save_weights"
             )
     return weight
+
+
+def _first_version(scheme: Scheme) -> int:
+    if scheme.coding.levels:
+        return 3
+    return 1 if scheme.activations == "float" or scheme.coding.integer else 2
 
 
 def _obstacle(weight: QuantWeight) -> str | None:

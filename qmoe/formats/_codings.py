@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,8 +17,8 @@ from qmoe.formats._minifloats import (
     encode_hifloat8,
 )
 from qmoe.formats._packing import pack_int4, unpack_int4
+from qmoe.formats._tables import BLOCK, decode_levels, encode_levels, pack_blocks, unpack_blocks
 
-BLOCK = 32  # the run of channels that the integer kernels sum before they scale
 FP8_BLOCK = 128  # the run of channels that share a scale in FP8 activations
 
 
@@ -40,7 +41,8 @@ class Coding:
         reaches: how much of a group's range GPTQ tries to cover. Without any it keeps the scales.
         group_size, scale_dtype: those of the presets, and of every scheme if `fixed_scales`.
         offset_dtype: if it is not that of the scales.
-        row_scale: whether an fp32 scale for each row multiplies those of the groups.
+        row_scale: the dtype of a scale for each row, if one multiplies those of the groups.
+        levels: the values of its codes, if they come from a table. Its rows are whole blocks.
         square_groups: whether rounding gives `group_size` rows the same scales.
     """
 
@@ -63,7 +65,8 @@ class Coding:
     scale_dtype: torch.dtype = torch.float32
     fixed_scales: bool = False
     offset_dtype: torch.dtype | None = None
-    row_scale: bool = False
+    row_scale: torch.dtype | None = None
+    levels: tuple[int, ...] = ()
     square_groups: bool = False
 
     def meets_int8(self, group_size: int) -> bool:
@@ -77,7 +80,7 @@ def _fp4(
     scale_dtype: torch.dtype,
     scale_element: str,
     reaches: tuple[float, ...],
-    row_scale: bool = False,
+    row_scale: torch.dtype | None = None,
 ) -> Coding:
     """E2M1 codes. They are sparse at the top, so a reach above 1 may be better."""
     return Coding(
@@ -97,6 +100,33 @@ def _fp4(
         scale_dtype=scale_dtype,
         fixed_scales=True,
         row_scale=row_scale,
+    )
+
+
+def _table(name: str, levels: tuple[int, ...], peak_codes: tuple[float, ...]) -> Coding:
+    """Levels that are dense near zero, as weights are.
+
+    They are lopsided too: a scale may be negative, so a group's peak needs only one far level.
+    """
+    bits = len(levels).bit_length() - 1
+    return Coding(
+        presets={name.format(8): "int8", name.format(16): "float"},
+        bits=bits,
+        storage=torch.uint8,
+        element=f"table{bits}",
+        scale_element="int8",
+        encode=partial(encode_levels, levels),
+        decode=partial(decode_levels, levels),
+        pack=partial(pack_blocks, bits),
+        unpack=partial(unpack_blocks, bits),
+        largest=-levels[0],
+        peak_codes=peak_codes,
+        reaches=(1.0,),
+        group_size=BLOCK,
+        scale_dtype=torch.int8,
+        fixed_scales=True,
+        row_scale=torch.bfloat16,
+        levels=levels,
     )
 
 
@@ -151,6 +181,13 @@ CODINGS = {
     ),
     "mxfp4": _fp4("mxfp4", 32, torch.uint8, "e8m0", (1.0, 2.0)),
     "nvfp4": _fp4(
-        "nvfp4", 16, torch.float8_e4m3fn, "fp8", (1.0, 0.9, 1.1, 1.35, 1.5), row_scale=True
+        "nvfp4", 16, torch.float8_e4m3fn, "fp8", (1.0, 0.9, 1.1, 1.35, 1.5), torch.float32
     ),
+    "table4": _table(
+        "w4a{}-table",
+        (-31, -24, -19, -15, -11, -8, -5, -2, 0, 3, 5, 8, 11, 15, 20, 26),
+        (-31, -33.5, -29.5, -25, 26.5),
+    ),
+    "table3": _table("w3a{}", (-15, -9, -5, -2, 1, 4, 8, 13), (-16.5, -14.5, -19, 15, 13)),
+    "table2": _table("w2a{}", (-15, -5, 2, 10), (-19.5, -16, -25.5, 18, 15)),
 }

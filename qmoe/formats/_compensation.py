@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qmoe.formats._rounding import Grid, fit_grid, search_int4_grid
+from qmoe.formats._rounding import Grid, fit_grid, search_grid
 from qmoe.formats._scheme import Scheme
 from qmoe.formats._weight import QuantWeight
 
@@ -20,7 +20,7 @@ _INT4_PEAK_CODES = [-6.6 - 0.25 * i for i in range(13)]
 def compensate(result: QuantWeight, weight: Tensor, hessian: Tensor) -> None:
     """Round `weight`, fp32 ``[B, N, K]``, into `result`, which holds its data-free rounding.
 
-    fp8 and hif8 keep their scales, which hardly matter to them, and nvfp4 its row scales. A group
+    fp8 and hif8 keep their scales, which hardly matter to them, and row scales stay too. A group
     of zeros stays zero: it passes on the errors that it is given.
 
     Args:
@@ -35,7 +35,7 @@ def compensate(result: QuantWeight, weight: Tensor, hessian: Tensor) -> None:
     importance = hessian.diagonal(dim1=1, dim2=2)
     order = _most_important_first(importance, size)
     spread = torch.stack([_spread(h[o][:, o]) for h, o in zip(hessian, order, strict=True)])
-    importance = importance.gather(1, order)[..., None]
+    importance = (importance.gather(1, order) * (order < k))[..., None]
 
     step = max(1, _MOST_WEIGHTS // k)
     for first in range(0, weight.shape[1], step):
@@ -96,7 +96,7 @@ def _round_columns(
         catch_up(start, stop, 0)
         if scheme.coding.reaches:
             groups = pruned(columns[:, start:stop].mT, start)
-            grid = _search_grid(groups, scheme, importance[:, start:stop])
+            grid = _best_grid(groups, scheme, importance[:, start:stop])
             for stored, found in (result.scale, grid.scale), (result.offset, grid.offset):
                 if stored is not None and found is not None:
                     for b, g in enumerate(group.tolist()):
@@ -119,10 +119,11 @@ def _round_columns(
     result.codes.copy_(scheme.coding.pack(found).view(result.codes.dtype))
 
 
-def _search_grid(groups: Tensor, scheme: Scheme, importance: Tensor) -> Grid:
+def _best_grid(groups: Tensor, scheme: Scheme, importance: Tensor) -> Grid:
     """For ``[B, N, size]``: of several grids, the one with the least weighted squared error."""
     if scheme.coding.peak_codes and not scheme.offsets:
-        return search_int4_grid(groups, scheme, _INT4_PEAK_CODES, importance)
+        tries = _INT4_PEAK_CODES if scheme.coding.integer else scheme.coding.peak_codes
+        return search_grid(groups, scheme, tries, importance)
     grids = [fit_grid(groups, scheme, reach) for reach in scheme.coding.reaches]
     errors = [(grid.decode(grid.encode(groups)) - groups).square() @ importance for grid in grids]
     best = torch.stack(errors).argmin(0, keepdim=True)

@@ -23,6 +23,10 @@ def join_nibbles(nibbles: Tensor) -> Tensor:
     return nibbles[..., 0::2] | (nibbles[..., 1::2] << 4)
 
 
+def split_nibbles(data: Tensor) -> Tensor:
+    return rearrange([data & 15, data >> 4], "half ... byte -> ... (byte half)")
+
+
 def unpack_int4(codes: Tensor, count: int) -> Tensor:
     """uint8 ``[..., ceil(count / 2)]`` -> int8 ``[..., count]``."""
     if codes.dtype != torch.uint8 or codes.shape[-1] != (count + 1) // 2:
@@ -30,8 +34,7 @@ def unpack_int4(codes: Tensor, count: int) -> Tensor:
             f"codes: expected uint8 [..., {(count + 1) // 2}], "
             f"got {codes.dtype} {list(codes.shape)}"
         )
-    nibbles = rearrange([codes & 15, codes >> 4], "half ... byte -> ... (byte half)")
-    return nibbles[..., :count].to(torch.int8) - 8
+    return split_nibbles(codes)[..., :count].to(torch.int8) - 8
 
 
 def words_to_bytes(words: Tensor, signed: bool) -> Tensor:

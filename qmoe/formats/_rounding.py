@@ -13,6 +13,7 @@ from qmoe.formats._scheme import Scheme
 from qmoe.formats._weight import QuantWeight, copy_into
 
 _CHUNK = 1 << 18  # weights rounded at once: the float temporaries stay small, and in cache
+_PEAK_SCALE = 100  # the int8 scale that a row's peak asks for. The search may find a larger one.
 
 
 def round_into(result: QuantWeight, weight: Tensor) -> None:
@@ -22,9 +23,7 @@ def round_into(result: QuantWeight, weight: Tensor) -> None:
             round_into(result.select(i), matrix)
         return
     if result.row_scale is not None:
-        # Files store the reciprocal, and this number is the reciprocal of its own reciprocal.
-        peak = torch.stack(weight.aminmax()).float().abs().max().clamp(min=1e-30)
-        result.row_scale.copy_(1 / (result.scheme.coding.largest * FP8_MAX / peak))
+        result.row_scale.copy_(row_scales(weight, result.scheme))
     step = max(1, _CHUNK // weight.shape[1])
     if result.scheme.coding.square_groups:
         step = result.scheme.group_size or step  # a row of squares at a time
@@ -36,11 +35,24 @@ def round_into(result: QuantWeight, weight: Tensor) -> None:
         copy_into(target, _round_rows(values, result.scheme))
 
 
+def row_scales(weight: Tensor, scheme: Scheme) -> Tensor:
+    """For a coding that has them: what broadcasts against ``[..., N, 1]``."""
+    coding = scheme.coding
+    if coding.levels:
+        peaks = torch.maximum(*(t.float().abs() for t in weight.aminmax(dim=-1, keepdim=True)))
+        return (peaks / (coding.largest * _PEAK_SCALE)).clamp(min=1e-36).to(coding.row_scale)
+    # Files store the reciprocal, and this number is the reciprocal of its own reciprocal.
+    peak = torch.stack(weight.aminmax()).float().abs().max().clamp(min=1e-30)
+    return 1 / (coding.largest * FP8_MAX / peak)
+
+
 def _round_rows(rows: Tensor, scheme: Scheme) -> QuantWeight:
     k = rows.shape[1]
     size = min(scheme.group_size or k, k)
     groups = rearrange(pad(rows, (0, -k % size)), "n (g size) -> n g size", size=size)
     grid = fit_grid(groups, scheme)
+    if scheme.coding.levels and k % size:  # without a level at zero, the padding would count
+        grid.scale[:, -1] = grid.step[:, -1] = fit_grid(groups[:, -1, : k % size], scheme).scale
     q = grid.encode(groups).flatten(1)[:, :k]
     offset = None if grid.offset is None else grid.offset[..., 0]
     return QuantWeight(scheme.coding.pack(q), grid.scale[..., 0], offset, scheme, k)
@@ -74,7 +86,7 @@ def fit_grid(groups: Tensor, scheme: Scheme, reach: float = 1.0) -> Grid:
     """For groups along the last dimension. The grid spans `reach` times their range."""
     coding = scheme.coding
     if coding.peak_codes and not scheme.offsets:
-        return search_int4_grid(groups, scheme, coding.peak_codes)
+        return search_grid(groups, scheme, coding.peak_codes)
     low, high = value_range(groups)
     low, high = low * reach, high * reach
     peak, offset = torch.maximum(high, -low), None
@@ -105,12 +117,12 @@ def value_range(groups: Tensor) -> tuple[Tensor, Tensor]:
     return low, high
 
 
-def search_int4_grid(
+def search_grid(
     groups: Tensor, scheme: Scheme, peak_codes: Sequence[float], importance: Tensor | None = None
 ) -> Grid:
     """Map each group's signed peak to these codes, refit by least squares, and keep the best try.
 
-    The sign lets the peak use -8, the code that has no positive twin, so scales may be negative.
+    The sign, which the scale keeps, lets the peak use the lowest code: it has no positive twin.
 
     Args:
         importance: ``[..., size, 1]``, the weight of each column in the squared error.
@@ -124,7 +136,7 @@ def search_int4_grid(
     unit = groups / peak.masked_fill(peak == 0, 1)
     best_scale, best_fit = torch.zeros_like(peak), torch.zeros_like(peak)
     for code in peak_codes:
-        q = (unit * code).round_().clamp_(-8, 7)
+        q = scheme.coding.decode(scheme.coding.encode(unit * code))
         overlap = total(q * unit)
         scale = overlap / total(q.square_()).clamp(min=1e-30)
         fit = scale * overlap  # the squared error is |unit|^2 - fit
@@ -135,7 +147,9 @@ def search_int4_grid(
 
 
 def _storable(scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """Round scales to `dtype`. An all-zero group gets 1, and no other is flushed to zero."""
+    """Round scales to `dtype`. As a float, an all-zero group's is 1, and no other's is zero."""
+    if dtype == torch.int8:
+        return scale.round().clamp(-127, 127)
     limits = torch.finfo(dtype)
     size = scale.abs().clamp(min=limits.tiny * limits.eps).masked_fill(scale == 0, 1)
     stored = size.copysign(scale + 0.0).to(dtype).float()  # adding zero clears the sign of -0

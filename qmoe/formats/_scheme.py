@@ -23,14 +23,14 @@ class Scheme:
     """How weights and activations are coded. ``Scheme.parse("w4a8")`` gives a preset.
 
     Attributes:
-        weights: ``"int8"``, ``"int4"``, ``"fp8"`` (E4M3), ``"hif8"`` (HiFloat8), ``"mxfp4"``
-            or ``"nvfp4"``.
+        weights: ``"int8"``, ``"int4"``, ``"fp8"`` (E4M3), ``"hif8"`` (HiFloat8), ``"mxfp4"``,
+            ``"nvfp4"``, or ``"table4"``, ``"table3"`` or ``"table2"`` for uneven levels.
         group_size: input channels that share a scale; 0 means one scale per output channel.
         offsets: whether each group has an offset too, ``W = (q + offset) * scale``.
         scale_dtype: the type of scales, and of int8's offsets; int4's are int8. For mxfp4 it is
-            uint8, `b` for ``2 ** (b - 127)``, and for nvfp4 it is float8_e4m3fn.
+            uint8, `b` for ``2 ** (b - 127)``, for nvfp4 float8_e4m3fn, and for tables int8.
         activations: ``"float"``, or what they are quantized to as they arrive: ``"int8"`` for
-            integer and 4-bit weights, and ``"fp8"``, with a scale per 128 channels, for fp8 ones.
+            all but 8-bit floats, and ``"fp8"``, with a scale per 128 channels, for fp8 weights.
         per_token: int8 activations get one scale per token instead of one per 32 channels.
         static: int8 activations have a stored scale and offset, as some checkpoints give them.
         ordered: groups are runs of the input channels in a stored order (GPTQ's ``g_idx``).
@@ -134,6 +134,8 @@ def _parse(name: str) -> Scheme:
         f"optionally followed by -g<size>, -{', -'.join(_OPTIONS)}"
     )
     preset, *words = name.lower().split("-")
+    if "table" in words and f"{preset}-table" in _PRESETS:
+        preset, words = f"{preset}-table", [word for word in words if word != "table"]
     if preset not in _PRESETS:
         raise unknown
     weights, activations = _PRESETS[preset]

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qmoe.formats._codings import Coding
-from qmoe.formats._rounding import fit_grid
+from qmoe.formats._rounding import fit_grid, round_into
 from qmoe.formats._weight import (
     QuantWeight,
     channel_scales,
@@ -23,12 +23,14 @@ from qmoe.formats._weight import (
     map_tensors,
     per_channel,
     restacked,
+    tensors_of,
 )
 
 _CHUNK = 1 << 17  # weights that are rounded at once, in cache
 _MOST_WEIGHTS = 1 << 23  # of each matrix at once, which bounds the temporaries of a large head
 _BLOCK = 32  # columns whose errors are passed on in one matmul
 _ENOUGH = 0.97  # of a row's update, for the nearest codes to be taken
+_TABLE_LOSS = 1.7  # over 4 ** bits: the share by which even a fresh rounding shrinks a row
 _BETTER = 0.75  # a group gets a new grid if that leaves less than this share of the squared error
 
 
@@ -116,8 +118,11 @@ class _Grid(NamedTuple):
         """The value below or above, so that the mean over a uniform `chance` is `values`."""
         if self.coding.integer:
             return self._values(self.coding.encode(self._units(values).add_(chance - 0.5)))
-        codes = torch.arange(256, dtype=torch.uint8, device=values.device)
-        levels = self.coding.decode(self.coding.unpack(codes.view(self.coding.storage), 512))
+        if self.coding.levels:
+            levels = values.new_tensor(self.coding.levels)
+        else:
+            codes = torch.arange(256, dtype=torch.uint8, device=values.device)
+            levels = self.coding.decode(self.coding.unpack(codes.view(self.coding.storage), 512))
         levels, units = levels[levels.isfinite()].unique(), self._units(values)
         place = torch.bucketize(units, levels[1:-1])
         below, above = levels[place], levels[place + 1]
@@ -150,10 +155,12 @@ def _refit_groups(weight: QuantWeight, wanted: Tensor) -> None:
         error = grouped(_Grid.of(candidate).nearest(wanted) - wanted).square().sum(2)
         return error.sum(0) if scheme.coding.square_groups and scheme.group_size else error
 
+    if scheme.coding.levels:
+        _refit_rows(weight, wanted)
     values = wanted if weight.row_scale is None else wanted / weight.row_scale
     grid = fit_grid(grouped(values), scheme)
     scale = grid.scale[..., 0]
-    if scheme.coding.peak_codes and not (weight.scale < 0).any():  # as some engines need them
+    if scheme.weights == "int4" and not (weight.scale < 0).any():  # as some engines need them
         scale = torch.where(scale < 0, scale * -8 / 7, scale)
     fresh = weight._replace(scale=scale.to(weight.scale.dtype))
     if weight.offset is not None and grid.offset is not None:
@@ -162,6 +169,16 @@ def _refit_groups(weight: QuantWeight, wanted: Tensor) -> None:
     for own, new in (weight.scale, fresh.scale), (weight.offset, fresh.offset):
         if own is not None and new is not None:
             own.copy_(torch.where(better, new.float(), own.float()))
+
+
+def _refit_rows(weight: QuantWeight, wanted: Tensor) -> None:
+    """Round anew the rows of a table's weight whose peak is out of its int8 scales' reach."""
+    assert weight.row_scale is not None
+    reach = 127 * weight.scheme.coding.largest * weight.row_scale.float()
+    if (outgrown := (wanted.abs() > reach).any(1)).any():
+        round_into(fresh := weight.select(outgrown), wanted[outgrown])
+        for name, tensor in tensors_of(fresh).items():
+            getattr(weight, name)[outgrown] = tensor
 
 
 def _rounded(grid: _Grid, old: Tensor, update: Tensor, random: torch.Generator) -> Tensor:
@@ -174,7 +191,9 @@ def _rounded(grid: _Grid, old: Tensor, update: Tensor, random: torch.Generator) 
     nearest = grid.nearest(wanted)
     kept, size = ((change * update).sum(1, keepdim=True) for change in (nearest - old, update))
     chance = torch.rand(old.shape, generator=random, dtype=old.dtype, device="cpu").to(old.device)
-    return torch.where(kept >= _ENOUGH * size, nearest, grid.either_side(wanted, chance))
+    lost_anyway = _TABLE_LOSS / 4**grid.coding.bits if grid.coding.levels else 0
+    enough = _ENOUGH - lost_anyway / _BETTER  # a grid that is kept may be so much worse
+    return torch.where(kept >= enough * size, nearest, grid.either_side(wanted, chance))
 
 
 def _reordered(moments: Moments, orders: Tensor) -> Moments:

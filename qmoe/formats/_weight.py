@@ -22,12 +22,12 @@ class QuantWeight(NamedTuple):
     Attributes:
         codes: ``[..., N, K]`` of int8, float8_e4m3fn or HiFloat8 bytes; for 4 bits, uint8
             ``[..., N, ceil(K / 2)]``. Ascend's int32 words ``[..., N, K / 8]`` are read too; their
-            int4 is two's complement.
+            int4 is two's complement. A table's codes take ``4 * bits`` bytes for each group.
         scale: ``[..., N, G]``, one for each group of input channels. The last may be short.
         offset: like `scale`, or None.
         scheme: how it is coded.
         in_features: `K`, which packed codes alone cannot tell.
-        row_scale: for nvfp4, fp32 ``[..., N, 1]``, which multiplies `scale`.
+        row_scale: ``[..., N, 1]``, which multiplies `scale`: fp32 for nvfp4, and bf16 for tables.
         order: for an ordered scheme, int32 ``[..., P, K]``: the input channel of each column of
             `codes`. The rows are `P` equal parts, such as gate and up, each with its own.
         input_scale, input_offset: for a static scheme, fp32 ``[..., P, 1]``. An input's code is
@@ -58,6 +58,8 @@ class QuantWeight(NamedTuple):
                 tensor.copy_(torch.arange(k, device=tensor.device))
             elif name == "codes":
                 tensor.fill_(scheme.coding.zero_byte)
+            elif name == "scale" and scheme.coding.levels:  # which need not have a zero
+                tensor.zero_()
             else:
                 tensor.fill_(0 if "offset" in name else 127 if dtype == torch.uint8 else 1)
         return QuantWeight(**tensors, scheme=scheme, in_features=k)
@@ -137,7 +139,7 @@ def tensor_specs(
     if scheme.offsets:
         specs["offset"] = (n, groups), scheme.coding.offset_dtype or scheme.scale_dtype
     if scheme.coding.row_scale:
-        specs["row_scale"] = (n, 1), torch.float32
+        specs["row_scale"] = (n, 1), scheme.coding.row_scale
     if scheme.ordered:
         specs["order"] = (parts, k), torch.int32
     if scheme.static:
@@ -148,7 +150,8 @@ def tensor_specs(
 def layout(scheme: Scheme, k: int) -> tuple[torch.dtype, int, int]:
     """For a row of `k` weights: the dtype and the length of its codes, and its number of scales."""
     groups = (k + scheme.group_size - 1) // scheme.group_size if scheme.group_size else 1
-    return scheme.coding.storage, (k * scheme.bits + 7) // 8, groups
+    stored = groups * scheme.group_size if scheme.coding.levels else k
+    return scheme.coding.storage, (stored * scheme.bits + 7) // 8, groups
 
 
 def packing_of(codes: Tensor, k: int) -> Literal["bytes", "words", "words along N"]:

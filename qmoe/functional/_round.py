@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qmoe._runtime.checks import FLOATS
-from qmoe.formats import QuantWeight, Scheme, restacked, round_into
+from qmoe.formats import QuantWeight, Scheme, restacked, round_into, row_scales
 from qmoe.kernels import BadValueError, get_backend, ops
 
 
@@ -21,8 +21,10 @@ def quantize_weight(weight: Tensor, scheme: str | Scheme) -> QuantWeight:
     check_data_free(scheme)
     result = QuantWeight.zeros(weight.shape, scheme, weight.device)
     plain = type(weight.data) is Tensor and weight.is_cpu and not weight.is_neg()
-    symmetric = scheme.coding.integer and not scheme.offsets
-    if plain and weight.dtype in FLOATS and symmetric and get_backend() != "torch":
+    compiled = scheme.coding.levels or (scheme.coding.integer and not scheme.offsets)
+    if plain and weight.dtype in FLOATS and compiled and get_backend() != "torch":
+        if result.row_scale is not None:
+            result.row_scale.copy_(row_scales(weight, scheme))
         with contextlib.suppress(BadValueError):  # the definition will say what is wrong
             ops.round_weight(result, weight)
             return result

@@ -49,7 +49,7 @@ def check_weight(
     scheme, coding = weight.scheme, weight.scheme.coding
     if maps_input(weight):
         raise ValueError(f"{name}: {scheme} serves linear layers and experts only")
-    needed = {"scale": True, "row_scale": coding.row_scale} | (
+    needed = {"scale": True, "row_scale": bool(coding.row_scale)} | (
         {} if coding.integer else {"offset": False}
     )
     for field, wanted in (needed | _NO_INPUT_MAP).items():
@@ -69,7 +69,8 @@ def check_weight(
     scale_dtypes = (coding.scale_dtype,) if coding.fixed_scales else FLOATS
     check(f"{name} scale", weight.scale, (*rows, groups), scale_dtypes, device)
     check(f"{name} offset", weight.offset, (*rows, groups), (*FLOATS, torch.int8), device)
-    check(f"{name} row_scale", weight.row_scale, (*rows, 1), (torch.float32,), device)
+    if coding.row_scale:
+        check(f"{name} row_scale", weight.row_scale, (*rows, 1), (coding.row_scale,), device)
 
 
 def as_stack(weight: Weight, count: int = 1) -> Weight:

@@ -35,13 +35,15 @@ def test_a_saved_folder_reloads_to_the_same_model(scheme, tiny_folder, tmp_path)
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
 
 
-@pytest.mark.parametrize("scheme", ["hif8", "w4a16-asym", "w8a8-asym", "nvfp4"])
+@pytest.mark.parametrize(
+    "scheme", ["hif8", "w4a16-asym", "w8a8-asym", "nvfp4", "w4a8-table", "w2a8"]
+)
 def test_what_compressed_tensors_cannot_hold_is_saved_with_a_notice(scheme, tiny_folder, tmp_path):
     model = qmoe.load(tiny_folder, scheme)
     stack = model.layers[1].mlp.experts.down_proj
     if scheme == "nvfp4":
         stack.row_scale[2, 5] *= 3
-    elif scheme != "hif8":
+    elif "asym" in scheme:
         stack.antiquant_offset.data = stack.antiquant_offset + 0.25
     with pytest.warns(UserWarning, match="only qmoe will read it"):
         qmoe.save(model, tmp_path)

@@ -123,7 +123,7 @@ def test_idle_experts_are_never_touched(scheme, tmp_path):
 
 @linux
 @needs_kernels
-@pytest.mark.parametrize("scheme", ["w4a8-asym", "nvfp4", None])
+@pytest.mark.parametrize("scheme", ["w4a8-asym", "nvfp4", "w3a8", None])
 def test_the_chosen_experts_come_from_disk_without_their_neighbours(scheme, tmp_path):
     def bytes_read():
         return int(re.findall(r"read_bytes: (\d+)", Path("/proc/self/io").read_text())[0])

@@ -212,7 +212,7 @@ def test_calibrate_then_eval(run, tiny_folder, tmp_path, monkeypatch):
         ("generate /no/such/folder --prompt Hi", "/no/such/folder: no such folder"),
         ("inspect owner/model", "owner/model: no such folder, and it could not be fetched"),
         ("inspect {empty}", "has no config.json"),
-        ("generate {tiny} --prompt Hi --scheme w3a8", "unknown scheme 'w3a8'"),
+        ("generate {tiny} --prompt Hi --scheme w5a8", "unknown scheme 'w5a8'"),
         ("generate {tiny} --prompt Hi --top-p 2", "top_p: expected"),
         ("generate {tiny} --prompt Hi --min-p 2", "min_p: expected"),
         ("chat {bare} --repetition-penalty 0", "repetition_penalty: expected"),

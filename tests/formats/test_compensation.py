@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.helpers import TABLES
 
 from qmoe.formats._compensation import compensate
 from qmoe.formats._weight import channel_scales, per_channel
@@ -54,7 +55,7 @@ def test_it_follows_the_definition(scheme):
         assert same.sum() >= len(same) - 1
 
 
-@pytest.mark.parametrize("scheme", INTEGERS + FLOATS)
+@pytest.mark.parametrize("scheme", INTEGERS + FLOATS + TABLES)
 def test_it_loses_less_than_data_free_rounding(scheme):
     weight, hessian = problem()
     before = loss(weight, found := quantize_weight(weight, scheme), hessian)
@@ -70,7 +71,7 @@ def test_scales_favour_the_channels_that_matter(scheme):
     assert loss(weight, found, hessian) < 0.9 * before
 
 
-@pytest.mark.parametrize("scheme", INTEGERS + FLOATS)
+@pytest.mark.parametrize("scheme", INTEGERS + FLOATS + TABLES)
 def test_zeros_stay_zeros_and_large_weights_go_in_parts(scheme, monkeypatch):
     weight, hessian = problem(37)
     weight[0, :5] = weight[1] = 0

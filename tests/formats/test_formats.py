@@ -40,7 +40,7 @@ def test_presets():
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("w3a8", "unknown scheme 'w3a8': expected w8a8"),
+        ("w5a8", "unknown scheme 'w5a8': expected w8a8"),
         ("w4a8-g0", "unknown scheme"),
         ("w4a8-g48", "multiple of 32"),
         ("w8a16-token", "int8 activations only"),
@@ -147,10 +147,11 @@ def test_each_row_of_the_table_agrees_with_itself(name):
         scheme = Scheme.parse(preset)
         assert (scheme.name, scheme.coding, scheme.activations) == (preset, coding, activations)
         assert not QuantWeight.zeros((2, 5), scheme).dequantize().any()
-    values = torch.tensor([[0.0, 1.0, -2.0, coding.largest, -coding.largest]])
-    stored = coding.pack(coding.encode(values.clone()))
-    assert (stored.dtype, stored.shape[1]) == (coding.storage, -(-5 * coding.bits // 8))
-    assert torch.equal(coding.decode(coding.unpack(stored, 5)), values)
+    values = torch.tensor([coding.levels or (0, 1, -2, coding.largest, -coding.largest)]).float()
+    stored, count = coding.pack(coding.encode(values.clone())), values.shape[1]
+    width = -(-(32 if coding.levels else count) * coding.bits // 8)
+    assert (stored.dtype, stored.shape[1]) == (coding.storage, width)
+    assert torch.equal(coding.decode(coding.unpack(stored, count)), values)
 
 
 @pytest.mark.parametrize("scheme", ["w4a16", "mxfp4"])

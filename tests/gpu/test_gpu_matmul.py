@@ -145,7 +145,7 @@ def test_a_bad_row_shows_and_stays_in_its_row(card, kind, poison):
 
 @pytest.mark.parametrize("m", [FEW, MANY])
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("kind", ["w8a8", "w4a8-asym", "nvfp4", BF16], ids=str)
+@pytest.mark.parametrize("kind", ["w8a8", "w4a8-asym", "nvfp4", "w3a8", BF16], ids=str)
 def test_sliced_linear(card, kind, transposed, m):
     weight, x = random_weight((2, 50, 70), kind), torch.randn(m, 37 if transposed else 70)
     arguments = x, weight, torch.tensor([1, m - 1]), (9, 37)
@@ -203,6 +203,13 @@ def test_a_scheme_for_each_projection(card):
     [("mxfp4a8", 2), ("mxfp4a8-token", 40), ("nvfp4a8", 40), ("nvfp4a8-token", 2)],
 )
 def test_4_bit_floats_on_int8_activations(card, kind, tokens):
+    test_experts(card, kind, tokens)
+
+
+@pytest.mark.parametrize(
+    ("kind", "tokens"), [("w4a8-table", 2), ("w3a8", 2), ("w3a16", 40), ("w2a8", 40)]
+)
+def test_tables(card, kind, tokens):
     test_experts(card, kind, tokens)
 
 

@@ -39,7 +39,9 @@ def test_slices_of_a_projection(card, rows, width):
         assert_near(*pair)
 
 
-@pytest.mark.parametrize("kind", ["w8a8", "w4a16-g20-asym", "nvfp4", torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "kind", ["w8a8", "w4a16-g20-asym", "nvfp4", "w2a8", torch.bfloat16], ids=str
+)
 def test_embedding(card, kind):
     ids, table = torch.randint(11, (2, 3)).int(), random_weight((11, 1031), kind)
     assert torch.equal(*card.and_definition(functional.embedding, ids, table, dtype=torch.half))

@@ -209,7 +209,7 @@ def test_gradient_checkpointing_changes_no_gradient(reentrant):
     assert len(calls) == 2
 
 
-@pytest.mark.parametrize("scheme", ["w4a8", "fp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("scheme", ["w4a8", "fp8", "mxfp4", "nvfp4", "w3a8"])
 def test_a_bfloat16_model_trains_and_reloads(scheme, tmp_path):
     packed = build("granitemoe", torch.bfloat16)
     pair = packed, quantize_with_twin(copy.deepcopy(packed).float(), scheme)[1].bfloat16()

@@ -7,6 +7,8 @@ import torch
 from support.helpers import (
     FLOATS,
     FP4_ON_INT8,
+    TABLE_SCHEMES,
+    TABLES,
     assert_near,
     kernel_and_definition,
     needs_kernels,
@@ -114,7 +116,33 @@ def test_the_largest_4_bit_floats_do_not_saturate(scheme, byte, w):
     assert_near(actual, 2336 * w * x.repeat(1, 5))
 
 
-@pytest.mark.parametrize("scheme", [*FP4_ON_INT8, "w4a8-g128-asym-fp16", "fp8", "hif8"])
+@pytest.mark.parametrize("scheme", TABLE_SCHEMES)
+def test_tables(scheme):
+    for k in [*WHOLE_DEPTHS, *RAGGED_DEPTHS, 8, 24, 25, 296]:
+        assert_near(*at_every_count(random_weight((int(torch.randint(1, 70, ())), k), scheme)))
+
+
+@pytest.mark.parametrize("scheme", TABLES)
+@pytest.mark.parametrize(("byte", "end"), [(0x00, 0), (0xFF, -1)])
+def test_the_ends_of_a_table_do_not_saturate(scheme, byte, end):
+    weight = QuantWeight.zeros((5, 2336), scheme)
+    weight.codes.fill_(byte), weight.scale.fill_(1)
+    x = torch.randint(2, (sum(TOKENS), 1)) * 254.0 - 127
+    actual, _ = at_every_count(weight, x.repeat(1, 2336))
+    assert_near(actual, 2336 * weight.scheme.coding.levels[end] * x.repeat(1, 5))
+
+
+@pytest.mark.parametrize("scheme", TABLES)
+@pytest.mark.parametrize("k", [40, 176, 400, 1056])
+def test_gradients_through_a_table_begin_inside_a_block_too(scheme, k):
+    weight = random_weight((600, k), scheme)
+    for tokens in 1, 3, 20:
+        x, upstream = torch.randn(tokens, k, requires_grad=True), torch.randn(tokens, 600)
+        (found,) = torch.autograd.grad(functional.linear(x, weight), x, upstream)
+        assert_near(found, upstream @ weight.dequantize())
+
+
+@pytest.mark.parametrize("scheme", [*FP4_ON_INT8, *TABLES, "w4a8-g128-asym-fp16", "fp8", "hif8"])
 def test_experts_with_each_count_of_tokens(scheme):
     ids = torch.arange(len(TOKENS)).repeat_interleave(torch.tensor(TOKENS))
     routed = (

@@ -161,7 +161,9 @@ def test_experts_with_biases_and_a_clamp(seed, m, hidden, inner, kind, dtype):
 
 
 @pytest.mark.parametrize("tokens", [1, 20])
-@pytest.mark.parametrize("scheme", ["w8a8", "w4a8", "w4a16-asym", "fp8", "nvfp4", "nvfp4a8"])
+@pytest.mark.parametrize(
+    "scheme", ["w8a8", "w4a8", "w4a16-asym", "fp8", "nvfp4", "nvfp4a8", "w3a8", "w2a16"]
+)
 def test_a_stack_of_more_than_2_to_the_32_weights(scheme, tokens):
     """Only the last expert's pages are ever touched."""
     count, last = 2**15 + 2, [random_weight((1, n, 256), scheme) for n in (512, 256)]
@@ -259,7 +261,7 @@ def test_experts(seed, tokens, hidden, inner, top_k, routing, kind, dtype, form)
 
 
 @pytest.mark.parametrize("tokens", [1, 20])
-@pytest.mark.parametrize("scheme", [*PRESETS, "w4a8-asym-fp16", "mxfp4a8", "nvfp4a8"])
+@pytest.mark.parametrize("scheme", [*PRESETS, "w4a8-asym-fp16", "mxfp4a8", "nvfp4a8", "w2a8"])
 def test_zero_weights_give_zeros(scheme, tokens, backend):
     weights = [quantize_weight(torch.zeros(2, n, k), scheme) for n, k in ((66, 50), (50, 33))]
     ids = torch.zeros(tokens, 1, dtype=torch.int64)

@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support.helpers import (
+    TABLES,
     assert_near,
     dtypes,
     kernel_and_definition,
@@ -54,7 +55,8 @@ def test_embedding(seed, m, width, kind, dtype):
     seeds,
     st.integers(1, 70),
     widths,
-    st.sampled_from(["w8a8", "w4a8", "w8a16-g7-fp16", "w4a16-g20-fp32", "w4a8-channel-fp16"]),
+    st.sampled_from(["w8a8", "w4a8", "w8a16-g7-fp16", "w4a16-g20-fp32", "w4a8-channel-fp16"])
+    | st.sampled_from(TABLES),
     st.sampled_from([1, 1e-7, 1e-41]),
     dtypes,
 )
@@ -70,7 +72,7 @@ def test_quantize_weight(seed, n, k, scheme, size, dtype):
     actual, expected = kernel_and_definition(quantize, weight)
     if "w8" in scheme:
         torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-    # Where two tries of the int4 search tie, summation order decides; the error is the same.
+    # Where two tries of the search tie, summation order decides; the error is the same.
     errors = [(r[2].double() - weight.double()).norm() for r in (actual, expected)]
     assert abs(errors[0] - errors[1]) <= 1e-3 * weight.double().norm()
 

@@ -199,7 +199,10 @@ BUILDERS = {
     "ascend": lambda: layers.LinearWeightQuant(
         64, 8, antiquant_offset=True, quant_scale=True, quant_offset=True, weight_dtype=torch.int32
     ),
-    **{s: lambda s=s: block(s) for s in ("w4a8-asym-ordered", "w8a8-static", "nvfp4", "fp8")},
+    **{
+        s: lambda s=s: block(s)
+        for s in ("w4a8-asym-ordered", "w8a8-static", "nvfp4", "fp8", "w3a8")
+    },
 }
 
 

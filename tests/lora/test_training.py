@@ -23,7 +23,7 @@ from qmoe.layers import (
 )
 
 ENDS, GROUP_OF_ROW = torch.tensor([2, 2, 11]), torch.tensor([0] * 2 + [2] * 9)
-SCHEMES = ["w8a8", "w4a16", "w4a8-g96-asym", "fp8", "hif8", "mxfp4", "nvfp4a8"]
+SCHEMES = ["w8a8", "w4a16", "w4a8-g96-asym", "fp8", "hif8", "mxfp4", "nvfp4a8", "w3a8"]
 
 
 def assert_all_near(actual, expected):

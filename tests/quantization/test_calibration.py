@@ -94,7 +94,7 @@ def test_smooth_scales_are_those_of_swiglu_quant():
 
 
 @pytest.mark.parametrize(
-    "scheme", ["w4a8", "w4a16-asym", "fp8", "hif8", "mxfp4", "nvfp4", "nvfp4a8"]
+    "scheme", ["w4a8", "w4a16-asym", "fp8", "hif8", "mxfp4", "nvfp4", "nvfp4a8", "w3a8"]
 )
 def test_experts_with_few_tokens_are_rounded_without_data(scheme):
     model, x = nn.ModuleDict({"experts": moe().experts}), torch.randn(500, 64)

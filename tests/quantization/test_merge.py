@@ -18,7 +18,7 @@ from qmoe.layers import GroupedExperts, LinearWeightQuant, MoEBlock, QuantModule
 from qmoe.quantization._merge import data, fold
 
 SCHEMES = ["w4a8", "w4a16-g64-asym", "w4a16-channel", "w8a8", "w8a16-asym", "fp8", "hif8"]
-SCHEMES += ["mxfp4", "nvfp4", "mxfp4a8"]
+SCHEMES += ["mxfp4", "nvfp4", "mxfp4a8", "w4a8-table", "w2a8"]
 
 
 def merged(weight, update, moments=None, nearest=False, parts=1):
@@ -97,8 +97,10 @@ def test_a_small_update_survives_where_plain_rounding_loses_it(scheme):
         for options in ({"nearest": True}, {}, {"moments": moments_of(x)})
     )
     assert share(plain, update) < 0.5
-    # A code at the end of its range cannot move outwards, and fp4 has many of those.
-    assert share(free, update) == pytest.approx(0.92 if "fp4" in scheme else 1, abs=0.06)
+    # A code at the end of its range cannot move outwards, and fp4 has many of those. Of
+    # two-bit codes, a third are there, and half of those would have to.
+    kept = 0.92 if "fp4" in scheme else 5 / 6 if scheme == "w2a8" else 1
+    assert share(free, update) == pytest.approx(kept, abs=0.06)
     unseen = correlated(2, 400, 200)
     errors = [relative_error(unseen @ c.mT, unseen @ update.mT) for c in (fitted, free)]
     assert errors[0] < 0.5 * errors[1]

@@ -126,14 +126,19 @@ def write_travelling_adapters(folder):
     save_file({"lora": model(INPUT_IDS).detach()}, folder / "outputs.safetensors")
 
 
-def write_rounded_activations(folder, scheme, other):
+def write_rounded_activations(folder, scheme, overrides):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 8, "num_layers": 1, "num_heads": 2}
     config = qmoe.models.DecoderConfig(vocab_size=12, num_experts=2, top_k=2, **sizes)
-    qmoe.quantize(model := qmoe.models.Decoder(config), scheme, overrides={"*.o_proj": other})
+    qmoe.quantize(model := qmoe.models.Decoder(config), scheme, overrides=overrides)
     qmoe.save(model, folder / "folder")
     qmoe.save_weights(model, folder / "weights.safetensors")
     save_file({"logits": model(INPUT_IDS).detach()}, folder / "outputs.safetensors")
+
+
+def write_tables(folder):
+    others = {"*.o_proj": "w4a8-table", "*.experts.down_proj": "w2a8"}
+    write_rounded_activations(folder, "w3a8", others)
 
 
 def write_for_mapping(folder):
@@ -177,8 +182,9 @@ def main(folder):
     save_file(outputs, folder / "outputs.safetensors")
     write_folders(folder / "folders")
     write_other_experts(folder / "experts")
-    write_rounded_activations(folder / "fp8", "fp8a8", "fp8")
-    write_rounded_activations(folder / "fp4", "mxfp4a8", "nvfp4a8-token")
+    write_rounded_activations(folder / "fp8", "fp8a8", {"*.o_proj": "fp8"})
+    write_rounded_activations(folder / "fp4", "mxfp4a8", {"*.o_proj": "nvfp4a8-token"})
+    write_tables(folder / "tables")
     write_some_projections(folder / "targets")
     write_travelling_adapters(folder / "adapters")
     write_for_mapping(folder / "mappable")

@@ -30,6 +30,8 @@ SCHEMES = [
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 FLOAT_SCHEMES = ["fp8", "fp8-channel-bf16", "hif8", "hif8-g20", "mxfp4", "nvfp4"]
 FP4_ON_INT8 = ["mxfp4a8", "nvfp4a8", "mxfp4a8-token", "nvfp4a8-token"]
+TABLES = ["w4a8-table", "w3a8", "w2a8"]
+TABLE_SCHEMES = [*TABLES, "w4a16-table", "w3a16", "w2a16", "w4a8-table-token", "w3a8-token"]
 
 needs_kernels = pytest.mark.skipif(
     qmoe.available_backends() == ["torch"], reason="the compiled kernels are unavailable"
@@ -41,7 +43,9 @@ dtypes = st.sampled_from(FLOATS)
 widths = st.integers(1, 70) | st.sampled_from([96, 127, 255, 256, 257, 320, 513])
 token_counts = st.integers(0, 14) | st.sampled_from([33, 129, 261])
 weight_kinds = (
-    st.sampled_from(SCHEMES + FLOAT_SCHEMES + FP4_ON_INT8) | st.sampled_from(PRESETS) | dtypes
+    st.sampled_from(SCHEMES + FLOAT_SCHEMES + FP4_ON_INT8 + TABLE_SCHEMES)
+    | st.sampled_from(PRESETS)
+    | dtypes
 )
 
 
@@ -59,6 +63,10 @@ def random_weight(shape, kind, parts=1):
     if weight.scheme.weights == "nvfp4":
         weight.scale.view(torch.uint8).random_(0, 127)
         weight.row_scale.uniform_(0, size / 448)
+        return weight
+    if weight.scheme.coding.levels:
+        weight.scale.random_(-128, 128)
+        weight.row_scale.uniform_(0, size / (64 * weight.scheme.coding.largest))
         return weight
     if weight.scheme.weights in ("fp8", "hif8"):
         codes[~weight.dequantize().isfinite()] = 0

@@ -12,7 +12,7 @@ from qmoe.kernels.cpu import _library as library
 from qmoe.kernels.cpu._tape import recording
 
 # The enum DType. Bytes and words can stand for several of its members, so callers name those.
-_MEMBERS = "f32 f16 bf16 int8 int4 int32 int64 int4_signed fp4 fp8 hif8 e8m0"
+_MEMBERS = "f32 f16 bf16 int8 int4 int32 int64 int4_signed fp4 fp8 hif8 e8m0 table4 table3 table2"
 DTYPES: dict[torch.dtype | str, int] = {name: i for i, name in enumerate(_MEMBERS.split())}
 DTYPES |= {
     torch.float32: DTYPES["f32"],

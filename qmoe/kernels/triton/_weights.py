@@ -1,5 +1,6 @@
 """Reading a stack of weights in place: its codes, its scales, or both as floats."""
 
+import array
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -44,6 +45,8 @@ class Form(Constants):
     column_stride: int
     nibbles: bool
     packed_rows: bool  # a byte holds the nibbles of two rows, not of two columns
+    table_bits: int  # of codes that stand for a table's levels, or 0
+    levels: tuple[int, ...]  # those, as the bytes of int32 words
 
 
 def describe(weight: Weight) -> tuple[Stack, Form]:
@@ -56,13 +59,19 @@ def describe(weight: Weight) -> tuple[Stack, Form]:
     elif packing == "words":
         codes = words_to_bytes(codes, signed=False)
     stack, scale_coding, nibbles = Stack(codes, None, None, None), "float", False
+    table: tuple[int, tuple[int, ...]] = 0, ()
     if isinstance(weight, QuantWeight):
         tables = as_bytes(weight.scale), weight.offset, weight.row_scale
         stack = Stack(as_bytes(codes), *map(dense, tables))
-        scale_coding, nibbles = weight.scheme.coding.scale_element, weight.scheme.bits == 4
+        coding = weight.scheme.coding
+        scale_coding, nibbles = coding.scale_element, coding.bits == 4 and not coding.levels
+        if coding.levels:
+            words = array.array("i", array.array("b", coding.levels).tobytes())
+            table = coding.bits, tuple(words)
     matrix, row, column = codes.stride()
     sizes = len(codes), n, k, group, ceil_div(k, group), matrix, row, column
-    return stack, Form(element_of(weight), scale_coding, *sizes, nibbles, packed_rows)
+    element = "int8" if table[0] else element_of(weight)
+    return stack, Form(element, scale_coding, *sizes, nibbles, packed_rows, *table)
 
 
 @triton.jit
@@ -74,13 +83,47 @@ def _load(
 
 
 @triton.jit
+def _nibble(
+    w: Stack, g: tl.tensor, n: tl.tensor, place: tl.tensor, mask: tl.tensor, W: tl.constexpr
+) -> tl.tensor:
+    return (_load(w, g, n, place // 2, mask, W) >> (place % 2 * 4).to(tl.uint8)) & 15
+
+
+@triton.jit
+def load_levels(w: Stack, g: tl.tensor, n: tl.tensor, k: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    """int8: what a table's codes stand for. `formats/_tables.py` says where they lie."""
+    OWN: tl.constexpr = 8 * W.table_bits  # the codes of a block that have a nibble of their own
+    first, place, mask = k // 32 * OWN, k % 32, k < W.k
+    codes = _nibble(w, g, n, first + place % OWN, mask, W).to(tl.int32)
+    if W.table_bits == 2:
+        codes = (codes >> (place // OWN * 2).to(tl.int32)) & 3
+    elif W.table_bits == 3:
+        spare = codes >> 3
+        for bit in tl.static_range(1, 3):
+            top = _nibble(w, g, n, first + 8 * bit + place % 8, mask, W) >> 3
+            spare |= top.to(tl.int32) << bit
+        codes = tl.where(place < OWN, codes & 7, spare)
+    word = tl.full(codes.shape, W.levels[0], tl.int32)
+    for i in tl.static_range(1, 2**W.table_bits // 4):
+        word = tl.where(codes >> 2 == i, W.levels[i], word)
+    return (word >> ((codes & 3) * 8)).to(tl.int8)
+
+
+@triton.jit
 def load_codes(
     w: Stack, g: tl.tensor, n: tl.tensor, first: tl.tensor, W: tl.constexpr, STEP: tl.constexpr
 ) -> tl.tensor:
-    """Of rows `n`, the codes of `STEP` columns from `first` on, nibbles still in their bytes."""
+    """Of rows `n`, the codes of `STEP` columns from `first` on, nibbles still in their bytes.
+
+    A table's come as its levels, and are int8 codes from then on.
+    """
     PER_BYTE: tl.constexpr = 2 if W.nibbles else 1
     column = first // PER_BYTE + tl.arange(0, STEP // PER_BYTE)[None, :]
-    return _load(w, g, n, column, column < (W.k + PER_BYTE - 1) // PER_BYTE, W)
+    if W.table_bits:
+        codes = load_levels(w, g, n, column, W)
+    else:
+        codes = _load(w, g, n, column, column < (W.k + PER_BYTE - 1) // PER_BYTE, W)
+    return codes
 
 
 @triton.jit
@@ -111,12 +154,14 @@ def dequantized(
 ) -> tl.tensor:
     """``W[g, n, k]`` as `as_float` defines it. `n` must be in range; `k` may lie beyond it."""
     mask = k < W.k
-    if not W.nibbles:
+    if W.table_bits:
+        codes = load_levels(w, g, n, k, W)
+    elif not W.nibbles:
         codes = _load(w, g, n, k, mask, W)
     elif W.packed_rows:
         codes = (_load(w, g, n // 2, k, mask, W) >> (n % 2 * 4).to(tl.uint8)) & 15
     else:
-        codes = (_load(w, g, n, k // 2, mask, W) >> (k % 2 * 4).to(tl.uint8)) & 15
+        codes = _nibble(w, g, n, k, mask, W)
     if W.coding == "float":
         values = codes if tl.float32 == ROUNDING else codes.to(tl.float32).to(ROUNDING)
     else:

@@ -21,7 +21,7 @@ _FLOOR = 0.3  # of a typical channel's energy: one that was quiet here may not b
 _COMPENSATED = 0.6  # about what GPTQ leaves of the weights' noise
 _LEAST_GAIN = 0.97
 # The steps from zero to a group's peak, where they are not taken to be the coding's `largest`.
-_STEPS = {"int4": 8, "nvfp4": 8}
+_STEPS = {"int4": 8, "nvfp4": 8, "table4": 9, "table3": 4.4, "table2": 2.2}
 
 
 def smoothing_scales(

@@ -20,7 +20,8 @@ using Index = std::int64_t;
 enum class Status : int { ok, bad_value, out_of_memory, failed };
 
 // 4-bit types come low nibble first, and each row starts on a byte. int4 is offset binary and
-// int4_signed is two's complement. e8m0 is a scale: the byte b stands for 2^(b - 127).
+// int4_signed is two's complement. e8m0 is a scale: the byte b stands for 2^(b - 127). Rows of a
+// table's codes are whole blocks, which formats/_tables.py describes.
 enum class DType : Index {
   f32,
   f16,
@@ -33,7 +34,10 @@ enum class DType : Index {
   fp4,
   fp8,
   hif8,
-  e8m0
+  e8m0,
+  table4,
+  table3,
+  table2
 };
 
 struct Array {

@@ -118,6 +118,19 @@ QMOE_INLINE void restore(const HeldScales& held, Index at, Index step, Floats (&
   round_all();
 }
 
+// A vector of a row from `column` on, of which only `count` values need exist.
+template <class Format>
+QMOE_INLINE Floats decode_at(const Byte* row, Index column, Index count) {
+  if constexpr (kIsTable<Format>) {
+    BlockOfFloats block;
+    Format::decode_block(row + column / kBlock * bytes_of<Format>(kBlock), block);
+    return block[column % kBlock / kLanes];
+  } else {
+    const Byte* codes = row + bytes_of<Format>(column);
+    return count < kLanes ? decode_tail<Format>(codes, count) : Format::decode(codes);
+  }
+}
+
 // Calls sink.take(r, j, vectors) for the values from column j of row r of the patch, and then
 // sink.end_row(r). `done` columns of the patch came before this one.
 template <class Format, bool Shifted, DType Rounding, class Sink>
@@ -127,12 +140,14 @@ void walk(const Weight& w, const Patch patch, Index done, Sink sink) {
   const Index pitch = bytes_of<Format>(w.k), step = held.step * kLanes;
   const Index width = bytes_of<Format>(patch.columns);
   const Index ahead = width == pitch ? kPrefetchBytes : ceil_div(kPrefetchBytes, width) * pitch;
+  const Index in_runs = kIsTable<Format> && patch.column % kBlock ? 0 : patch.columns;
 
   for (Index r = 0; r < patch.rows; ++r) {
     held.move_to(patch.row + r);
-    const Byte* codes = codes_of_row<Format>(w, patch.row + r) + bytes_of<Format>(patch.column);
+    const Byte* row = codes_of_row<Format>(w, patch.row + r);
+    const Byte* codes = row + bytes_of<Format>(patch.column);
     Index j = 0, at = 0;
-    for (; j + kRunColumns <= patch.columns; j += kRunColumns, at += kRun * step) {
+    for (; j + kRunColumns <= in_runs; j += kRunColumns, at += kRun * step) {
       prefetch_range(codes, ahead, ahead + bytes_of<Format>(kRunColumns));
       Floats v[kRun];
       QMOE_UNROLL for (int i = 0; i < kRun; i += kBlockVectors, codes += bytes_of<Format>(kBlock)) {
@@ -144,9 +159,9 @@ void walk(const Weight& w, const Patch patch, Index done, Sink sink) {
       sink.take(r, done + j, v);
     }
     prefetch_range(codes, ahead, ahead + bytes_of<Format>(patch.columns - j) + kCacheLine);
-    for (; j < patch.columns; j += kLanes, at += step, codes += bytes_of<Format>(kLanes)) {
+    for (; j < patch.columns; j += kLanes, at += step) {
       Index rest = patch.columns - j;
-      Floats v[1] = {rest < kLanes ? decode_tail<Format>(codes, rest) : Format::decode(codes)};
+      Floats v[1] = {decode_at<Format>(row, patch.column + j, rest)};
       restore<Format, Shifted, Rounding>(held, at, step, v);
       if (rest < kLanes) v[0] = keep_first(v[0], rest);
       sink.take(r, done + j, v);

@@ -31,12 +31,13 @@ constexpr simd::ByteTable hifloat8_values() {
   return table;
 }
 
-// The values have three significant bits at most, which a bf16 holds.
+// The values have five significant bits at most, which a bf16 holds.
 constexpr NibbleTable table_of(const std::array<float, 16>& values) {
   NibbleTable table{};
   for (int i = 0; i < 16; ++i) {
     float size = values[i] < 0 ? -values[i] : values[i];
-    int exponent = size < 1 ? -1 : size < 2 ? 0 : size < 4 ? 1 : size < 8 ? 2 : 3;
+    int exponent = -1;
+    while (size >= times_power_of_two(2, exponent)) ++exponent;
     int bits = size ? (126 + exponent) * 128 + int(times_power_of_two(size, 7 - exponent)) : 0;
     table.values[i] = values[i];
     table.low[i] = Byte(bits), table.high[i] = Byte(bits >> 8 | (values[i] < 0) << 7);
@@ -56,6 +57,9 @@ const NibbleTable kE2M1Values =
 const NibbleTable kInt4Values[2] = {
     table_of({-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7}),
     table_of({0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1})};
+const NibbleTable kTableValues[3] = {table_of(levels_by_nibble<float, 2>()),
+                                     table_of(levels_by_nibble<float, 3>()),
+                                     table_of(levels_by_nibble<float, 4>())};
 const simd::ByteTable HiFloat8::kValues = hifloat8_values();
 
 }  // namespace qmoe

@@ -24,8 +24,16 @@ constexpr Index kSpan = kBlock * kLanes;  // channels whose block scales fill a 
 constexpr int kBlockVectors = kBlock / kLanes;
 using BlockOfFloats = Floats[kBlockVectors];
 
+template <int Bits>
+struct Table;
+template <class Format>
+inline constexpr bool kIsTable = false;
+template <int Bits>
+inline constexpr bool kIsTable<Table<Bits>> = true;
+
 template <class Format>
 constexpr Index bytes_of(Index count) {
+  if (kIsTable<Format>) count = (count + kBlock - 1) / kBlock * kBlock;
   return (count * Format::kBits + 7) / 8;
 }
 
@@ -112,7 +120,9 @@ template <int Scales>  // in each block
 struct E2M1 : DecodedByBlocks<E2M1<Scales>> {
   static constexpr Index kBits = 4;
   static constexpr float kUnit = 0.5f;
-  static constexpr Byte kIntegers[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+  static constexpr int kZero = 12;
+  static constexpr std::array<Byte, 16> kIntegers{12, 13, 14, 15, 16, 18, 20, 24,
+                                                  12, 11, 10, 9,  8,  6,  4,  0};
   static QMOE_INLINE void decode_block(const Byte* p, BlockOfFloats& v) {
     simd::load_nibbles(p, kE2M1Values, v);
   }
@@ -164,6 +174,7 @@ template <bool Signed>
 struct Nibbles : DecodedByBlocks<Nibbles<Signed>> {
   static constexpr Index kBits = 4;
   static constexpr float kUnit = 1;
+  static constexpr int kZero = 8;
   static QMOE_INLINE void decode_block(const Byte* p, BlockOfFloats& v) {
     simd::load_nibbles(p, kInt4Values[Signed], v);
   }
@@ -171,6 +182,53 @@ struct Nibbles : DecodedByBlocks<Nibbles<Signed>> {
 
 using Int4 = Nibbles<false>;
 using SignedInt4 = Nibbles<true>;
+
+template <int Bits>
+inline constexpr std::array<int, 1 << Bits> kLevels{};
+template <>
+inline constexpr std::array kLevels<4>{-31, -24, -19, -15, -11, -8, -5, -2,
+                                       0,   3,   5,   8,   11,  15, 20, 26};
+template <>
+inline constexpr std::array kLevels<3>{-15, -9, -5, -2, 1, 4, 8, 13};
+template <>
+inline constexpr std::array kLevels<2>{-15, -5, 2, 10};
+
+// For each nibble, `rise` plus the level of the code that starts at its bit `first`.
+template <class Number, int Bits>
+constexpr std::array<Number, 16> levels_by_nibble(int rise = 0, int first = 0) {
+  std::array<Number, 16> values{};
+  for (int i = 0; i < 16; ++i) values[i] = Number(kLevels<Bits>[(i >> first) % (1 << Bits)] + rise);
+  return values;
+}
+
+extern const NibbleTable kTableValues[3];  // from two bits up
+
+// Codes for uneven levels. It can be read only in whole blocks.
+template <int Bits>
+struct Table : DecodedByBlocks<Table<Bits>> {
+  static constexpr Index kBits = Bits;
+  static constexpr float kUnit = 1;
+  static constexpr int kZero = -kLevels<Bits>[0];
+  static constexpr auto kIntegers = levels_by_nibble<Byte, Bits>(kZero);
+  static constexpr auto kUpperIntegers = levels_by_nibble<Byte, Bits>(kZero, Bits);
+
+  // The last eight codes of three bits, as nibbles, from a block's three words.
+  template <class Word>
+  static QMOE_INLINE Word from_spare_bits(const Word* words) {
+    using namespace simd;
+    Word low = in_nibbles<1>(shift_right<3>(words[0])),
+         middle = in_nibbles<2>(shift_right<2>(words[1]));
+    return xor_bits(xor_bits(low, middle), in_nibbles<4>(shift_right<1>(words[2])));
+  }
+
+  static QMOE_INLINE void decode_block(const Byte* p, BlockOfFloats& v) {
+    std::int32_t words[4];
+    std::memcpy(words, p, 4 * Bits);
+    if constexpr (Bits == 3) words[3] = from_spare_bits(words);
+    if constexpr (Bits == 2) words[2] = words[0] >> 2, words[3] = words[1] >> 2;
+    simd::load_nibbles(words, kTableValues[Bits - 2], v);
+  }
+};
 
 template <class Format, class... Others>
 inline constexpr bool kIsOneOf = (std::is_same_v<Format, Others> || ...);
@@ -189,9 +247,9 @@ QMOE_INLINE auto with_writable_format(DType dtype, const Visit& visit) {
   throw std::invalid_argument("unexpected dtype");
 }
 
-// The same for any dtype that a weight may have.
+// The same for any dtype whose values can be read one by one.
 template <class Visit>
-QMOE_INLINE auto with_format(DType dtype, const Visit& visit) {
+QMOE_INLINE auto with_plain_format(DType dtype, const Visit& visit) {
   if (dtype == DType::int4) return visit(Int4{});
   if (dtype == DType::int4_signed) return visit(SignedInt4{});
   if (dtype == DType::fp4) return visit(Fp4{});
@@ -204,7 +262,16 @@ template <class Visit>
 QMOE_INLINE auto with_readable_format(DType dtype, const Visit& visit) {
   if (dtype == DType::int32) return visit(Int32{});
   if (dtype == DType::e8m0) return visit(E8M0{});
-  return with_format(dtype, visit);
+  return with_plain_format(dtype, visit);
+}
+
+// The same for any dtype that a weight may have.
+template <class Visit>
+QMOE_INLINE auto with_format(DType dtype, const Visit& visit) {
+  if (dtype == DType::table4) return visit(Table<4>{});
+  if (dtype == DType::table3) return visit(Table<3>{});
+  if (dtype == DType::table2) return visit(Table<2>{});
+  return with_plain_format(dtype, visit);
 }
 
 // The same for any dtype that the scales of Format may have.
@@ -214,6 +281,8 @@ QMOE_INLINE auto with_scale_format(DType dtype, const Visit& visit) {
     if (dtype == DType::e8m0) return visit(E8M0{});
   } else if constexpr (std::is_same_v<Format, NvFp4>) {
     if (dtype == DType::fp8) return visit(Fp8{});
+  } else if constexpr (kIsTable<Format>) {
+    if (dtype == DType::int8) return visit(Int8{});
   } else {
     if (dtype == DType::f32) return visit(F32{});
     if (dtype == DType::bf16) return visit(BF16{});

@@ -42,7 +42,7 @@ QMOE_INLINE void round_spans(const Weight& w, const float* x, const float* given
 template <class Format>
 struct IntegerToken {
   using Kind = Products<Format>;
-  static constexpr int kSlots = kScalesPerBlock<Format>, kSlotWords = kBlockWords / kSlots;
+  static constexpr int kSlots = Kind::kSlots, kSlotWords = kBlockWords / kSlots;
 
   // For streams. All but the last have a block in each lane.
   struct Span {
@@ -97,9 +97,21 @@ struct IntegerToken {
           block.unbias[slot] = span.unbias[slot][lane_of(b)];
         block.scale = span.scales[lane_of(b)];
       }
+      if constexpr (Format::kBits < 4) redeal(span);
     };
     round_spans(w, x, given_scale, w.offset.data ? token.sums : nullptr, take);
     sum_by_group(w, token.sums);
+  }
+
+ private:
+  // Moves each block from the lane that block_in() gives it to that of its weights.
+  static void redeal(Span& span) {
+    using namespace simd;
+    static constexpr auto kFrom =
+        by_lane([](int lane) { return int(lane_of(Kind::dealt_to(lane))); });
+    auto move = [](void* lanes) { store(lanes, permute(load(lanes), load_ints(kFrom.data()))); };
+    for (int i = 0; i < kBlockWords; ++i) move(span.codes + i * kVectorBytes);
+    move(span.scales), move(span.unbias[0]);
   }
 };
 

@@ -42,7 +42,7 @@ struct FloatMath {
   static constexpr int kTile = simd::kRegisters == 16 ? 6 : 8;
   static constexpr Index kPanelFrom = 13;  // tokens; measured on Zen 3
   static constexpr int kStreams = kMostStreams, kInStep = 3;
-  static constexpr bool kTakesScales = Format::kBits <= 8;
+  static constexpr bool kTakesScales = Format::kBits <= 8, kStagesScales = true;
   static constexpr float kGain = gain_of<Format>();
   static QMOE_INLINE Floats add_sums(Floats a, Floats b) { return simd::add(a, b); }
 

@@ -19,11 +19,13 @@ struct IntegerMath {
   static constexpr int kTile = (simd::kRegisters > 16 || Kind::kNarrow ? 12 : 8) / Vectors;
   // Nibbles take so much arithmetic that the processor sees too few loads ahead, unless they are
   // prefetched. Two runs then do better than four. All these were measured on Zen 3.
-  static constexpr int kStreams = Format::kBits == 4 ? 2 : kMostStreams;
-  static constexpr Index kAhead = Format::kBits == 4 ? 1024 : 0;  // bytes
+  static constexpr int kStreams = Format::kBits <= 4 ? 2 : kMostStreams;
+  static constexpr Index kAhead = Format::kBits <= 4 ? 1024 : 0;  // bytes
   static constexpr int kInStep = 4;           // tokens that share the unpacking of a streamed row
   static constexpr Index kPanelFrom = 5;      // tokens
   static constexpr bool kTakesScales = true;  // whether the loops can apply scales by group
+  // Whether a streamed row's scales are decoded ahead of it. A table's are cheaper in place.
+  static constexpr bool kStagesScales = !kIsTable<Format>;
   static constexpr float kGain = 1;  // what the sums of dot_rows() have yet to be multiplied by
   static bool can_stream(const Weight&) { return true; }
   static QMOE_INLINE Floats add_sums(Floats a, Floats b) { return simd::add(a, b); }
@@ -36,14 +38,14 @@ struct IntegerMath {
     using namespace simd;
     // Several sums end together, since one chain of operations would leave the processor idle.
     constexpr int kTogether = Tokens * kSlots == 1 ? Rows : Tokens * kSlots == 2 ? 2 : 1;
-    for (Index span = 0; span * kSpan < k; ++span, scales += kSlots * Rows * kLanes) {
+    for (Index span = 0; span * kSpan < k; ++span, scales += kScales * Rows * kLanes) {
       QMOE_UNROLL for (int r = 0; kAhead && r < Rows; ++r) {
         QMOE_UNROLL for (int i = 0; i < kSpanBytes; i += kCacheLine)
             prefetch(w[r].codes, span * kSpanBytes + kAhead + i);
       }
       QMOE_UNROLL for (int first = 0; first < Rows; first += kTogether) {
         Ints dots[kTogether][Tokens][kSlots];
-        if constexpr (Tokens * kSlots == 1) {
+        if constexpr (Tokens * kSlots == 1 && Format::kBits >= 4) {
           dot_span_alone(w, span, x[0].spans[span], dots);
         } else {
           QMOE_UNROLL for (int r = 0; r < kTogether; ++r)
@@ -51,11 +53,16 @@ struct IntegerMath {
         }
         QMOE_UNROLL for (int r = first; r < first + kTogether; ++r) {
           QMOE_UNROLL for (int t = 0; t < Tokens; ++t) {
-            QMOE_UNROLL for (int slot = 0; slot < kSlots; ++slot) {
+            QMOE_UNROLL for (int slot = 0; slot < kScales; ++slot) {
               Floats scale = load(x[t].spans[span].scales);
-              if constexpr (Scaled) scale = mul(scale, load(scales + (slot * Rows + r) * kLanes));
-              sums[t][r] =
-                  simd::fma(to_floats(widened(dots[r - first][t][slot])), scale, sums[t][r]);
+              if constexpr (!kStagesScales) {
+                scale = mul(scale, dealt_scales(w[r].scales + span * kLanes));
+              } else if constexpr (Scaled) {
+                scale = mul(scale, load(scales + (slot * Rows + r) * kLanes));
+              }
+              Ints dot = widened(dots[r - first][t][slot]);
+              if constexpr (kSlots > kScales) dot = add(dot, widened(dots[r - first][t][1]));
+              sums[t][r] = simd::fma(to_floats(dot), scale, sums[t][r]);
             }
           }
         }
@@ -73,10 +80,10 @@ struct IntegerMath {
   static Panel panel_for(const Weight& w) {
     thread_local Scratch<float> scratch;
     Index floats = spans_of(w) * kLanes * kRows;
-    float* words = scratch.get(floats * (kBlockWords + kSlots + 1));
+    float* words = scratch.get(floats * (kBlockWords + kScales + 1));
     float* scales = words + floats * kBlockWords;
-    return {words, w.scale.data ? scales : nullptr, scales + floats * kSlots, ceil_div(w.k, kBlock),
-            w.offset.data ? groups_per_row(w) : 0};
+    return {words, w.scale.data ? scales : nullptr, scales + floats * kScales,
+            ceil_div(w.k, kBlock), w.offset.data ? groups_per_row(w) : 0};
   }
 
   // A short panel repeats its last row, so no loop needs a ragged edge.
@@ -86,7 +93,7 @@ struct IntegerMath {
       RowPointers rows[kLanes];
       for (int r = 0; r < kLanes; ++r) rows[r] = reader.below(top, std::min(first + r, count - 1));
       float* to = panel.words + first;
-      for (Index at = 0; at < bytes_of<Format>(panel.blocks * kBlock); at += simd::kVectorBytes) {
+      for (Index at = 0; at < bytes_of<Format>(panel.blocks * kBlock); at += kPackBytes) {
         to = pack_words(rows, at, to);
       }
       if (panel.scales) pack_scales(reader, rows, first, panel);
@@ -120,8 +127,17 @@ struct IntegerMath {
 
  private:
   static constexpr int kSlots = Token::kSlots, kSlotWords = Token::kSlotWords;
-  static constexpr int kStored = kBlockWords / Kind::kParts;  // vectors of a span
+  static constexpr int kScales = kScalesPerBlock<Format>;
+  static constexpr int kStored = Format::kBits;  // words of a block, and so vectors of a span
   static constexpr Index kSpanBytes = bytes_of<Format>(kSpan);
+  static constexpr Index kPackBytes = (Format::kBits == 3 ? 3 : 1) * simd::kVectorBytes;
+
+  // A span's int8 scales, each in the lane of its block. This reads 16 bytes.
+  static QMOE_INLINE Floats dealt_scales(const Byte* scales) {
+    using namespace simd;
+    static constexpr auto kPlaces = by_lane([](int lane) { return Kind::dealt_to(lane) << 24; });
+    return to_floats(shift_right<24>(shuffle_bytes(splat_quad(scales), load_ints(kPlaces.data()))));
+  }
 
   // The integer sums of one span of the row at w, with a lane for each block.
   template <int Tokens>
@@ -129,12 +145,9 @@ struct IntegerMath {
                                    Ints (&dots)[Tokens][kSlots]) {
     using namespace simd;
     Ints stored[kStored];
-    QMOE_UNROLL for (int i = 0; i < kStored; ++i) {
-      stored[i] = in_order(Kind::read(w + (span * kStored + i) * kVectorBytes));
-    }
-    deal_blocks(stored);
+    Kind::read_dealt(w + span * kSpanBytes, stored);
     QMOE_UNROLL for (int i = 0; i < kBlockWords; ++i) {
-      Ints word = Kind::unpack(stored[i / Kind::kParts], i % Kind::kParts);
+      Ints word = Kind::unpack(stored, i);
       QMOE_UNROLL for (int t = 0; t < Tokens; ++t) {
         const auto& token = x[t].spans[span];
         Ints& sum = dots[t][i / kSlotWords];
@@ -191,7 +204,7 @@ struct IntegerMath {
             totals[t][v] = simd::fma(to_floats(widened(sums[t][v])), scale, totals[t][v]);
           }
         }
-        if constexpr (Scaled) scales += kRows;
+        if (Scaled && slot >= kSlots - kScales) scales += kRows;
       }
     }
     store_tile(totals, y, stride);
@@ -213,15 +226,24 @@ struct IntegerMath {
     return sums;
   }
 
+  // Takes kPackBytes of each row, which are whole blocks.
   static QMOE_INLINE float* pack_words(const RowPointers* rows, Index at, float* to) {
-    Floats words[kLanes];
-    QMOE_UNROLL for (int r = 0; r < kLanes; ++r) {
-      words[r] = simd::as_floats(Kind::read(rows[r].codes + at));
+    using namespace simd;
+    constexpr int kVectors = kPackBytes / kVectorBytes;
+    Floats words[kVectors][kLanes];
+    QMOE_UNROLL for (int v = 0; v < kVectors; ++v) {
+      QMOE_UNROLL for (int r = 0; r < kLanes; ++r) {
+        words[v][r] = as_floats(Kind::read(rows[r].codes + at + v * kVectorBytes));
+      }
+      transpose(words[v]);
     }
-    simd::transpose(words);
-    QMOE_UNROLL for (Floats word : words) {
-      QMOE_UNROLL for (int i = 0; i < Kind::kParts; ++i, to += kRows) {
-        simd::store(to, Kind::unpack(simd::as_ints(word), i));
+    QMOE_UNROLL for (int first = 0; first < kVectors * kLanes; first += kStored) {
+      Ints block[kStored];
+      QMOE_UNROLL for (int i = first; i < first + kStored; ++i) {
+        block[i - first] = as_ints(words[i / kLanes][i % kLanes]);
+      }
+      QMOE_UNROLL for (int i = 0; i < kBlockWords; ++i, to += kRows) {
+        store(to, Kind::unpack(block, i));
       }
     }
     return to;
@@ -232,17 +254,17 @@ struct IntegerMath {
                           const Panel& panel) {
     thread_local Scratch<float> scratch;
     Index padded = round_up(panel.blocks, kLanes);
-    float* scales = scratch.get(padded * (kSlots + 1) * kLanes);
-    float* shifts = scales + padded * kSlots * kLanes;
+    float* scales = scratch.get(padded * (kScales + 1) * kLanes);
+    float* shifts = scales + padded * kScales * kLanes;
     reader.decode_scales(rows, scales, shifts);
-    for (Index i = 0; i < padded / kLanes * kSlots; ++i) {
+    for (Index i = 0; i < padded / kLanes * kScales; ++i) {
       Floats v[kLanes];
       QMOE_UNROLL for (int r = 0; r < kLanes; ++r) v[r] =
           simd::load(scales + (i * kLanes + r) * kLanes);
       simd::transpose(v);
-      float* to = panel.scales + (i / kSlots * kSlots * kLanes + i % kSlots) * kRows + first;
+      float* to = panel.scales + (i / kScales * kScales * kLanes + i % kScales) * kRows + first;
       QMOE_UNROLL for (int lane = 0; lane < kLanes; ++lane)
-          simd::store(to + block_in(lane) * kSlots * kRows, v[lane]);
+          simd::store(to + block_in(lane) * kScales * kRows, v[lane]);
     }
     for (Index i = 0; i < panel.groups; i += kLanes) {
       transpose_rows(shifts + i * kLanes, kLanes, panel.shifts + i * kRows + first);

@@ -91,9 +91,8 @@ void multiply_with(const Weight& w, Array bias, Index row, Index columns, Byte* 
   bool deferred = kDefersRowScales<typename Math::Format> && w.group >= w.k && !w.offset.data;
   Array whole_rows = deferred ? std::exchange(inner.scale, {}) : Array{};
   inner.row_scale = {};
-  if (whole_rows.data) {
-    Index from = bytes_of(whole_rows.dtype, row);
-    simd::prefetch_range(whole_rows.data, from, from + bytes_of(whole_rows.dtype, columns));
+  for (Array factors : {whole_rows, w.row_scale}) {
+    if (factors.data) prefetch(factors, row, columns);
   }
   auto loop = count < Math::kPanelFrom ? Streams<Math>::multiply : by_panels<Math>;
   if constexpr (std::is_same_v<Math, IntegerMath<Int8>> && Products<Int8>::kMagnitudes) {
@@ -134,12 +133,10 @@ Matmul::Matmul(const Weight& w, Array bias) : TokenCoder(w), bias_(bias) {
     floating ? use<FloatMath<NvFp4>>() : use<IntegerMath<NvFp4>>();
   } else if (floating) {
     with_format(w.codes.dtype, [this](auto format) { use<FloatMath<decltype(format)>>(); });
-  } else if (w.codes.dtype == DType::fp4) {
-    use<IntegerMath<Fp4>>();
-  } else if (w.codes.dtype == DType::int4) {
-    use<IntegerMath<Int4>>();
-  } else if (w.codes.dtype == DType::int4_signed) {
-    use<IntegerMath<SignedInt4>>();
+  } else if (w.codes.dtype != DType::int8) {
+    with_format(w.codes.dtype, [this](auto format) {
+      if constexpr (decltype(format)::kBits <= 4) use<IntegerMath<decltype(format)>>();
+    });
   } else if (one_scale && !w.offset.data && w.k <= ExactMath::kDeepest) {
     use<ExactMath>();
   } else {

@@ -3,17 +3,20 @@
 //   kCodeBytes, arrange()  the room that an activation takes, and how a span of them is laid out
 //   arrange_undealt()      the same for quads(), whose weights stay in their lanes
 //   copy_block()           one block of those, in which each word has its place_of()
-//   read(), unpack()       a vector of weights as it is stored, and its kParts as they multiply
+//   read()                 a vector of weights as it is stored
+//   read_dealt()           a span of them, with block dealt_to(lane) in each lane
+//   unpack()               from a block's stored words, its word i as that multiplies
 //   mac()                  their product with activations, four channels in each lane
 //   quads()                the products of the next blocks of a row, a quad for each block
 //   zero()                 what a weight of 0 unpacks to
 //   kUnit                  what an integer weight of 1 stands for
 //   kNarrow                whether the sums are pairs of int16
+//   kSlots                 the parts of a block that are summed apart
 #pragma once
 
 #include <algorithm>
 
-#include "formats.h"
+#include "weights.h"
 
 namespace qmoe {
 
@@ -41,13 +44,22 @@ QMOE_INLINE void deal_blocks(Ints (&words)[Words]) {
   }
 }
 
-// Any 4-bit format. Nibbles multiply as unsigned bytes, so a format whose values are not its codes
-// looks them up in Format::kIntegers, raised until none is negative. Narrow sums have room for
-// values of up to 15 either side of zero.
+// The lanes of a vector that start a block, when blocks are three words long. Among three vectors,
+// each lane does so once.
+constexpr int starts_in(int vector) {
+  int mask = 0;
+  for (int lane = 0; lane < kLanes; ++lane) mask |= ((vector * kLanes + lane) % 3 == 0) << lane;
+  return mask;
+}
+
+// Any format that is stored as nibbles. They multiply as unsigned bytes, so a format whose values
+// are not its codes looks them up in Format::kIntegers, raised by Format::kZero. Narrow sums have
+// room for a block of values up to 15 either side of zero, or half a block of values up to 31.
 template <class Format>
 struct Products {
   static constexpr bool kNarrow = simd::kNarrowSums, kByTable = !kIsInt4<Format>;
-  static constexpr int kCodeBytes = 1, kParts = 2;
+  static constexpr int kSlots = kNarrow && Format::kZero > 15 ? 2 : kScalesPerBlock<Format>;
+  static constexpr int kCodeBytes = 1;
   static constexpr float kUnit = Format::kUnit;
 
   // Low nibbles are the even channels, so words of even and of odd channels take turns.
@@ -80,13 +92,42 @@ struct Products {
     constexpr int kFlips = std::is_same_v<Format, SignedInt4> ? int(0x88888888) : 0;
     return simd::xor_bits(simd::load_ints(w), simd::splat_int(kFlips));
   }
-  static QMOE_INLINE Ints unpack(Ints w, int part) {
+
+  // Narrower blocks stay in the order that takes the fewest shuffles, and the token follows.
+  static constexpr int dealt_to(int lane) {
+    if (Format::kBits == 2) return lane / 2 % 2 * (kLanes / 2) + lane / 4 * 2 + lane % 2;
+    if (Format::kBits == 3) return (lane + (3 - lane * kLanes % 3) % 3 * kLanes) / 3;
+    return block_in(lane);
+  }
+  static QMOE_INLINE void read_dealt(const Byte* w, Ints (&words)[Format::kBits]) {
     using namespace simd;
-    Ints nibbles = and_bits(part ? shift_right<4>(w) : w, splat_int(0x0F0F0F0F));
-    if constexpr (kByTable) return shuffle_bytes(splat_quad(Format::kIntegers), nibbles);
+    if constexpr (Format::kBits == 2) {
+      Floats a = load(w), b = load(w + kVectorBytes);
+      words[0] = as_ints(pick_lanes<false>(a, b)), words[1] = as_ints(pick_lanes<true>(a, b));
+    } else if constexpr (Format::kBits == 3) {
+      // Read from a word further on, each block's next word falls in the lane of its first.
+      QMOE_UNROLL for (int i = 0; i < 3; ++i, w += 4) {
+        Floats two = blend<starts_in(1)>(load(w), load(w + kVectorBytes));
+        words[i] = as_ints(blend<starts_in(2)>(two, load(w + 2 * kVectorBytes)));
+      }
+    } else {
+      QMOE_UNROLL for (int i = 0; i < 4; ++i) words[i] = in_order(read(w + i * kVectorBytes));
+      deal_blocks(words);
+    }
+  }
+
+  static QMOE_INLINE Ints unpack(const Ints* words, int i) {
+    using namespace simd;
+    Ints w = words[i / 2 % Format::kBits];
+    if constexpr (Format::kBits == 3) w = i < 6 ? w : Format::from_spare_bits(words);
+    Ints nibbles = and_bits(i % 2 ? shift_right<4>(w) : w, splat_int(0x0F0F0F0F));
+    if constexpr (Format::kBits == 2) {
+      if (i >= 4) return shuffle_bytes(splat_quad(Format::kUpperIntegers.data()), nibbles);
+    }
+    if constexpr (kByTable) return shuffle_bytes(splat_quad(Format::kIntegers.data()), nibbles);
     return nibbles;
   }
-  static QMOE_INLINE Ints zero() { return unpack(simd::splat_int(kByTable ? 0 : 0x08080808), 0); }
+  static QMOE_INLINE Ints zero() { return simd::splat_int(Format::kZero * 0x01010101); }
 
   template <Ints (*fetch)(const void*), Index = 0>
   static QMOE_INLINE Ints mac(Ints sum, Ints w, const Byte* x) {
@@ -96,7 +137,7 @@ struct Products {
   static QMOE_INLINE Ints quads(const Byte* w, const Byte* x) {
     using namespace simd;
     Ints both = in_order(read(w));
-    return mac<load_ints>(mac<load_ints>(splat_int(0), unpack(both, 0), x), unpack(both, 1),
+    return mac<load_ints>(mac<load_ints>(splat_int(0), unpack(&both, 0), x), unpack(&both, 1),
                           x + kVectorBytes);
   }
 };
@@ -106,7 +147,7 @@ struct Products<Int8> {
   static constexpr bool kMagnitudes = simd::kInt8Trick == simd::Int8Trick::magnitudes;
   static constexpr bool kUnsigned = simd::kInt8Trick == simd::Int8Trick::unsigned_weights;
   static constexpr bool kNarrow = false;
-  static constexpr int kCodeBytes = kMagnitudes ? 2 : 1, kParts = 1;
+  static constexpr int kCodeBytes = kMagnitudes ? 2 : 1, kSlots = 1;
   static constexpr float kUnit = 1;
 
   static QMOE_INLINE Ints order(Ints codes) { return codes; }
@@ -128,7 +169,13 @@ struct Products<Int8> {
   static constexpr Index place_of(int word) { return 4 * word; }
 
   static QMOE_INLINE Ints read(const Byte* w) { return simd::xor_bits(simd::load_ints(w), zero()); }
-  static QMOE_INLINE Ints unpack(Ints w, int) { return w; }
+  static QMOE_INLINE void read_dealt(const Byte* w, Ints (&words)[kBlockWords]) {
+    QMOE_UNROLL for (int i = 0; i < kBlockWords; ++i) {
+      words[i] = simd::in_order(read(w + i * simd::kVectorBytes));
+    }
+    deal_blocks(words);
+  }
+  static QMOE_INLINE Ints unpack(const Ints* words, int i) { return words[i]; }
   static QMOE_INLINE Ints zero() { return simd::splat_int(kUnsigned ? int(0x80808080) : 0); }
 
   template <Ints (*fetch)(const void*), Index MasksAt = kSpan>

@@ -65,8 +65,8 @@ class RowReader {
         groups(groups_per_row(w)),
         shifted(w.offset.data ? groups : 0),
         codes(w.codes.data, bytes_of<Format>(w.k),
-              bytes_of<Format>(spans * kSpan) - bytes_of<Format>(w.k), round_up(some_row + 1, w.n),
-              most),
+              bytes_of<Format>(spans * kSpan) - bytes_of<Format>(w.k) + kOverread,
+              round_up(some_row + 1, w.n), most),
         scales(table(w.scale, some_row, most)),
         offsets(table(w.offset, some_row, most)) {
     if (!w.scale.data) return;
@@ -114,6 +114,8 @@ class RowReader {
   }
 
  private:
+  static constexpr Index kOverread = Format::kBits == 3 ? 8 : 0;  // bytes, by read_dealt()
+
   // Where a span's scales start in their row, and how far beyond that each slot's own lies.
   struct Window {
     std::int32_t places[kSlots][kLanes];
@@ -162,7 +164,7 @@ class RowReader {
 
   PaddedRows table(Array array, Index some_row, Index most) const {
     Index bytes = array.data ? bytes_of(array.dtype, 1) : 0;
-    Index slack = kSlots == 1 && groups == spans * kLanes ? 0 : kBlock;
+    Index slack = kSlots == 1 && !kIsTable<Format> && groups == spans * kLanes ? 0 : kBlock;
     return {array.data, groups * bytes, slack * bytes, round_up(some_row + 1, weight.n), most};
   }
 

@@ -62,6 +62,23 @@ QMOE_INLINE void prefetch_range(const void* base, std::int64_t from, std::int64_
 
 QMOE_INLINE void store(void* p, Ints a) { store(p, as_floats(a)); }
 
+// A lone word does as a lane does.
+QMOE_INLINE std::int32_t xor_bits(std::int32_t a, std::int32_t b) { return a ^ b; }
+template <int Bits>
+QMOE_INLINE std::int32_t shift_right(std::int32_t a) {
+  return a >> Bits;
+}
+
+// Keeps the bits that are set in Mask, in every nibble.
+template <int Mask>
+QMOE_INLINE std::int32_t in_nibbles(std::int32_t a) {
+  return a & Mask * 0x11111111;
+}
+template <int Mask>
+QMOE_INLINE Ints in_nibbles(Ints a) {
+  return and_bits(a, splat_int(Mask * 0x11111111));
+}
+
 // The four bytes at p in every lane.
 QMOE_INLINE Ints splat_word(const void* p) {
   std::int32_t word;

@@ -176,6 +176,12 @@ QMOE_INLINE void widen_hifloat8(const std::uint8_t* p, const ByteTable& table, H
 // Lane i of the result is a[lanes[i]].
 QMOE_INLINE Floats permute(Floats a, Ints lanes) { return _mm256_permutevar8x32_ps(a, lanes); }
 
+// Lane i is b's if bit i of Mask is set, and else a's.
+template <int Mask>
+QMOE_INLINE Floats blend(Floats a, Floats b) {
+  return _mm256_blend_ps(a, b, Mask);
+}
+
 // In each quad, the even or odd lanes of a's, and then those of b's.
 template <bool Odd>
 QMOE_INLINE Floats pick_lanes(Floats a, Floats b) {
@@ -216,7 +222,7 @@ QMOE_INLINE Ints shuffle_bytes(Ints a, Ints places) { return _mm256_shuffle_epi8
 // Integer products: each lane of `sum` gains the dot product of that lane of w and of x.
 //
 //   dot_int16     two int16 each; pair_int8 makes lane i the pair (a[i], b[i])
-//   dot_nibbles   four bytes of 0 to 30, and four int8. With kNarrowSums, the sums are pairs of
+//   dot_nibbles   four bytes of 0 to 62, and four int8. With kNarrowSums, the sums are pairs of
 //                 int16 until widen_sums(). They wrap around, so only the result has to fit.
 //   dot_int8      four int8 each, in the form that kInt8Trick says
 

@@ -97,6 +97,10 @@ QMOE_INLINE Floats look_up(const float* table, Ints at) {
 // Across lanes
 
 QMOE_INLINE Floats permute(Floats a, Ints lanes) { return _mm512_permutexvar_ps(lanes, a); }
+template <int Mask>
+QMOE_INLINE Floats blend(Floats a, Floats b) {
+  return _mm512_mask_blend_ps(Mask, a, b);
+}
 template <bool Odd>
 QMOE_INLINE Floats pick_lanes(Floats a, Floats b) {
   return _mm512_shuffle_ps(a, b, (Odd ? 0xDD : 0x88));

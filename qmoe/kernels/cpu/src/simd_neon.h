@@ -194,6 +194,12 @@ QMOE_INLINE Floats permute(Floats a, Ints lanes) {
   };
   return {half(lanes.lo), half(lanes.hi)};
 }
+template <int Mask>
+QMOE_INLINE Floats blend(Floats a, Floats b) {
+  const uint32x4_t bits = {1, 2, 4, 8};
+  return {vbslq_f32(vtstq_u32(vdupq_n_u32(Mask), bits), b.lo, a.lo),
+          vbslq_f32(vtstq_u32(vdupq_n_u32(Mask >> 4), bits), b.hi, a.hi)};
+}
 template <bool Odd>
 QMOE_INLINE Floats pick_lanes(Floats a, Floats b) {
   if constexpr (Odd) return {vuzp2q_f32(a.lo, b.lo), vuzp2q_f32(a.hi, b.hi)};

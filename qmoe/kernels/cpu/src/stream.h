@@ -59,7 +59,7 @@ class Streams {
       RowPointers rows[kStreams];
       QMOE_UNROLL for (int s = 0; s < kStreams; ++s) rows[s] = reader_.below(rows_[s], r);
       Floats sums[Tokens][kStreams] = {};
-      if constexpr (Scaled) {
+      if constexpr (Scaled && Math::kStagesScales) {
         reader_.decode_scales(rows, scales_, shifts_);
         if constexpr (kIsInteger<Format>) add_offsets(x, sums);
       }

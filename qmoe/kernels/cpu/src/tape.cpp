@@ -36,7 +36,7 @@ bool can_join(const LinearArgs& a, const LinearArgs& earlier) {
 // Of at most `count` rows from `row` on.
 Bytes codes_of_rows(const Weight& w, Index row, Index count) {
   if (row >= w.n) return {};
-  Index bytes = bytes_of(w.codes.dtype, w.k);
+  Index bytes = bytes_per_row(w);
   return {static_cast<const Byte*>(w.codes.data) + row * bytes, std::min(count, w.n - row) * bytes};
 }
 

@@ -80,7 +80,8 @@ def form_of(x: Tensor, weight: Weight, decoded: bool = False) -> Form | None:
     planes, operand = 16 // coding.bits, "bf16"
     # A zero point must add to a code without rounding.
     whole = weight.offset is None or (coding.bits == 4 and weight.offset.dtype == torch.int8)
-    if coding.element == "hif8" or codes.dtype != coding.storage or group % planes or not whole:
+    known = coding.element != "hif8" and not coding.levels and codes.dtype == coding.storage
+    if not known or group % planes or not whole:
         return None
     if not decoded:
         if int8_scaling(weight) == "token" and sums_exactly(weight):
