@@ -3,7 +3,16 @@
 from qmoe import cache, distributed, formats, functional, layers, lora, models, npu
 from qmoe.cache import CacheFullError, KVCache, PagedKVCache
 from qmoe.capture import Captured, CaptureStatus, capture
-from qmoe.checkpoint import convert, load, load_lora, load_weights, save, save_lora, save_weights
+from qmoe.checkpoint import (
+    convert,
+    load,
+    load_lora,
+    load_weights,
+    plan_size,
+    save,
+    save_lora,
+    save_weights,
+)
 from qmoe.evaluation import Evaluation, LayerError, evaluate
 from qmoe.formats import Scheme
 from qmoe.kernels import (
@@ -21,6 +30,7 @@ from qmoe.quantization import (
     CalibrationReport,
     MergeReport,
     QuantizeReport,
+    SizePlan,
     merge_lora,
     quantize,
 )
@@ -40,6 +50,7 @@ __all__ = [
     "PagedKVCache",
     "QuantizeReport",
     "Scheme",
+    "SizePlan",
     "SlowPathWarning",
     "add_lora",
     "available_backends",
@@ -61,6 +72,7 @@ __all__ = [
     "models",
     "npu",
     "offload_experts",
+    "plan_size",
     "quantize",
     "remove_lora",
     "save",

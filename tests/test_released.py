@@ -25,7 +25,8 @@ PUBLIC = {
         generate get_backend layers load load_weights models quantize save save_weights set_backend
         use_backend CacheFullError PagedKVCache add_lora load_lora npu remove_lora save_lora
         Calibration CalibrationReport Evaluation LayerError evaluate distributed lora cache
-        capture Captured CaptureStatus MergeReport merge_lora convert offload_experts""",
+        capture Captured CaptureStatus MergeReport merge_lora convert offload_experts
+        plan_size SizePlan""",
     "qmoe.cache": """CacheFullError KVCache LayerCache PaddingError PagedKVCache PagedLayerCache
         Snapshot""",
     "qmoe.distributed": "ExpertParallel ParallelError ParallelExperts",

@@ -4,6 +4,7 @@ from qmoe.checkpoint._adapters import load_lora, save_lora
 from qmoe.checkpoint._convert import convert
 from qmoe.checkpoint._load import load
 from qmoe.checkpoint._save import save
+from qmoe.checkpoint._size import plan_size
 from qmoe.checkpoint._weights import load_weights, save_weights
 
 # isort: split
@@ -54,4 +55,13 @@ from qmoe.checkpoint._vllm import check_packed_for_target, overrides_for_target
 from qmoe.checkpoint._whole_stacks import is_whole_stack, open_stack, whole_stack
 from qmoe.checkpoint._writer import Writer
 
-__all__ = ["convert", "load", "load_lora", "load_weights", "save", "save_lora", "save_weights"]
+__all__ = [
+    "convert",
+    "load",
+    "load_lora",
+    "load_weights",
+    "plan_size",
+    "save",
+    "save_lora",
+    "save_weights",
+]

@@ -5,9 +5,10 @@ finished layer waits on disk, and the model is then saved like any other. A weig
 is freed as soon as the weight is in a shard.
 """
 
+import itertools
 import math
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import torch
 
 from qmoe._runtime.aliases import PathLike, Progress
 from qmoe._runtime.checks import FLOATS, check_callback, check_dtype
+from qmoe._runtime.sizes import format_bytes, parse_size
 from qmoe.checkpoint._checkpoint import Checkpoint, find_model, read_config
 from qmoe.checkpoint._load import (
     fill_by_layer,
@@ -25,10 +27,11 @@ from qmoe.checkpoint._load import (
 )
 from qmoe.checkpoint._merging import merging
 from qmoe.checkpoint._save import largest_shard, saving
+from qmoe.checkpoint._size import plan_size
 from qmoe.checkpoint._spill import Scratch
 from qmoe.checkpoint._staging import scratch_in
 from qmoe.checkpoint._targets import check_target
-from qmoe.checkpoint._vllm import check_packed_for_target, overrides_for_target
+from qmoe.checkpoint._vllm import check_packed_for_target, is_vllm, overrides_for_target
 from qmoe.formats import QuantWeight, Scheme, tensors_of
 from qmoe.models import Decoder, part_of
 from qmoe.quantization import (
@@ -38,7 +41,6 @@ from qmoe.quantization import (
     QuantizeReport,
     as_calibration,
     carry_out,
-    format_bytes,
     matrices,
     planned_layers,
     scheme_of,
@@ -53,6 +55,7 @@ def convert(
     folder: PathLike,
     scheme: str | Scheme | None = None,
     *,
+    size: int | str | None = None,
     revision: str | None = None,
     overrides: Overrides | None = None,
     calibration: Calibration | Text | None = None,
@@ -69,6 +72,8 @@ def convert(
 
     Args:
         scheme: None keeps the weights as they are stored, for another `target` or `activations`.
+        size: in place of a scheme, the most that the weight files may take, as in "620MB". It needs
+            `calibration`, on which `plan_size` chooses each matrix's scheme.
         revision, overrides, calibration, merge_lora, activations, dtype: as for `load`.
         target: as for `save`. What it needs in float is not quantized in the first place.
         progress: called with the work done so far, and its total.
@@ -80,6 +85,16 @@ def convert(
     path, source = check_destination(folder, name_or_folder), find_model(name_or_folder, revision)
     check_destination(folder, source)
     config = read_config(source)
+    chosen = None
+    if size is not None:
+        first, options = _twice(_calibration_for_size(scheme, options, target))
+        with scratch_in(path):  # a first look; more than 8 bits a weight are never used
+            _check_space(path, min(parse_size(size), _stored_bytes(source) // 4))
+        measuring, progress = _phases(progress, 0.1)
+        chosen = plan_size(
+            source, size, first, overrides=overrides, merge_lora=merge_lora, progress=measuring
+        )
+        overrides = chosen.overrides
     overrides = overrides_for_target(target, config, scheme, overrides)
     plan, reasons = planner(scheme, overrides, bool(options)), {}
 
@@ -115,6 +130,7 @@ def convert(
             converted=opened.schemes,
             bytes_before=stored,
             calibration=model.calibration,
+            size_plan=chosen,
         )
         write = saving(model, target)
         model.to("meta")  # now only `write` holds the weights
@@ -128,6 +144,26 @@ def check_destination(folder: PathLike, source: PathLike) -> Path:
     if path.exists() and source.exists() and path.samefile(source):
         raise ValueError(f"{folder}: is the model itself, which would be lost; choose another")
     return check_target(folder)
+
+
+def _calibration_for_size(
+    scheme: str | Scheme | None, options: Calibration | None, target: str | None
+) -> Calibration:
+    """Refuse the options that do not go with a size."""
+    if scheme is not None:
+        raise ValueError("size: chooses the schemes itself, so give either it or a scheme")
+    if options is None:
+        raise ValueError("size: needs calibration text, to measure what each matrix loses")
+    if is_vllm(target):
+        raise ValueError("size: chooses among schemes that vLLM does not take")
+    return options
+
+
+def _twice(options: Calibration) -> tuple[Calibration, ...]:
+    """Its data may be a generator, which can be read only once."""
+    if not isinstance(options.data, Iterator):
+        return options, options
+    return tuple(replace(options, data=data) for data in itertools.tee(options.data))
 
 
 def _phases(progress: Progress | None, share: float) -> tuple[Progress | None, Progress | None]:

@@ -5,10 +5,10 @@ from argparse import Namespace
 from pathlib import Path
 
 from qmoe._runtime.aliases import Json
+from qmoe._runtime.sizes import format_bytes
 from qmoe._runtime.tables import format_table
 from qmoe.checkpoint import Checkpoint, Part, find_checkpoint, summarize
 from qmoe.cli._loading import suggest_activations
-from qmoe.quantization import format_bytes
 
 
 def inspect(args: Namespace) -> None:

@@ -185,6 +185,9 @@ def _parser() -> argparse.ArgumentParser:
     quantize.add_argument(
         "--activations", choices=_ACTIVATIONS, help="give a packed checkpoint's weights these"
     )
+    quantize.add_argument(
+        "--size", help="choose schemes so that the weights take at most this, such as 620MB or 4GiB"
+    )
     _add_evaluation(evaluate)
     for sub in (generate, chat, quantize, evaluate, bench):
         default = _quantize.DEFAULT_SCHEME if sub is quantize else None

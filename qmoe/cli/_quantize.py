@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import qmoe
+from qmoe._runtime.sizes import parse_size
 from qmoe.checkpoint import (
     CONFIG,
     GENERATION_CONFIG,
@@ -32,8 +33,12 @@ DEFAULT_SCHEME = copy.copy(qmoe.Scheme.parse("w8a8"))  # told from a given one b
 def quantize(args: Namespace) -> None:
     """Quantize a float checkpoint and save it. A packed one can take an adapter or a target."""
     path = check_destination(args.folder, args.model)  # before the long part
+    if args.size is not None:
+        _plan_for_size(args)
     folder = find(args.model, args.revision)
     packed = bool(find_reader(folder, read_config(folder))[0])
+    if args.size and (packed or needs_transformers(folder)):
+        raise ValueError("--size: needs a float checkpoint, of a family that qmoe's decoder has")
     (_plan_for_packed if packed else _plan_for_float)(args, folder)
     if not (needs_transformers(folder) or (packed and args.lora)):
         _convert(args, folder, path)
@@ -52,6 +57,7 @@ def _convert(args: Namespace, folder: Path, path: Path) -> None:
             folder,
             path,
             args.scheme,
+            size=args.size,
             overrides=overrides_from_flags(args),
             calibration=calibration,
             merge_lora=adapter,
@@ -61,8 +67,19 @@ def _convert(args: Namespace, folder: Path, path: Path) -> None:
         )
     if calibration:
         note(str(report.calibration).splitlines()[0])  # the rest came as a warning
+    if report.size_plan:
+        print(report.size_plan, end="\n\n")
     if adapter:
         print(f"Merged all of {args.lora} into the float weights, before they were rounded\n")
+
+
+def _plan_for_size(args: Namespace) -> None:
+    parse_size(args.size)  # before a download
+    if args.scheme is not DEFAULT_SCHEME:
+        raise ValueError("--size: chooses the schemes itself; use --override to fix some of them")
+    if not args.calibrate:
+        raise ValueError("--size: needs --calibrate, to measure what each matrix loses")
+    args.scheme = None
 
 
 def _plan_for_float(args: Namespace, folder: Path) -> None:

@@ -6,11 +6,12 @@ from qmoe.quantization._convert import quantize
 from qmoe.quantization._merge.merge import merge_lora
 from qmoe.quantization._merge.report import MergeReport
 from qmoe.quantization._report import CalibrationReport, QuantizeReport
+from qmoe.quantization._size.budget import SizePlan
 
 # isort: split
 # For qmoe's other packages. Only `__all__` is public.
-from qmoe.quantization._calibration.data import as_calibration, token_windows
-from qmoe.quantization._calibration.passes import fit_decoder
+from qmoe.quantization._calibration.data import as_calibration, text_windows, token_windows
+from qmoe.quantization._calibration.passes import fit_decoder, fittable
 from qmoe.quantization._convert import (
     carry_out,
     carry_out_fit,
@@ -35,7 +36,8 @@ from qmoe.quantization._plan import (
     restricted,
     scheme_of,
 )
-from qmoe.quantization._report import format_bytes
+from qmoe.quantization._size.budget import Choice
+from qmoe.quantization._size.sensitivity import measure
 from qmoe.quantization._smoothed import mark_smoothing, smoothing_of, stored_smoothing
 
 __all__ = [
@@ -43,6 +45,7 @@ __all__ = [
     "CalibrationReport",
     "MergeReport",
     "QuantizeReport",
+    "SizePlan",
     "add_lora",
     "merge_lora",
     "quantize",

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from qmoe._runtime.checks import first_few
+from qmoe._runtime.sizes import format_bytes
 from qmoe.formats import Scheme
+from qmoe.quantization._size.budget import SizePlan
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -53,6 +55,7 @@ class QuantizeReport:
         skipped: why each other module with a float matrix was left, by name.
         bytes_before, bytes_after: of all parameters, counting tied ones once.
         calibration: None if there was none.
+        size_plan: what `convert` chose, if it was given a `size`.
     """
 
     converted: dict[str, Scheme]
@@ -60,6 +63,7 @@ class QuantizeReport:
     bytes_before: int
     bytes_after: int
     calibration: CalibrationReport | None = None
+    size_plan: SizePlan | None = None
 
     def __str__(self) -> str:
         schemes = Counter(map(str, self.converted.values()))
@@ -73,13 +77,10 @@ class QuantizeReport:
                 name or "(the model itself)" for name, why in self.skipped.items() if why == reason
             ]
             lines.append(f"Left in float ({reason}): {first_few(names)}")
-        return "\n".join([*lines, str(self.calibration)] if self.calibration else lines)
+        return "\n".join(
+            [*lines, *(str(part) for part in (self.size_plan, self.calibration) if part)]
+        )
 
 
 def parameter_bytes(module: nn.Module) -> int:
     return sum(p.nbytes for p in module.parameters())
-
-
-def format_bytes(count: int) -> str:
-    """Decimal units, as file listings and model cards use."""
-    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"

@@ -30,7 +30,7 @@ def fit_module(
     root: nn.Module, schemes: Schemes, options: Calibration, progress: Progress | None
 ) -> Fit:
     """Any module, as a whole."""
-    data, layers = module_batches(options), _fittable(root, schemes)
+    data, layers = module_batches(options), fittable(root, schemes)
     step, links = counter(progress, len(data) + len(layers)), _links(root, options)
     with evaluating(root), recording(layers.items()) as records:
         for batch in data:
@@ -63,7 +63,7 @@ def fit_decoder(
     for i in range(count + 1):
         if prefix := f"layers.{i}." if i < count else "":
             fill(prefix)
-        layers = {n: m for n, m in _fittable(model, schemes).items() if part_of(n) == prefix}
+        layers = {n: m for n, m in fittable(model, schemes).items() if part_of(n) == prefix}
         part = model.layers[i] if prefix else model.norm
         links = _links(model, options, part)
         with evaluating(part), recording(layers.items()) as records:
@@ -86,7 +86,7 @@ def _links(
     return [link for link in find_links(root) if link.source in inside] if options.smooth else None
 
 
-def _fittable(root: nn.Module, schemes: Schemes) -> dict[str, nn.Module]:
+def fittable(root: nn.Module, schemes: Schemes) -> dict[str, nn.Module]:
     """The planned layers whose weights meet only the inputs that they are called with."""
     modules = dict(root.named_modules(remove_duplicate=False))
     owners = Counter(p for module in root.modules() for p in module.parameters(recurse=False))

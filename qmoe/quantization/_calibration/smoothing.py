@@ -18,7 +18,7 @@ _POWERS = (0.125, 0.25, 0.375, 0.5, 0.625, 0.75)
 _MOST_DOUBLINGS = 6
 _ROWS = 256  # of a weight, which stand for all
 _FLOOR = 0.3  # of a typical channel's energy: one that was quiet here may not be on other text
-_COMPENSATED = 0.6  # about what GPTQ leaves of the weights' noise
+COMPENSATED = 0.6  # about what GPTQ leaves of the weights' noise
 _LEAST_GAIN = 0.97
 # The steps from zero to a group's peak, where they are not taken to be the coding's `largest`.
 _STEPS = {"int4": 8, "nvfp4": 8, "table4": 9, "table3": 4.4, "table2": 2.2}
@@ -70,7 +70,7 @@ def _noise(x: Tensor, energy: Tensor, weight: Tensor, scheme: Scheme) -> float:
     total, coding = 0.0, CODINGS[scheme.weights]
     if coding.integer or coding.bits < 8:  # an 8-bit float's error is relative: no scale changes it
         steps = _STEPS.get(scheme.weights, coding.largest)
-        total += _COMPENSATED * _rounding_noise(weight, scheme.group_size, energy) / steps**2
+        total += COMPENSATED * _rounding_noise(weight, scheme.group_size, energy) / steps**2
     if scheme.activations == "int8":
         size = 0 if scheme.per_token else BLOCK
         total += _rounding_noise(x, size, weight.square().mean(0)) / 127**2

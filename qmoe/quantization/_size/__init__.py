@@ -1,0 +1,1 @@
+"""Choosing schemes to meet a size."""
