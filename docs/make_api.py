@@ -20,11 +20,8 @@ import qmoe
 
 PAGE = Path(__file__).with_name("api.md")
 WIDTH = 100
-MADE_BY_QMOE = {
-    "LayerCache",
-    "PagedLayerCache",
-    "SizePlan",
-}  # whose constructors take private objects
+# Their constructors take private objects.
+MADE_BY_QMOE = {"LayerCache", "PagedLayerCache", "SizePlan"}
 INTRODUCTION = """\
 # API reference
 
