@@ -66,6 +66,12 @@ def expert_pass(scheme, shape, tokens):
     return empty(tokens, hidden), *picks, *(QuantWeight.zeros(s, scheme, "meta") for s in sizes)
 
 
+@pytest.mark.parametrize(("scheme", "tokens"), [("w4a8-table", 4096), ("w3a8", 1), ("w2a8", 16)])
+def test_a_tables_levels_meet_int8_on_the_tensor_cores(compiler, scheme, tokens):
+    functional.experts(*expert_pass(scheme, "qwen3", tokens))
+    assert operands(compiler, "_gate_up") == [{"s8"}]
+
+
 @pytest.mark.parametrize(("shape", "tokens"), [("qwen3", 16), ("qwen3", 4096), ("deepseek", 1)])
 @pytest.mark.parametrize("scheme", OPERANDS)
 def test_the_expert_pass_is_on_the_tensor_cores(compiler, scheme, shape, tokens):

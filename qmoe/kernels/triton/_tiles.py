@@ -79,7 +79,7 @@ def choose_tile(
         method = "stepwise"
     else:
         method = "whole"
-    widest = max(size, w.codes.element_size())
+    widest = max(size, 1 if form.table_bits else w.codes.element_size())
     light = method != "expanded" and widest <= 2  # no operand is fp32, which takes three products
 
     each, slices = count / min(form.count, max(count, 1)), 1

@@ -1,9 +1,10 @@
 """Reading a stack of weights in place: its codes, its scales, or both as floats."""
 
-import array
+from array import array
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -61,13 +62,13 @@ def describe(weight: Weight) -> tuple[Stack, Form]:
     stack, scale_coding, nibbles = Stack(codes, None, None, None), "float", False
     table: tuple[int, tuple[int, ...]] = 0, ()
     if isinstance(weight, QuantWeight):
-        tables = as_bytes(weight.scale), weight.offset, weight.row_scale
-        stack = Stack(as_bytes(codes), *map(dense, tables))
         coding = weight.scheme.coding
         scale_coding, nibbles = coding.scale_element, coding.bits == 4 and not coding.levels
         if coding.levels:
-            words = array.array("i", array.array("b", coding.levels).tobytes())
-            table = coding.bits, tuple(words)
+            codes = codes.contiguous().view(torch.int32)
+            table = coding.bits, tuple(array("i", array("b", coding.levels).tobytes()))
+        tables = as_bytes(weight.scale), weight.offset, weight.row_scale
+        stack = Stack(as_bytes(codes), *map(dense, tables))
     matrix, row, column = codes.stride()
     sizes = len(codes), n, k, group, ceil_div(k, group), matrix, row, column
     element = "int8" if table[0] else element_of(weight)
@@ -83,30 +84,27 @@ def _load(
 
 
 @triton.jit
-def _nibble(
-    w: Stack, g: tl.tensor, n: tl.tensor, place: tl.tensor, mask: tl.tensor, W: tl.constexpr
+def _levels(
+    w: Stack, g: tl.tensor, n: tl.tensor, block: tl.tensor, place: tl.tensor, W: tl.constexpr
 ) -> tl.tensor:
-    return (_load(w, g, n, place // 2, mask, W) >> (place % 2 * 4).to(tl.uint8)) & 15
-
-
-@triton.jit
-def load_levels(w: Stack, g: tl.tensor, n: tl.tensor, k: tl.tensor, W: tl.constexpr) -> tl.tensor:
-    """int8: what a table's codes stand for. `formats/_tables.py` says where they lie."""
-    OWN: tl.constexpr = 8 * W.table_bits  # the codes of a block that have a nibble of their own
-    first, place, mask = k // 32 * OWN, k % 32, k < W.k
-    codes = _nibble(w, g, n, first + place % OWN, mask, W).to(tl.int32)
-    if W.table_bits == 2:
-        codes = (codes >> (place // OWN * 2).to(tl.int32)) & 3
-    elif W.table_bits == 3:
-        spare = codes >> 3
-        for bit in tl.static_range(1, 3):
-            top = _nibble(w, g, n, first + 8 * bit + place % 8, mask, W) >> 3
-            spare |= top.to(tl.int32) << bit
-        codes = tl.where(place < OWN, codes & 7, spare)
-    word = tl.full(codes.shape, W.levels[0], tl.int32)
-    for i in tl.static_range(1, 2**W.table_bits // 4):
-        word = tl.where(codes >> 2 == i, W.levels[i], word)
-    return (word >> ((codes & 3) * 8)).to(tl.int8)
+    """int8: what the code at `place` of a table's block stands for. See `formats/_tables.py`."""
+    BITS: tl.constexpr = W.table_bits
+    words, spare = w.codes + g * W.matrix_stride + n * W.row_stride + block * BITS, 0
+    nibbles = tl.zeros((words + place).shape, tl.int32)
+    for i in tl.static_range(BITS):
+        word = tl.load(words + i, block < W.groups, other=0)
+        nibbles = tl.where(place // 8 == i, word, nibbles)
+        if BITS == 2:
+            nibbles = tl.where(place // 8 == i + 2, word >> 2, nibbles)
+        elif BITS == 3:
+            spare |= (word >> (3 - i)) & (0x11111111 << i)
+    if BITS == 3:
+        nibbles = tl.where(place // 8 == 3, spare, nibbles)
+    codes = (nibbles >> (place % 8 * 4)) & (2**BITS - 1)
+    four = tl.full(codes.shape, W.levels[0], tl.int32)
+    for i in tl.static_range(1, 2**BITS // 4):
+        four = tl.where(codes >> 2 == i, W.levels[i], four)
+    return (four >> ((codes & 3) * 8)).to(tl.int8)
 
 
 @triton.jit
@@ -120,7 +118,8 @@ def load_codes(
     PER_BYTE: tl.constexpr = 2 if W.nibbles else 1
     column = first // PER_BYTE + tl.arange(0, STEP // PER_BYTE)[None, :]
     if W.table_bits:
-        codes = load_levels(w, g, n, column, W)
+        tl.static_assert(STEP == 32)
+        codes = _levels(w, g, n, first // STEP, tl.arange(0, STEP)[None, :], W)
     else:
         codes = _load(w, g, n, column, column < (W.k + PER_BYTE - 1) // PER_BYTE, W)
     return codes
@@ -155,13 +154,13 @@ def dequantized(
     """``W[g, n, k]`` as `as_float` defines it. `n` must be in range; `k` may lie beyond it."""
     mask = k < W.k
     if W.table_bits:
-        codes = load_levels(w, g, n, k, W)
+        codes = _levels(w, g, n, k // 32, (k % 32).to(tl.int32), W)
     elif not W.nibbles:
         codes = _load(w, g, n, k, mask, W)
     elif W.packed_rows:
         codes = (_load(w, g, n // 2, k, mask, W) >> (n % 2 * 4).to(tl.uint8)) & 15
     else:
-        codes = _nibble(w, g, n, k, mask, W)
+        codes = (_load(w, g, n, k // 2, mask, W) >> (k % 2 * 4).to(tl.uint8)) & 15
     if W.coding == "float":
         values = codes if tl.float32 == ROUNDING else codes.to(tl.float32).to(ROUNDING)
     else:
