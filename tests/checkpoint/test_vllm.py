@@ -111,6 +111,8 @@ def test_gpt_oss_is_written_as_openai_does(source, tmp_path):
         ("mixtral", "fp8", "fp8a8"),
         ("mixtral", "fp8a8-channel", "fp8a8"),
         ("mixtral", "hif8", "w8a16"),
+        ("mixtral", "w4a8-table", "w4a16"),
+        ("mixtral", "w2a16", "w4a16"),
         ("qwen3_5_text dense", "nvfp4", "w4a16"),
         ("mixtral", "nvfp4a8", "nvfp4"),
         ("gpt_oss", "w4a16", "mxfp4"),

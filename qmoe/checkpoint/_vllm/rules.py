@@ -83,7 +83,7 @@ def _objection(model_type: str, name: str, scheme: Scheme, n: int, k: int) -> st
     expert, size, part = is_expert(name), scheme.group_size, name.rpartition(".")[2]
     if model_type == "gpt_oss" and scheme.weights != "mxfp4":
         return "it reads gpt-oss's experts only as OpenAI stores them"
-    if scheme.weights == "hif8" or scheme.ordered or scheme.static:
+    if scheme.weights == "hif8" or scheme.coding.levels or scheme.ordered or scheme.static:
         return "only qmoe's own format holds that"
     if scheme.activations == "int8":
         if not scheme.per_token or scheme.bits != 8 or size or scheme.offsets:
@@ -120,8 +120,8 @@ def _neighbours(scheme: Scheme) -> Iterator[Scheme]:
     if plain.weights == "fp8":
         yield Scheme.parse("fp8a8")
     yield (plain := with_activations(plain, "float"))
-    if not plain.coding.integer:
-        plain = Scheme.parse(f"w{plain.bits}a16")
+    if plain.coding.levels or not plain.coding.integer:
+        plain = Scheme.parse(f"w{max(plain.bits, 4)}a16")
     sizes = sorted(_GROUP_SIZES, key=lambda size: abs(size - (plain.group_size or _TILE)))
     for offsets in (plain.offsets, False):
         yield from (
