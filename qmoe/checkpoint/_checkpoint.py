@@ -143,7 +143,6 @@ class Checkpoint(TensorFiles):
         wrapper: None unless the family's model is inside a multimodal one.
         spare: the tensors that the decoder leaves out on purpose, in open shards or not.
         method, reader: None if it is not quantized.
-        mappable: whether it was saved with ``target="mmap"``.
     """
 
     def __init__(
@@ -162,7 +161,6 @@ class Checkpoint(TensorFiles):
         self.family = FAMILIES.get(str(self.config.get("model_type")))
         self.wrapper = self.family.wrapper_of(self.config) if self.family else None
         self.method, self.reader = find_reader(folder, self.config)
-        self.mappable = bool(self.reader and self.reader.mappable)
         places = places or {}
         if not paths:
             found = weight_files(files, self.config, folder)

@@ -13,7 +13,7 @@ from torch import Tensor
 from qmoe.checkpoint._checkpoint import Checkpoint
 from qmoe.checkpoint._matrix import Affine, Fusion, check_order, check_values, errors_in
 from qmoe.checkpoint._readers.base import Spec, Stored
-from qmoe.checkpoint._readers.native import native_specs
+from qmoe.checkpoint._readers.native import Native, native_specs
 from qmoe.checkpoint._stacks import SPELLINGS, ExpertStack, Names
 from qmoe.checkpoint._tensors import check_finite
 from qmoe.formats import QuantWeight, Scheme
@@ -31,7 +31,8 @@ def whole_stack(module: str, stack: Weight, bias: Tensor | None) -> dict[str, We
 def is_whole_stack(files: Checkpoint, module: str) -> bool:
     """Whether `whole_stack` wrote this module."""
     mains = (name for name in (f"{module}.codes", f"{module}.floats") if name in files)
-    return files.mappable and any(len(files.shape(name)) == 3 for name in mains)
+    # Not by the config's layout: without it they would pass for a family's own, interleaved ones.
+    return isinstance(files.reader, Native) and any(len(files.shape(name)) == 3 for name in mains)
 
 
 def open_stack(

@@ -228,6 +228,13 @@ def test_readers_that_lack_the_layout_refuse_it(tiny_folder, tmp_path, monkeypat
         qmoe.load(tmp_path)
 
 
+def test_stacks_are_read_right_if_the_config_has_lost_its_layout(tmp_path):
+    model = qmoe.load(FIXTURES / "gpt-oss-mxfp4")  # whose own stacks are interleaved
+    qmoe.save(model, tmp_path, target="mmap")
+    edit_config(tmp_path, lambda config: config["quantization_config"].pop("layout"))
+    assert_same_model(qmoe.load(tmp_path), model)
+
+
 @pytest.mark.parametrize("mmap", [False, True])
 @pytest.mark.parametrize(
     ("changes", "message"),
