@@ -15,6 +15,7 @@ from qmoe.checkpoint._checkpoint import (
     find_checkpoint,
     find_model,
     is_hub_name,
+    is_quantized,
     local_folder,
     read_config,
     read_side_files,

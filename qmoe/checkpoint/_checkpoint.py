@@ -45,6 +45,12 @@ def read_config(folder: Path) -> Json:
     return migrated(config)
 
 
+def is_quantized(folder: Path) -> bool:
+    """Whether any weight is packed. A folder for mapping has a reader even if none is."""
+    reader = find_reader(folder, read_config(folder))[1]
+    return bool(reader and not reader.only_floats)
+
+
 def check_mappable(folder: Path, origin: object) -> None:
     """Refuse to map a folder that was not written for it. Its weights need not be there yet."""
     reader = find_reader(folder, read_config(folder))[1]

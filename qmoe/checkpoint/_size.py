@@ -78,7 +78,7 @@ def plan_size(
     check_roundable({str(s): s for s in (*offered, *given.values()) if s})
     source = find_model(name_or_folder, revision)
     with open_decoder(source) as opened, Checkpoint(source) as files:
-        if files.reader:
+        if files.reader and not files.reader.only_floats:
             raise ValueError(f"size: needs a float checkpoint, and {name_or_folder} is quantized")
         model = opened.model
         choices, fixed = _choices(model, files, offered, given)

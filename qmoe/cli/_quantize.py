@@ -15,7 +15,7 @@ from qmoe.checkpoint import (
     GENERATION_CONFIG,
     check_destination,
     check_packed_for_target,
-    find_reader,
+    is_quantized,
     listing_of,
     overrides_for_target,
     processor_files,
@@ -36,7 +36,7 @@ def quantize(args: Namespace) -> None:
     if args.size is not None:
         _plan_for_size(args)
     folder = find(args.model, args.revision)
-    packed = bool(find_reader(folder, read_config(folder))[0])
+    packed = is_quantized(folder)
     if args.size and (packed or needs_transformers(folder)):
         raise ValueError("--size: needs a float checkpoint, of a family that qmoe's decoder has")
     (_plan_for_packed if packed else _plan_for_float)(args, folder)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 
-from qmoe.checkpoint import check_activations, name_some, with_activations
+from qmoe.checkpoint import check_activations, is_quantized, name_some, with_activations
 from qmoe.hf._calibration import Batches, as_batches, calibrate
 from qmoe.hf._config import METHOD, QmoeConfig, Request
 from qmoe.hf._files import folder_of, is_packed, open_checkpoint
@@ -77,7 +77,7 @@ class QmoeQuantizer(HfQuantizer):  # type: ignore[misc]
             return self._account, offloaded
 
         if request and request.calibration:
-            if packed:
+            if packed and is_quantized(folder):
                 raise ValueError("calibration: expected a float checkpoint, and this is quantized")
             self._batches = as_batches(model, request.calibration, folder, options)
         progress = request.progress if request and not request.calibration else None

@@ -191,6 +191,14 @@ def test_converting_writes_the_same_folder(folder, tiny_folder, tmp_path):
     assert contents(tmp_path / "converted") == contents(folder)
 
 
+@pytest.mark.filterwarnings("ignore:.*too few tokens")
+def test_a_float_folder_is_calibrated_inside_transformers(tiny_folder, tmp_path):
+    qmoe.convert(tiny_folder, tmp_path, target="mmap")
+    options = {"scheme": "w4a8", "calibration": [{"input_ids": token_ids(2, 64)}]}
+    found, expected = (from_pretrained(f, **options).state_dict() for f in (tmp_path, tiny_folder))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
 def test_a_mapped_model_is_copied_and_pickled_like_another(model, folder):
     mapped = qmoe.load(folder, mmap=True)
     assert all(p.untyped_storage().nbytes() == p.nbytes for p in mapped.parameters())

@@ -41,6 +41,17 @@ def test_a_folder_for_mapping(run, tiny_folder, packed, tmp_path):
         assert all(ours["parts"][kind][key] == part[key] for key in ("formats", "weights"))
 
 
+def test_a_float_folder_for_mapping_is_quantized_as_any_other(run, tiny_folder, tmp_path):
+    qmoe.convert(tiny_folder, source := tmp_path / "float", target="mmap")
+    qmoe.add_lora(model := qmoe.load(source), rank=2)
+    model.layers[0].mlp.experts.down_B.data.normal_()
+    qmoe.save_lora(model, adapter := tmp_path / "adapter.safetensors")
+    status, _, err = run("quantize", source, tmp_path / "out", "--lora", adapter)
+    assert status == 0, err
+    expected = qmoe.load(tiny_folder, "w8a8", merge_lora=adapter)
+    assert_same_model(qmoe.load(tmp_path / "out"), expected)
+
+
 def test_an_unfit_scheme_is_refused_before_loading(run, tiny_folder, packed, tmp_path, monkeypatch):
     monkeypatch.delattr(qmoe, "load")
     for source, flag, message in [

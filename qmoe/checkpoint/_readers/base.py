@@ -82,6 +82,7 @@ class Reader(ABC):
     codes_parts_apart = False  # whether fused gate and up were coded as two matrices
     adds_biases = False  # whether norms and projections may have biases that the config denies
     mappable = False  # whether all tensors, the experts' too, are as the kernels read them
+    only_floats = False  # whether its options give no module a scheme
 
     @abstractmethod
     def __init__(self, options: Json) -> None:

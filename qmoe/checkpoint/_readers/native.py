@@ -25,6 +25,7 @@ class Native(Reader):
 
     def __init__(self, options: Json) -> None:
         self.mappable = option(options, "layout", (None, MMAP)) == MMAP
+        self.only_floats = not options["schemes"]
         self._patterns = [
             (re.compile(target.removeprefix("re:")), Scheme.parse(name))
             for name, targets in options["schemes"].items()
