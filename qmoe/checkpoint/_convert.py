@@ -141,7 +141,9 @@ def convert(
 def check_destination(folder: PathLike, source: PathLike) -> Path:
     """Refuse, ahead of time, a place that `save` would refuse, and the source itself."""
     path, source = Path(folder).expanduser(), Path(source).expanduser()
-    if path.exists() and source.exists() and path.samefile(source):
+    # A source may be a config of its own beside links to another folder's weights.
+    homes = [source, *(file.resolve().parent for file in source.glob("*.safetensors"))]
+    if path.exists() and any(home.exists() and path.samefile(home) for home in homes):
         raise ValueError(f"{folder}: is the model itself, which would be lost; choose another")
     return check_target(folder)
 

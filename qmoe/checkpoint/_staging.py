@@ -67,18 +67,23 @@ def staged_file(path: Path) -> Iterator[Path]:
 
 def scratch_in(folder: Path) -> contextlib.AbstractContextManager[Path]:
     """An empty folder for temporary files. What a killed process left in it is cleared."""
-    return _workplace(folder / f".scratch{WORKPLACE}", lambda: None)
+    # After a failure its traceback keeps files mapped, which NFS and Windows refuse to remove.
+    return _workplace(folder / f".scratch{WORKPLACE}", lambda: None, lenient=True)
 
 
 @contextlib.contextmanager
-def _workplace(hidden: Path, repair: Callable[[], None]) -> Iterator[Path]:
-    """An empty folder in `hidden`. Before and after, `repair` takes out what must not be lost."""
+def _workplace(hidden: Path, repair: Callable[[], None], lenient: bool = False) -> Iterator[Path]:
+    """An empty folder in `hidden`. Before and after, `repair` takes out what must not be lost.
+
+    Args:
+        lenient: leave what cannot be removed for the next time.
+    """
 
     def clear() -> None:
         repair()
         for path in hidden.iterdir():
             if path.is_dir():
-                shutil.rmtree(path)
+                shutil.rmtree(path, ignore_errors=lenient)
 
     if hidden.is_symlink():  # what it points to would be cleared
         raise FileExistsError(f"{hidden}: is a link, where a save needs a folder of its own")

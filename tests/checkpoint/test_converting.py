@@ -145,6 +145,25 @@ def test_a_failure_changes_nothing(old, tiny_folder, tmp_path):
     assert not (tmp_path / "new").exists()
 
 
+def test_files_that_cannot_be_removed_hide_no_error(old, tiny_folder, monkeypatch):
+    def unlink(path, remove=os.unlink, **options):
+        if Path(path).name.startswith("tmp"):  # as on Windows, while it is mapped
+            raise PermissionError(path)
+        remove(path, **options)
+
+    def interrupt(done, total):
+        if done > total / 2:
+            raise KeyboardInterrupt
+
+    before = entries(old)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "unlink", unlink)
+        with pytest.raises(KeyboardInterrupt):
+            qmoe.convert(tiny_folder, old, "w4a8", progress=interrupt)
+    qmoe.convert(tiny_folder, old, "w8a8")
+    assert entries(old) == before
+
+
 @pytest.mark.skipif(os.name != "posix", reason="needs fork")
 @pytest.mark.parametrize("share", [0.5, 0.9], ids=["reading", "writing"])
 def test_a_kill_leaves_the_old_model(share, old, tiny_folder):
@@ -189,6 +208,9 @@ def test_what_can_be_refused_early_is(old, tiny_folder, tmp_path):
     (link := tmp_path / "link").symlink_to(old)
     with pytest.raises(ValueError, match="is the model itself"):
         qmoe.convert(old, link, progress=unread)
+    linked = shutil.copytree(old, tmp_path / "linked", copy_function=os.symlink)
+    with pytest.raises(ValueError, match="is the model itself"):
+        qmoe.convert(linked, old, activations="float", progress=unread)
     with pytest.raises(FileExistsError, match="qmoe did not write"):
         qmoe.convert(old, shutil.copytree(tiny_folder, tmp_path / "theirs"), progress=unread)
     with pytest.raises(ValueError, match="vLLM does not take"):
