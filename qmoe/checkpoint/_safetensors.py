@@ -1,7 +1,9 @@
 """Writing one safetensors file."""
 
+import contextlib
 import json
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -15,6 +17,19 @@ from qmoe.checkpoint._tensors import DTYPES
 _PAGE = 4096
 
 
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """A failure names `path`, since that of a write does not say which disk is full."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise OSError(f"{path}: could not be written ({error})") from error
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+
+
 def write_tensors(path: Path, tensors: dict[str, Tensor], **metadata: str) -> None:
     """Write a safetensors file. Equal tensors and metadata give equal bytes."""
     path.touch()
@@ -26,10 +41,8 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], **metadata: str) -> No
         if tensor.data_ptr() < reached:
             ready[name] = tensor.clone()
         reached = max(reached, tensor.data_ptr() + tensor.nbytes)
-    try:
+    with writing(path):
         save_file(ready, path, {"format": "pt", **metadata})
-    except SafetensorError as error:
-        raise OSError(f"{path}: could not be written ({error})") from error
     _sort_metadata(path)
     path.chmod(mode)
 
@@ -52,14 +65,10 @@ def write_aligned(path: Path, tensors: dict[str, Tensor], **metadata: str) -> No
         header[name] = {"dtype": codes[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % _PAGE)
-    try:
-        with path.open("wb") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
-            for name in names:
-                flat = tensors[name].detach().cpu().contiguous().view(-1)
-                file.write(flat.view(torch.uint8).numpy().data)
-    except OSError as error:
-        raise OSError(f"{path}: could not be written ({error})") from error
+    with writing(path), path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            file.write(raw_bytes(tensors[name]))
 
 
 def _sort_metadata(path: Path) -> None:

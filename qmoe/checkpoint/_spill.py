@@ -3,11 +3,13 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
 from torch import Tensor
+
+from qmoe.checkpoint._safetensors import raw_bytes, writing
 
 Named = Iterable[tuple[str, Tensor]]
 Gather = Callable[[Named], dict[str, Tensor]]  # `dict`, or else a `Scratch`'s `gather`
@@ -27,13 +29,13 @@ class Scratch:
         places: dict[str, tuple[slice, torch.dtype, torch.Size]] = {}
         descriptor, path = tempfile.mkstemp(dir=self._folder)
         # Not through the mapping, where a full disk would kill the process.
-        with _naming(self._folder), open(descriptor, "wb") as file:
+        with writing(self._folder), open(descriptor, "wb") as file:
             for name, tensor in tensors:
                 if not _is_in_memory(tensor):
                     found[name] = tensor
                     continue
                 start = file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
-                file.write(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
+                file.write(raw_bytes(tensor))
                 places[name] = slice(start, file.tell()), tensor.dtype, tensor.shape
         data = torch.from_file(path, True, os.path.getsize(path), dtype=torch.uint8, device="cpu")
         with contextlib.suppress(PermissionError):  # on Windows it goes with the folder
@@ -54,12 +56,3 @@ class Scratch:
 
 def _is_in_memory(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.numel() > 0 and tensor.untyped_storage().filename is None
-
-
-@contextlib.contextmanager
-def _naming(folder: Path) -> Iterator[None]:
-    """An error of a write does not say which disk is full."""
-    try:
-        yield
-    except OSError as error:
-        raise OSError(f"{folder}: could not be written ({error})") from error
