@@ -24,6 +24,7 @@ class Request:
     source: str
     calibration: Calibration | None
     progress: Progress | None
+    offloading: bool = False
 
     def __deepcopy__(self, memo: object) -> Request:
         return self  # transformers copies its arguments, and a copied callback would tell nobody

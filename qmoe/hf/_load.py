@@ -14,15 +14,16 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedModel
 from transformers.utils import cached_file, find_adapter_config_file
 
 from qmoe._runtime.aliases import Json, PathLike, Progress
-from qmoe._runtime.checks import check_callback, first_few
+from qmoe._runtime.checks import check_callback
 from qmoe._runtime.devices import usable_device
 from qmoe._runtime.memory import Device
 from qmoe.checkpoint import CONFIG, GENERATION_CONFIG, listing_of, local_folder, read_json
 from qmoe.formats import Scheme
 from qmoe.hf._config import QmoeConfig, Request
 from qmoe.hf._files import IF_THERE
+from qmoe.hf._quantizer import check_experts_quantized
 from qmoe.layers import budget_for, offload_experts
-from qmoe.quantization import Calibration, Overrides, as_calibration, is_hf_experts
+from qmoe.quantization import Calibration, Overrides, as_calibration
 from qmoe.text import Text
 
 # In order of preference.
@@ -72,7 +73,7 @@ def from_pretrained(
     config = QmoeConfig(scheme, skip=skip, overrides=overrides, activations=activations, mmap=mmap)
     name = _existing(name_or_folder, revision)
     data = None if calibration is None else as_calibration(calibration)
-    config._request = Request(name, data, progress)
+    config._request = Request(name, data, progress, offloading=experts_device is not None)
     budget = None if experts_device is None else budget_for(experts_device)
     if device is not None or budget is not None:
         if options.get("device_map") is not None:
@@ -92,11 +93,7 @@ def from_pretrained(
     if getattr(model, "_hf_peft_config_loaded", False):
         warnings.warn(f"{name}: holds an adapter too, which transformers has applied", stacklevel=2)
     if budget is not None:
-        if floats := [path for path, layer in model.named_modules() if is_hf_experts(layer)]:
-            raise ValueError(
-                f"experts_device: needs quantized experts, but {first_few(floats)} would stay in "
-                "float; give them a scheme"
-            )
+        check_experts_quantized(model)  # some turn out to need expanding only as they are read
         offload_experts(model, device, budget=budget)
     return model
 

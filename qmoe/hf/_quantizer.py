@@ -1,7 +1,7 @@
 """The quantizer that transformers calls before, for and after the loading of a model's weights."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 
+from qmoe._runtime.checks import first_few
 from qmoe.checkpoint import check_activations, is_quantized, name_some, with_activations
 from qmoe.hf._calibration import Batches, as_batches, calibrate
 from qmoe.hf._config import METHOD, QmoeConfig, Request
@@ -16,7 +17,15 @@ from qmoe.hf._files import folder_of, is_packed, open_checkpoint
 from qmoe.hf._reading import Reading
 from qmoe.hf._rounding import RoundOnArrival
 from qmoe.layers import replace_modules
-from qmoe.quantization import REQUESTED, Plan, QuantizeReport, carry_out, make_plan, restricted
+from qmoe.quantization import (
+    REQUESTED,
+    Plan,
+    QuantizeReport,
+    carry_out,
+    is_hf_experts,
+    make_plan,
+    restricted,
+)
 
 
 class QmoeQuantizer(HfQuantizer):  # type: ignore[misc]
@@ -96,6 +105,8 @@ class QmoeQuantizer(HfQuantizer):  # type: ignore[misc]
         floats = restricted(plan.schemes, lambda name: name not in packed)
         floats = {name: with_activations(scheme, activations) for name, scheme in floats.items()}
         check_activations(activations, [*packed.values(), *floats.values()])
+        if self._request and self._request.offloading:
+            check_experts_quantized(model, packed | floats)
         self._rounding = RoundOnArrival(model, plan._replace(schemes=floats))
         if self._batches:
             self._rounding.pending.clear()
@@ -134,6 +145,16 @@ class QmoeQuantizer(HfQuantizer):  # type: ignore[misc]
 
     def is_serializable(self) -> bool:
         return True
+
+
+def check_experts_quantized(model: Any, planned: Container[str] = ()) -> None:
+    """transformers' own experts cannot be offloaded, unless they are `planned` to be replaced."""
+    experts = (path for path, layer in model.named_modules() if is_hf_experts(layer))
+    if floats := [path for path in experts if path not in planned]:
+        raise ValueError(
+            f"experts_device: needs quantized experts, but {first_few(floats)} would stay in "
+            "float; give them a scheme"
+        )
 
 
 def _check_shapes(account: Any, lenient: bool) -> None:

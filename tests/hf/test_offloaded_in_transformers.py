@@ -46,7 +46,12 @@ def test_steps_of_their_own_run_on_the_device():
 
 
 def test_what_cannot_be_offloaded_is_refused(tiny_folder):
-    with pytest.raises(ValueError, match="experts_device: needs quantized experts, but model"):
-        qmoe.hf.from_pretrained(tiny_folder, experts_device="cpu")
+    read = []
+    for options in {}, {"scheme": "w4a8", "skip": "*.1.*.experts"}:
+        with pytest.raises(ValueError, match="experts_device: needs quantized experts, but model"):
+            qmoe.hf.from_pretrained(
+                tiny_folder, experts_device="cpu", progress=lambda n, _: read.append(n), **options
+            )
+    assert not any(read)
     with pytest.raises(TypeError, match="experts_device: expected either this or device_map"):
         qmoe.hf.from_pretrained(tiny_folder, "w4a8", experts_device="cpu", device_map="auto")
