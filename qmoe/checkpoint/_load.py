@@ -24,7 +24,7 @@ from qmoe.checkpoint._stacks import locate
 from qmoe.checkpoint._stop_tokens import read_stop_tokens
 from qmoe.distributed import ExpertParallel, describe
 from qmoe.formats import Scheme
-from qmoe.layers import Linear, RMSNorm, budget_for, offload_experts
+from qmoe.layers import Experts, Linear, RMSNorm, budget_for, offload_experts
 from qmoe.models import Decoder, DecoderConfig, family_of, layout, part_of
 from qmoe.quantization import (
     REQUESTED,
@@ -86,7 +86,7 @@ def load(
         mmap: map the weights of a folder that was saved with ``target="mmap"``, in place of reading
             them. Processes share those pages, and an expert stays on disk until it is used.
         experts_device: "cpu" keeps the routed experts there, and "auto" only those that do not fit
-            on `device`; see `offload_experts`. The host then holds the model until the end.
+            on `device`; see `offload_experts`.
         parallel: read only this rank's share of the experts. All ranks must call it together.
         progress: called with the bytes read so far and their total, or with steps of calibration.
     """
@@ -126,6 +126,8 @@ def load(
                 fill_calibrated(opened, as_calibration(calibration), progress)
             elif by_layer:
                 fill_by_layer(opened)
+            elif budget is not None and not (parallel or mmap):
+                _fill_divided(opened, device, budget)
             else:
                 opened.fill(None, device if budget is None else None)
             facts |= describe(model, with_experts=False) if parallel else {}
@@ -167,7 +169,7 @@ class OpenDecoder(NamedTuple):
     Attributes:
         schemes: those that its float layers should get.
         fill: reads one part, by the prefix that `part_of` gives, or all of them for None.
-            A device may follow.
+            A device may follow, and then a test that narrows it by the names of modules.
     """
 
     model: Decoder
@@ -213,8 +215,13 @@ def open_decoder(
             wanted |= {"lm_head": wanted["embed_tokens"]} if "embed_tokens" in wanted else {}
         importer = Importer(model, files, files.disk_names, wanted, activations, keep_floats, share)
 
-        def fill(prefix: str | None, device: Device = None) -> None:
-            importer.run(lambda name: prefix in (None, part_of(name)), device)
+        def fill(
+            prefix: str | None, device: Device = None, only: Callable[[str], bool] = lambda _: True
+        ) -> None:
+            importer.run(
+                lambda name: prefix in (None, part_of(name)) and only(name.rpartition(".")[0]),
+                device,
+            )
             if config.tie_embeddings and not prefix:
                 model.lm_head = None
             for layer in model.modules():
@@ -230,6 +237,18 @@ def _floats_of(opened: OpenDecoder, prefix: str) -> Plan:
     model, schemes, *_ = opened
     own = restricted(schemes, lambda name: part_of(name) == prefix)
     return Plan(restricted(own, lambda name: convertible(model.get_submodule(name))), {})
+
+
+def _fill_divided(opened: OpenDecoder, device: torch.device, budget: float | str) -> None:
+    """The experts come last, a layer at a time, so the host keeps only those that find no room."""
+    model = opened.model
+    experts = [name for name, layer in model.named_modules() if isinstance(layer, Experts)]
+    if not experts:
+        raise ValueError("experts_device: this model has no routed experts")
+    opened.fill(None, device, lambda name: name not in experts)
+    for name in experts:
+        opened.fill(None, None, name.__eq__)
+        offload_experts(model.get_submodule(name), device, budget=budget)
 
 
 def fill_by_layer(opened: OpenDecoder) -> None:

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from safetensors.torch import load_file
+from support.families import reference_model
 from support.helpers import assert_same_model
 from support.meta_card import MetaCard, of_experts, on_cpu
 from support.tiny import token_ids
@@ -61,6 +62,24 @@ def test_they_never_reach_the_device(tiny_folder, scheme):
         model = qmoe.load(tiny_folder, scheme, device="meta", experts_device="cpu")
     assert max(arrived) == 2  # a stack has three dimensions
     assert on_cpu(model) == of_experts(model)
+
+
+def test_what_fits_leaves_the_host_before_more_is_read(tiny_folder):
+    events = []
+
+    class Watching(MetaCard):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if getattr(result, "is_meta", False) and any(getattr(a, "is_cpu", 0) for a in args):
+                events.append({2: "matrix", 3: "stack"}.get(result.ndim))
+            return result
+
+    with Watching():
+        options = {"device": "meta", "progress": lambda *_: events.append("read")}
+        qmoe.load(tiny_folder, experts_device="auto", **options)
+    last_read = len(events) - events[::-1].index("read")
+    assert "matrix" not in events[last_read:]
+    assert events[:last_read].count("stack") == events[last_read:].count("stack") == 2
 
 
 def test_a_cast_reaches_them_and_a_move_does_not():
@@ -125,6 +144,12 @@ def test_bad_arguments(tiny_folder):
     assert not offloaded(model)
     with pytest.raises(ValueError, match="experts_device: expected 'cpu', 'auto' or None"):
         qmoe.load(tiny_folder, experts_device="disk")
+
+
+def test_a_dense_model_is_refused(tmp_path):
+    reference_model("qwen3_moe", mlp_only_layers=[0], num_hidden_layers=1).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="experts_device: this model has no routed experts"):
+        qmoe.load(tmp_path, experts_device="cpu")
 
 
 @pytest.mark.skipif(not MAPS.exists(), reason="only Linux lists them")
