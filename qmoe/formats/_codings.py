@@ -37,7 +37,8 @@ class Coding:
             saturates, and may overwrite its argument.
         pack, unpack: between those codes and `storage`. `unpack` takes the length of a row too.
         largest: the value that a group's peak is scaled to.
-        peak_codes: where symmetric rounding tries to put a group's signed peak instead.
+        peak_codes, finer_peak_codes: where symmetric rounding tries to put a group's signed peak
+            instead, without data and in GPTQ.
         reaches: how much of a group's range GPTQ tries to cover. Without any it keeps the scales.
         group_size, scale_dtype: those of the presets, and of every scheme if `fixed_scales`.
         offset_dtype: if it is not that of the scales.
@@ -60,6 +61,7 @@ class Coding:
     unpack: Callable[[Tensor, int], Tensor] = lambda codes, count: codes
     largest: float
     peak_codes: tuple[float, ...] = ()
+    finer_peak_codes: tuple[float, ...] = ()
     reaches: tuple[float, ...] = ()
     group_size: int = 0
     scale_dtype: torch.dtype = torch.float32
@@ -68,6 +70,11 @@ class Coding:
     row_scale: torch.dtype | None = None
     levels: tuple[int, ...] = ()
     square_groups: bool = False
+
+    @property
+    def restores_energy(self) -> bool:
+        """Whether its rounding shrinks a row so much that the row's scale has to undo it."""
+        return self.bits < 4
 
     def meets_int8(self, group_size: int) -> bool:
         """Whether the integer kernels take it in such groups. They know nvfp4's half blocks."""
@@ -120,7 +127,8 @@ def _table(name: str, levels: tuple[int, ...], peak_codes: tuple[float, ...]) ->
         pack=partial(pack_blocks, bits),
         unpack=partial(unpack_blocks, bits),
         largest=-levels[0],
-        peak_codes=peak_codes,
+        peak_codes=peak_codes[:5],
+        finer_peak_codes=peak_codes,
         reaches=(1.0,),
         group_size=BLOCK,
         scale_dtype=torch.int8,
@@ -155,6 +163,7 @@ CODINGS = {
         unpack=unpack_int4,
         largest=7,
         peak_codes=(-8.0, -7.0, -7.5, -8.5, -9.0),
+        finer_peak_codes=tuple(-6.6 - 0.25 * i for i in range(13)),
         reaches=(1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.8, 0.7),
         group_size=BLOCK,
         scale_dtype=torch.bfloat16,  # rather than fp16: no weight is too small or too large for it
@@ -186,8 +195,10 @@ CODINGS = {
     "table4": _table(
         "w4a{}-table",
         (-31, -24, -19, -15, -11, -8, -5, -2, 0, 3, 5, 8, 11, 15, 20, 26),
-        (-31, -33.5, -29.5, -25, 26.5),
+        (-31, -33.5, -29.5, -25, 26.5, 25, 28, -32, -28),
     ),
-    "table3": _table("w3a{}", (-15, -9, -5, -2, 1, 4, 8, 13), (-16.5, -14.5, -19, 15, 13)),
-    "table2": _table("w2a{}", (-15, -5, 2, 10), (-19.5, -16, -25.5, 18, 15)),
+    "table3": _table(
+        "w3a{}", (-15, -9, -5, -2, 1, 4, 8, 13), (-16.5, -14.5, -19, 15, 13, 17.5, -15.5)
+    ),
+    "table2": _table("w2a{}", (-15, -5, 2, 10), (-19.5, -16, -25.5, 18, 15, -22)),
 }

@@ -8,19 +8,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qmoe.formats._rounding import Grid, fit_grid, search_grid
+from qmoe.formats._rounding import Grid, fit_grid, restore_energy, search_grid
 from qmoe.formats._scheme import Scheme
 from qmoe.formats._weight import QuantWeight
 
 _BLOCK = 32  # columns whose errors are passed on in one matmul
 _MOST_WEIGHTS = 1 << 23  # of each matrix at once, which bounds the temporaries of a large head
-_INT4_PEAK_CODES = [-6.6 - 0.25 * i for i in range(13)]
 
 
 def compensate(result: QuantWeight, weight: Tensor, hessian: Tensor) -> None:
     """Round `weight`, fp32 ``[B, N, K]``, into `result`, which holds its data-free rounding.
 
-    fp8 and hif8 keep their scales, which hardly matter to them, and row scales stay too. A group
+    fp8 and hif8 keep their scales, which hardly matter to them, and nvfp4 its row scales. A group
     of zeros stays zero: it passes on the errors that it is given.
 
     Args:
@@ -32,10 +31,11 @@ def compensate(result: QuantWeight, weight: Tensor, hessian: Tensor) -> None:
         hessian = pad(hessian, (0, spare, 0, spare))
         diagonal = hessian.diagonal(dim1=1, dim2=2)
         diagonal[:, k:] = diagonal[:, :k].amin(1, keepdim=True)
-    importance = hessian.diagonal(dim1=1, dim2=2)
-    order = _most_important_first(importance, size)
-    spread = torch.stack([_spread(h[o][:, o]) for h, o in zip(hessian, order, strict=True)])
-    importance = (importance.gather(1, order) * (order < k))[..., None]
+    order = _most_important_first(hessian.diagonal(dim1=1, dim2=2), size)
+    factors = [_factor(h[o][:, o]) for h, o in zip(hessian, order, strict=True)]
+    spread, importance = (torch.stack(parts) for parts in zip(*factors, strict=True))
+    del factors
+    importance = (importance * (order < k))[..., None]
 
     step = max(1, _MOST_WEIGHTS // k)
     for first in range(0, weight.shape[1], step):
@@ -43,6 +43,8 @@ def compensate(result: QuantWeight, weight: Tensor, hessian: Tensor) -> None:
         target, values = result.select(rows), weight[rows]
         values = pad(values if target.row_scale is None else values / target.row_scale, (0, spare))
         _round_columns(target, _reordered(values.mT, order), spread, importance, order, size)
+        if result.scheme.coding.restores_energy:
+            restore_energy(target, weight[rows], hessian[:, :k, :k])
 
 
 def _most_important_first(importance: Tensor, size: int) -> Tensor:
@@ -57,17 +59,18 @@ def _reordered(stack: Tensor, order: Tensor) -> Tensor:
     return torch.stack([matrix[rows] for matrix, rows in zip(stack, order, strict=True)])
 
 
-def _spread(hessian: Tensor) -> Tensor:
-    """``[K, K]``: the share of column `j`'s error that a later column `i` gives up, at [i, j].
+def _factor(hessian: Tensor) -> tuple[Tensor, Tensor]:
+    """How errors are spread, ``[K, K]``, and what each column's then still costs, ``[K]``.
 
-    It is the Cholesky factor of the inverse, with a unit diagonal. Factoring H backwards and
-    inverting that triangle gives it without the inverse of H.
+    At [i, j] is the share of column `j`'s error that a later column `i` gives up. That is the
+    Cholesky factor of the inverse, with a unit diagonal. Factoring H backwards and inverting that
+    triangle gives it without the inverse of H.
     """
     root = torch.linalg.cholesky(hessian.flip(0, 1).double()).flip(0, 1).mT
     identity = torch.eye(root.shape[-1], dtype=root.dtype, device=root.device)
-    root = root / root.diagonal()[:, None]
+    costs, root = root.diagonal().square(), root / root.diagonal()[:, None]
     spread = torch.linalg.solve_triangular(root, identity, upper=False, unitriangular=True)
-    return spread.float().contiguous()
+    return spread.float().contiguous(), costs.float()
 
 
 def _round_columns(
@@ -122,8 +125,7 @@ def _round_columns(
 def _best_grid(groups: Tensor, scheme: Scheme, importance: Tensor) -> Grid:
     """For ``[B, N, size]``: of several grids, the one with the least weighted squared error."""
     if scheme.coding.peak_codes and not scheme.offsets:
-        tries = _INT4_PEAK_CODES if scheme.coding.integer else scheme.coding.peak_codes
-        return search_grid(groups, scheme, tries, importance)
+        return search_grid(groups, scheme, scheme.coding.finer_peak_codes, importance)
     grids = [fit_grid(groups, scheme, reach) for reach in scheme.coding.reaches]
     errors = [(grid.decode(grid.encode(groups)) - groups).square() @ importance for grid in grids]
     best = torch.stack(errors).argmin(0, keepdim=True)

@@ -33,6 +33,21 @@ def round_into(result: QuantWeight, weight: Tensor) -> None:
         if target.row_scale is not None:
             values = values / target.row_scale
         copy_into(target, _round_rows(values, result.scheme))
+        if result.scheme.coding.restores_energy:
+            restore_energy(target, weight[rows])
+
+
+def restore_energy(result: QuantWeight, weight: Tensor, hessian: Tensor | None = None) -> None:
+    """Stretch each row until its outputs have the mean square that those of `weight` have.
+
+    The least squared error shrinks them, by 5% at two bits. Unlike noise, that adds up over an
+    expert's three matrices and over the layers.
+    """
+    assert result.row_scale is not None
+    unit = result.row_scale.float()  # in which no square overflows
+    pair = weight / unit, result._replace(row_scale=None).dequantize()
+    wanted, found = ((w * (w if hessian is None else w @ hessian)).sum(-1, True) for w in pair)
+    result.row_scale.copy_(torch.where(found > 0, (wanted / found).sqrt(), 1) * unit)
 
 
 def row_scales(weight: Tensor, scheme: Scheme) -> Tensor:

@@ -5,7 +5,7 @@ import torch
 from support.helpers import TABLES
 
 from qmoe import Scheme
-from qmoe.formats import QuantWeight, with_update
+from qmoe.formats import QuantWeight, compensate, with_update
 from qmoe.functional import quantize_weight
 
 LEVELS = {
@@ -51,7 +51,19 @@ def test_each_bit_saves_most_of_the_error_and_uneven_levels_beat_even_ones(backe
     weight = torch.randn(64, 512)
     four, three, two = (error(weight, scheme) for scheme in TABLES)
     assert four < 0.85 * error(weight, "w4a8")
-    assert 3.5 * four < three < two / 3.5 < 0.11 / 3.5
+    assert 3.5 * four < three < two / 3.5
+    assert two < 0.1175  # the least that four fixed levels lose of a normal distribution
+
+
+@pytest.mark.parametrize("scheme", ["w3a8", "w2a8"])
+def test_few_bits_keep_the_size_of_a_rows_outputs(scheme, backend):
+    weight, x = torch.randn(1, 40, 200), torch.randn(1, 500, 200) @ torch.randn(200, 200)
+    found = quantize_weight(weight, scheme)
+    sizes = found.dequantize().norm(dim=2), weight.norm(dim=2)
+    torch.testing.assert_close(*sizes, rtol=2**-8, atol=0)  # bf16's rounding
+    compensate(found, weight, x.mT @ x)
+    sizes = (x @ found.dequantize().mT).norm(dim=1), (x @ weight.mT).norm(dim=1)
+    torch.testing.assert_close(*sizes, rtol=2**-8, atol=0)
 
 
 @pytest.mark.parametrize("scheme", TABLES)

@@ -80,9 +80,14 @@ Floats storable(Floats scale, DType dtype) {
   return rounded_to(dtype, if_zero(scale, splat(1), away));
 }
 
+// The sums of squares of each row's values, and of what they were rounded to.
+struct Energies {
+  Floats wanted = splat(0), found = splat(0);
+};
+
 // Replaces one group of kLanes rows by its codes. Returns false if it cannot be quantized.
 template <class Format>
-bool round_group(const Weight& w, float* group, Index size, float* scale_out) {
+bool round_group(const Weight& w, float* group, Index size, float* scale_out, Energies& energies) {
   Floats low = splat(0), largest = splat(0), high = splat(0);
   for (Index i = 0; i < size; ++i) {
     Floats x = load(group + i * kPanel);
@@ -97,6 +102,11 @@ bool round_group(const Weight& w, float* group, Index size, float* scale_out) {
     float* x = group + i * kPanel;
     Floats units = simd::div(load(x), scale);
     if constexpr (kIsTable<Format>) units = if_zero(scale, splat(0), units);
+    if constexpr (Format::kBits < 4) {
+      Floats rounded = mul(Rounder<Format>::level(units), scale);
+      energies.wanted = simd::fma(load(x), load(x), energies.wanted);
+      energies.found = simd::fma(rounded, rounded, energies.found);
+    }
     store(x, Rounder<Format>::code(units));
   }
   return std::isfinite(reduce<max_magnitude>(max_magnitude(largest, simd::abs(scale))));
@@ -130,6 +140,14 @@ void write_row(const Weight& w, Index row, const float* codes) {
   }
 }
 
+void restore_energies(const Weight& w, Index first, Index count, const Energies& energies) {
+  float ratios[kLanes], factors[kLanes];
+  store(ratios, if_zero(energies.found, splat(1), simd::div(energies.wanted, energies.found)));
+  read(w.row_scale, first, count, factors);
+  for (Index r = 0; r < count; ++r) factors[r] *= std::sqrt(ratios[r]);
+  write(w.row_scale, first, count, factors);
+}
+
 // The weight has its row scales already, if it takes any.
 template <class Format>
 void round_rows(const RoundArgs& a) {
@@ -152,12 +170,14 @@ void round_rows(const RoundArgs& a) {
       }
     }
     transpose_rows(rows, width, panel);
+    Energies energies;
     for (Index g = 0; g < groups; ++g) {
       Index start = g * w.group, size = std::min(w.group, w.k - start);
-      if (!round_group<Format>(w, panel + start * kPanel, size, scales + g * kPanel))
+      if (!round_group<Format>(w, panel + start * kPanel, size, scales + g * kPanel, energies))
         refused = true;
     }
     if (refused) return;
+    if constexpr (Format::kBits < 4) restore_energies(w, first, count, energies);
     transpose_back(panel, width, rows);
     for (Index r = 0; r < count; ++r) write_row<Format>(w, first + r, rows + r * width);
     transpose_back(scales, padded_groups, rows);
