@@ -186,12 +186,12 @@ using SignedInt4 = Nibbles<true>;
 template <int Bits>
 inline constexpr std::array<int, 1 << Bits> kLevels{};
 template <>
-inline constexpr std::array kLevels<4>{-31, -24, -19, -15, -11, -8, -5, -2,
-                                       0,   3,   5,   8,   11,  15, 20, 26};
+inline constexpr std::array<int, 1 << 4> kLevels<4>{-31, -24, -19, -15, -11, -8, -5, -2,
+                                                    0,   3,   5,   8,   11,  15, 20, 26};
 template <>
-inline constexpr std::array kLevels<3>{-15, -9, -5, -2, 1, 4, 8, 13};
+inline constexpr std::array<int, 1 << 3> kLevels<3>{-15, -9, -5, -2, 1, 4, 8, 13};
 template <>
-inline constexpr std::array kLevels<2>{-15, -5, 2, 10};
+inline constexpr std::array<int, 1 << 2> kLevels<2>{-15, -5, 2, 10};
 
 // For each nibble, `rise` plus the level of the code that starts at its bit `first`.
 template <class Number, int Bits>
