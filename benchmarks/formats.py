@@ -1,4 +1,4 @@
-"""Speed of whole models in each format, through qmoe.generate, beside a preset of the same width.
+"""Speed of whole models in each format, through qmoe.generate, beside an integer preset.
 
 The two models take turns token by token, so that a machine whose speed drifts treats them alike.
 """
@@ -12,16 +12,17 @@ import torch
 import qmoe
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-# The schemes that published checkpoints have once they are read.
+# The schemes that published checkpoints have once they are read, and the table codings.
 SCHEMES = [
     # GPTQ and compressed-tensors, and with zero points AWQ, under activations="int8"
     *("w4a8-g64-fp16", "w4a8-g128-fp16", "w4a8-g64-asym-fp16", "w4a8-g128-asym-fp16"),
     *("mxfp4a8", "nvfp4a8", "mxfp4", "nvfp4", "fp8", "hif8"),
+    *("w4a8-table", "w3a8", "w2a8"),
 ]
 
 
 def preset_for(scheme: qmoe.Scheme) -> str:
-    if scheme.bits == 4:
+    if scheme.bits <= 4:
         return "w4a8"
     return "w8a8" if scheme.activations == "int8" else "w8a16"
 
@@ -47,7 +48,7 @@ def cell(tokens: int, pairs: list[tuple[float, float]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("schemes", nargs="*", default=SCHEMES, help="default: the published ones")
+    parser.add_argument("schemes", nargs="*", default=SCHEMES)
     parser.add_argument("--model", default=MODEL, help="a float checkpoint")
     parser.add_argument("--prompt-tokens", type=int, default=512)
     parser.add_argument("--new-tokens", type=int, default=32)

@@ -17,7 +17,7 @@ from qmoe.cli._bench import WARM_UP_STEPS, rates
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PRESETS = ["w8a8", "w4a8", "w8a16", "w4a16", "w8a8-token", "fp8", "hif8"]
-PRESETS += ["mxfp4", "mxfp4a8", "nvfp4", "nvfp4a8"]
+PRESETS += ["mxfp4", "mxfp4a8", "nvfp4", "nvfp4a8", "w4a8-table", "w3a8", "w2a8"]
 CACHES = [torch.float32, torch.float16, torch.bfloat16, torch.int8]
 
 
@@ -31,6 +31,18 @@ class Reference(nn.Module):
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.known[tuple(ids[0].tolist())]
+
+
+def read_windows(
+    parser: argparse.ArgumentParser, model: str, paths: list[Path], count: int, length: int
+) -> list[Tensor]:
+    """The first ``[count, length]`` tokens of each text."""
+    tokenizer, needed, texts = AutoTokenizer.from_pretrained(model), count * length, []
+    for path in paths:
+        if len(tokens := tokenizer.encode(path.read_text("utf-8-sig"))) < needed:
+            parser.error(f"{path} has {len(tokens)} tokens, and {needed} are needed")
+        texts.append(torch.tensor(tokens[:needed]).view(count, length))
+    return texts
 
 
 def speeds(models: list[qmoe.models.Decoder], length: int, rounds: int) -> list[list[float]]:
@@ -69,15 +81,7 @@ def main() -> None:
     )
     args = parser.parse_args()
 
-    tokenizer, needed, texts = (
-        AutoTokenizer.from_pretrained(args.model),
-        args.windows * args.length,
-        [],
-    )
-    for path in args.texts:
-        if len(tokens := tokenizer.encode(path.read_text("utf-8-sig"))) < needed:
-            parser.error(f"{path} has {len(tokens)} tokens, and {needed} are needed")
-        texts.append(torch.tensor(tokens[:needed]).view(args.windows, args.length))
+    texts = read_windows(parser, args.model, args.texts, args.windows, args.length)
     reference = Reference(args.model, torch.cat(texts))
 
     models = {"unquantized": qmoe.load(args.model)}
