@@ -126,7 +126,7 @@ def test_tables(scheme):
 @pytest.mark.parametrize(("byte", "end"), [(0x00, 0), (0xFF, -1)])
 def test_the_ends_of_a_table_do_not_saturate(scheme, byte, end):
     weight = QuantWeight.zeros((5, 2336), scheme)
-    weight.codes.fill_(byte), weight.scale.fill_(1)
+    weight.codes.fill_(byte), weight.scale.fill_(-128), weight.row_scale.fill_(-1 / 128)
     x = torch.randint(2, (sum(TOKENS), 1)) * 254.0 - 127
     actual, _ = at_every_count(weight, x.repeat(1, 2336))
     assert_near(actual, 2336 * weight.scheme.coding.levels[end] * x.repeat(1, 5))

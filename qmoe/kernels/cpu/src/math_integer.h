@@ -26,7 +26,10 @@ struct IntegerMath {
   static constexpr bool kTakesScales = true;  // whether the loops can apply scales by group
   // Whether a streamed row's scales are decoded ahead of it. A table's are cheaper in place.
   static constexpr bool kStagesScales = !kIsTable<Format>;
-  static constexpr float kGain = 1;  // what the sums of dot_rows() have yet to be multiplied by
+  // Narrow sums have to be multiplied to be widened, and might as well be so by their scales.
+  static constexpr bool kScalesAsInts = !kStagesScales && Kind::kNarrow && Kind::kSlots == 1;
+  // What the sums of dot_rows() have yet to be multiplied by.
+  static constexpr float kGain = kScalesAsInts ? 1.0f / 256 : 1;
   static bool can_stream(const Weight&) { return true; }
   static QMOE_INLINE Floats add_sums(Floats a, Floats b) { return simd::add(a, b); }
 
@@ -55,13 +58,17 @@ struct IntegerMath {
           QMOE_UNROLL for (int t = 0; t < Tokens; ++t) {
             QMOE_UNROLL for (int slot = 0; slot < kScales; ++slot) {
               Floats scale = load(x[t].spans[span].scales);
-              if constexpr (!kStagesScales) {
-                scale = mul(scale, dealt_scales(w[r].scales + span * kLanes));
-              } else if constexpr (Scaled) {
+              Ints dot = dots[r - first][t][slot];
+              if constexpr (kScalesAsInts) {
+                dot = dot_int16(splat_int(0), dot, dealt_pairs(w[r], span));
+              } else {
+                dot = widened(dot);
+                if constexpr (kSlots > kScales) dot = add(dot, widened(dots[r - first][t][1]));
+                if constexpr (!kStagesScales) scale = mul(scale, dealt_scales(w[r], span));
+              }
+              if constexpr (Scaled && kStagesScales) {
                 scale = mul(scale, load(scales + (slot * Rows + r) * kLanes));
               }
-              Ints dot = widened(dots[r - first][t][slot]);
-              if constexpr (kSlots > kScales) dot = add(dot, widened(dots[r - first][t][1]));
               sums[t][r] = simd::fma(to_floats(dot), scale, sums[t][r]);
             }
           }
@@ -133,10 +140,20 @@ struct IntegerMath {
   static constexpr Index kPackBytes = (Format::kBits == 3 ? 3 : 1) * simd::kVectorBytes;
 
   // A span's int8 scales, each in the lane of its block. This reads 16 bytes.
-  static QMOE_INLINE Floats dealt_scales(const Byte* scales) {
+  static QMOE_INLINE Floats dealt_scales(const RowPointers& row, Index span) {
     using namespace simd;
     static constexpr auto kPlaces = by_lane([](int lane) { return Kind::dealt_to(lane) << 24; });
-    return to_floats(shift_right<24>(shuffle_bytes(splat_quad(scales), load_ints(kPlaces.data()))));
+    return to_floats(shift_right<24>(
+        shuffle_bytes(splat_quad(row.scales + span * kLanes), load_ints(kPlaces.data()))));
+  }
+
+  // The same times 256, as pairs of int16, whose products with narrow sums just fit an int32. Only
+  // x86 has such sums, and there a place with its top bit set gives a zero.
+  static QMOE_INLINE Ints dealt_pairs(const RowPointers& row, Index span) {
+    using namespace simd;
+    static constexpr auto kPlaces =
+        by_lane([](int lane) { return (Kind::dealt_to(lane) << 8 | 0x80) * 0x10001; });
+    return shuffle_bytes(splat_quad(row.scales + span * kLanes), load_ints(kPlaces.data()));
   }
 
   // The integer sums of one span of the row at w, with a lane for each block.

@@ -119,7 +119,11 @@ struct Products {
   static QMOE_INLINE Ints unpack(const Ints* words, int i) {
     using namespace simd;
     Ints w = words[i / 2 % Format::kBits];
-    if constexpr (Format::kBits == 3) w = i < 6 ? w : Format::from_spare_bits(words);
+    if constexpr (Format::kBits == 3) {  // without their spare bits, both nibbles need no mask
+      w = i < 6 ? in_nibbles<7>(w) : Format::from_spare_bits(words);
+      return shuffle_by_nibbles(splat_quad(Format::kIntegers.data()),
+                                i % 2 ? shift_right<4>(w) : w);
+    }
     Ints nibbles = and_bits(i % 2 ? shift_right<4>(w) : w, splat_int(0x0F0F0F0F));
     if constexpr (Format::kBits == 2) {
       if (i >= 4) return shuffle_bytes(splat_quad(Format::kUpperIntegers.data()), nibbles);

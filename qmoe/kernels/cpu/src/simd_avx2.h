@@ -219,6 +219,9 @@ QMOE_INLINE Ints splat_quad(const void* p) { return detail::twice(p); }
 // In each quad, byte i of the result is byte places[i] of a. Places are 0 to 15.
 QMOE_INLINE Ints shuffle_bytes(Ints a, Ints places) { return _mm256_shuffle_epi8(a, places); }
 
+// The same by the low nibble of each byte, whose top bit must be clear.
+QMOE_INLINE Ints shuffle_by_nibbles(Ints a, Ints places) { return shuffle_bytes(a, places); }
+
 // Integer products: each lane of `sum` gains the dot product of that lane of w and of x.
 //
 //   dot_int16     two int16 each; pair_int8 makes lane i the pair (a[i], b[i])

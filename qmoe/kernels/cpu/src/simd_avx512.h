@@ -123,6 +123,7 @@ QMOE_INLINE Ints add_quads(Ints a, Ints b) {
 }
 QMOE_INLINE Ints splat_quad(const void* p) { return _mm512_broadcast_i32x4(detail::load16(p)); }
 QMOE_INLINE Ints shuffle_bytes(Ints a, Ints places) { return _mm512_shuffle_epi8(a, places); }
+QMOE_INLINE Ints shuffle_by_nibbles(Ints a, Ints places) { return shuffle_bytes(a, places); }
 
 // Decoding 32 values
 

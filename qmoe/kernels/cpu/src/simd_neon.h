@@ -231,6 +231,9 @@ QMOE_INLINE Ints shuffle_bytes(Ints a, Ints places) {
   };
   return {half(a.lo, places.lo), half(a.hi, places.hi)};
 }
+QMOE_INLINE Ints shuffle_by_nibbles(Ints a, Ints places) {
+  return shuffle_bytes(a, and_bits(places, splat_int(0x0F0F0F0F)));
+}
 
 // Integer products
 
