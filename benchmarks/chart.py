@@ -48,6 +48,7 @@ def draw_losses(
     axes.set(xlabel="Weights (MB)", ylabel="Mean KL divergence (lower is better)", yscale="log")
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter("")
     axes.margins(x=0.1)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
