@@ -59,8 +59,8 @@ class Writer:
         biases = (f"{name} has a bias that its family lacks" for name in added_biases)
         self.obstacle = None if mappable else next(biases, None) or next(obstacles, None)
         self.mappable, self.native = mappable, mappable or bool(self.obstacle)
-        schemes = {weight.scheme for weight in weights.values()}
-        self.version = 3 if mappable else max(map(_first_version, schemes), default=1)
+        versions = map(_first_version, self._schemes.values())
+        self.version = 3 if mappable else max(versions, default=1)
         grouped = [w for w in weights.values() if w.scheme.group_size]
         blocked = [w for w in grouped if w.scheme.coding.square_groups and not self.native]
         uneven = {w.scheme for w in blocked if not has_square_blocks(w)}
