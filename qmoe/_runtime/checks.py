@@ -24,6 +24,11 @@ def check_dtype(name: str, dtype: torch.dtype, allowed: Sequence[torch.dtype]) -
         raise ValueError(f"{name}: expected dtype {' or '.join(map(str, allowed))}, got {dtype!r}")
 
 
+def check_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
+
+
 def check(
     name: str,
     tensor: Tensor | None,
@@ -35,7 +40,7 @@ def check(
     if tensor is None:
         return
     if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name}: expected a tensor, got {type(tensor).__name__}")
+        check_tensor(name, tensor)
     if tensor.dtype not in dtypes:
         check_dtype(name, tensor.dtype, dtypes)
     if tensor.shape != shape:

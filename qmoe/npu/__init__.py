@@ -3,10 +3,30 @@
 Weights are ``[K, N]`` here, and a group list holds ends unless its function says counts.
 """
 
-from qmoe.functional import HIFLOAT8 as hifloat8
 from qmoe.layers import LinearWeightQuant
 from qmoe.npu._attention import npu_quant_lightning_indexer, npu_sparse_flash_attention
-from qmoe.npu._packing import npu_convert_weight_to_int4pack, npu_trans_quant_param
+from qmoe.npu._dtypes import (
+    bfloat16,
+    float4_e1m2fn_x2,
+    float4_e2m1fn_x2,
+    float8_e4m3fn,
+    float8_e5m2,
+    float8_e8m0fnu,
+    float16,
+    float32,
+    hifloat8,
+    int4,
+    int8,
+    int32,
+    int64,
+    uint8,
+)
+from qmoe.npu._packing import (
+    Format,
+    npu_convert_weight_to_int4pack,
+    npu_format_cast,
+    npu_trans_quant_param,
+)
 from qmoe.npu._quant_matmul import (
     npu_quant_gmm,
     npu_quant_gmm_v2,
@@ -24,11 +44,25 @@ from qmoe.npu._training import (
 )
 
 __all__ = [
+    "Format",
     "LinearWeightQuant",
+    "bfloat16",
+    "float4_e1m2fn_x2",
+    "float4_e2m1fn_x2",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "float8_e8m0fnu",
+    "float16",
+    "float32",
     "hifloat8",
+    "int4",
+    "int8",
+    "int32",
+    "int64",
     "npu_convert_weight_to_int4pack",
     "npu_dequant_swiglu_quant",
     "npu_dynamic_quant",
+    "npu_format_cast",
     "npu_gmm",
     "npu_gmm_v2",
     "npu_grouped_matmul_add",
@@ -43,4 +77,5 @@ __all__ = [
     "npu_weight_quant_batchmatmul",
     "npu_weight_quant_gmm",
     "npu_weight_quant_gmm_v2",
+    "uint8",
 ]
