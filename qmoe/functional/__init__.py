@@ -34,7 +34,8 @@ from qmoe.functional import _ascend as ascend
 from qmoe.functional._activation import EXPERT_ACTIVATIONS, activate, check_activation
 from qmoe.functional._ascend import HIFLOAT8
 from qmoe.functional._attention import NO_CACHE_GRADIENT, paged_rotary_attention
-from qmoe.functional._checks import check_expert_ids, picks_as_rows
+from qmoe.functional._checks import check_expert_ids, check_indices, picks_as_rows
+from qmoe.functional._dispatch import place_picks, spread_tokens
 from qmoe.functional._input_map import split_map
 from qmoe.functional._int8_cache import CACHE_DTYPES, cached_width, from_cached, to_cached
 from qmoe.functional._op import kernel_of
@@ -44,10 +45,11 @@ from qmoe.functional._quantize import saturate_int8
 from qmoe.functional._refusal import without_gradient
 from qmoe.functional._residual import add_scaled
 from qmoe.functional._round import check_data_free, quantize_gate_up
-from qmoe.functional._route import Rule
+from qmoe.functional._route import Rule, choose_experts
 from qmoe.functional._scan import check_dt_limit
 from qmoe.functional._sliced import sliced_linear
 from qmoe.functional._slots import NO_STATE_GRADIENT
+from qmoe.functional._sort import mix_rows
 from qmoe.functional._stepwise import dtype_between_steps, sort_run_and_mix, stepwise_experts
 from qmoe.functional._swiglu import NO_CLAMP, check_form, gate_first, quantize_fused
 from qmoe.functional._weights import as_stack

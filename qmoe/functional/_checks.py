@@ -8,6 +8,7 @@ from torch import Tensor
 from qmoe._runtime.checks import (
     FLOATS,
     INDICES,
+    can_read,
     check,
     check_rank,
     check_rows,
@@ -50,6 +51,14 @@ def picks_as_rows(x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> list
     check_picks(x, expert_ids, expert_weights)
     tokens = math.prod(x.shape[:-1])
     return [t.reshape(tokens, t.shape[-1]) for t in (x, expert_ids, expert_weights)]
+
+
+def check_indices(name: str, indices: Tensor, lowest: int, highest: int) -> None:
+    """Check that all are from `lowest` to `highest`, if their values can be read."""
+    if can_read(indices) and indices.numel():
+        for found in map(int, indices.aminmax()):
+            if not lowest <= found <= highest:
+                raise ValueError(f"{name}: expected values from {lowest} to {highest}, got {found}")
 
 
 def check_expert_ids(expert_ids: Tensor) -> None:

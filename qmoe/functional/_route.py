@@ -116,6 +116,18 @@ def _best(values: Tensor, count: int) -> Tensor:
     return values.sort(dim=-1, descending=True, stable=True).indices[..., :count]
 
 
+def choose_experts(
+    ranks: Tensor, top_k: int, groups: int = 1, top_groups: int = 1, counted: int = 2
+) -> Tensor:
+    """The best ids from the best groups, each of which counts by the sum of its `counted` best."""
+    if top_groups == groups:
+        return _best(ranks, top_k)
+    ranks = ranks.unflatten(-1, (groups, -1))
+    winners = _best(ranks.topk(min(counted, ranks.shape[-1])).values.sum(-1), top_groups)
+    won = ranks.new_zeros(ranks.shape[:-1], dtype=torch.bool).scatter(-1, winners, True)
+    return _best(ranks.where(won[..., None], -torch.inf).flatten(-2), top_k)
+
+
 def _definition(a: _Arguments) -> tuple[Tensor, Tensor]:
     rule, scale, correction = a.rule, a.scale, a.correction_bias
     logits = project(a.x, a.weight) if a.bias is None else project(a.x, a.weight) + a.bias
@@ -126,10 +138,8 @@ def _definition(a: _Arguments) -> tuple[Tensor, Tensor]:
         return logits.softmax(-1).gather(-1, ids) * scale, ids
 
     scores = logits.sigmoid()
-    ranks = (scores if correction is None else scores + correction).unflatten(-1, (rule.groups, -1))
-    winners = _best(ranks.gather(-1, _best(ranks, 2)).sum(-1), rule.top_groups)
-    won = ranks.new_zeros(ranks.shape[:-1], dtype=torch.bool).scatter(-1, winners, True)
-    ids = _best(ranks.where(won[..., None], -torch.inf).flatten(-2), rule.top_k)
+    ranks = scores if correction is None else scores + correction
+    ids = choose_experts(ranks, rule.top_k, rule.groups, rule.top_groups)
     mixing = scores.gather(-1, ids)
     if rule.renormalize:
         mixing = mixing / (mixing.sum(-1, keepdim=True) + max(rule.eps, _LEAST_EPS))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from qmoe._runtime.checks import FLOATS, INDICES, check, check_dtype, check_rank
+from qmoe._runtime.devices import on_gpu
 from qmoe._runtime.memory import new_result
 from qmoe.functional._checks import check_expert_ids
 from qmoe.functional._op import Gradients, define_op
@@ -29,13 +30,29 @@ def sort_by_expert(
     tokens, _ = check_rank("x", x, "T", "H")
     top_k = check_rank("expert_ids", expert_ids, "T", "k")[1]
     check("expert_ids", expert_ids, (tokens, top_k), INDICES, x.device)
-    token_of_row, group_list, places = _op(_Arguments(expert_ids, num_experts))
+    token_of_row, group_list, places = sort_picks(expert_ids, num_experts)
     return x[token_of_row], group_list, places
+
+
+def sort_picks(expert_ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """`sort_by_expert`, with the token of each row in the place of the rows."""
+    return _op(_Arguments(expert_ids, num_experts))
 
 
 def unsort_and_mix(rows: Tensor, places: Tensor, expert_weights: Tensor) -> Tensor:
     """``y[t] = sum_j expert_weights[t, j] * rows[places[t, j]]``: the way back from sorting."""
-    return _mix_op(_MixArguments(rows, places, expert_weights))
+    return _mix_op(_MixArguments(rows, places, expert_weights, False, None))
+
+
+def mix_rows(
+    rows: Tensor, places: Tensor, expert_weights: Tensor, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    """`unsort_and_mix` from any number of rows, where picks may have been dropped.
+
+    A pick is dropped if its weight is 0, if its place is -1, or if the ``T * k`` rows were cut off
+    before its own. No row is then read for it.
+    """
+    return _mix_op(_MixArguments(rows, places, expert_weights, True, out_dtype))
 
 
 class _Arguments(NamedTuple):
@@ -64,38 +81,68 @@ class _MixArguments(NamedTuple):
     rows: Tensor
     places: Tensor
     expert_weights: Tensor
+    dropping: bool
+    out_dtype: torch.dtype | None
 
 
 def _mix_outputs(a: _MixArguments) -> Tensor:
     tokens, top_k = check_rank("places", a.places, "T", "k")
-    width, device = check_rank("rows", a.rows, "T * k", "H")[1], a.rows.device
-    check("rows", a.rows, (tokens * top_k, width), FLOATS, device)
+    (count, width), device = check_rank("rows", a.rows, "T * k", "H"), a.rows.device
+    check("rows", a.rows, (count if a.dropping else tokens * top_k, width), FLOATS, device)
     check("places", a.places, (tokens, top_k), INDICES, device)
     check("expert_weights", a.expert_weights, (tokens, top_k), FLOATS, device)
-    return a.rows.new_empty((tokens, width))
+    return new_result(a.rows, (tokens, width), a.out_dtype)
+
+
+def _rows_at(a: _MixArguments, place: Tensor) -> Tensor:
+    """With zeros where there is no such row."""
+    if not a.dropping:
+        return a.rows.index_select(0, place)
+    if not len(a.rows):
+        return a.rows.new_zeros((len(place), a.rows.shape[1]))
+    nearest = place.clamp(0, len(a.rows) - 1)
+    return a.rows.index_select(0, nearest).where((place == nearest)[:, None], 0)
 
 
 def _mix_definition(a: _MixArguments) -> Tensor:
-    rows, places = a.rows, a.places
-    if len(outside := places[(places < 0) | (places >= len(rows))]):
-        raise ValueError(f"places: expected rows from 0 to {len(rows) - 1}, got {int(outside[0])}")
+    rows, places, lowest, limit = a.rows, a.places, 0, len(a.rows)
+    if a.dropping:
+        places = places.where(a.expert_weights != 0, -1)
+        lowest, limit = -1, max(limit, places.numel())
+    if len(outside := places[(places < lowest) | (places >= limit)]):
+        raise ValueError(
+            f"places: expected rows from {lowest} to {limit - 1}, got {int(outside[0])}"
+        )
+    weights = a.expert_weights.float().where((places >= 0) & (places < len(rows)), 0)
     y = rows.new_zeros((len(places), rows.shape[1]), dtype=torch.float32)
-    for place, weight in zip(places.T, a.expert_weights.float().T, strict=True):
-        y = y.addcmul(rows.index_select(0, place), weight[:, None])
+    for place, weight in zip(places.T, weights.T, strict=True):
+        y = y.addcmul(_rows_at(a, place), weight[:, None])
     return y
+
+
+def _mix_kernel(out: Tensor, a: _MixArguments) -> None:
+    if not on_gpu(out.device):
+        return ops.mix(out, a.rows, a.places, a.expert_weights, a.dropping)
+    # There a pick is always skipped if its place is no row.
+    places = a.places.where(a.expert_weights != 0, -1) if a.dropping else a.places
+    ops.mix(out, a.rows, places, a.expert_weights)
 
 
 def _mix_gradient(grad: Tensor, wanted: Collection[str], a: _MixArguments) -> Gradients:
     """A pick at a time, so that no temporary is as large as the rows."""
     grad, found = grad.float(), {}
     if "rows" in wanted:
-        found["rows"] = total = new_result(grad, a.rows.shape).zero_()
-        for place, weight in zip(a.places.T, a.expert_weights.T, strict=True):
+        (count, width), places = a.rows.shape, a.places
+        if a.dropping:  # to a spare row
+            places = places.where((places >= 0) & (places < count) & (a.expert_weights != 0), count)
+        total = new_result(grad, (count + a.dropping, width)).zero_()
+        for place, weight in zip(places.T, a.expert_weights.T, strict=True):
             total.index_add_(0, place, grad * weight[:, None])
+        found["rows"] = total[:count]
     if "expert_weights" in wanted:
         found["expert_weights"] = dots = grad.new_empty(a.places.shape)
         for j, place in enumerate(a.places.T):
-            dots[:, j] = (a.rows.index_select(0, place) * grad).sum(1)
+            dots[:, j] = (_rows_at(a, place) * grad).sum(1)
     return found
 
 
@@ -113,7 +160,6 @@ _mix_op = define_op(
     _MixArguments,
     outputs=_mix_outputs,
     definition=_mix_definition,
-    kernel=lambda out, a: ops.mix(out, a.rows, a.places, a.expert_weights),
-    only_on="gpu",
+    kernel=_mix_kernel,
     gradient=_mix_gradient,
 )

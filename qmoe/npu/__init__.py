@@ -3,6 +3,8 @@
 Weights are ``[K, N]`` here, and a group list holds ends unless its function says counts.
 """
 
+from typing import TYPE_CHECKING
+
 from qmoe.layers import LinearWeightQuant
 from qmoe.npu._attention import npu_quant_lightning_indexer, npu_sparse_flash_attention
 from qmoe.npu._dtypes import (
@@ -21,6 +23,8 @@ from qmoe.npu._dtypes import (
     int64,
     uint8,
 )
+from qmoe.npu._gating import npu_moe_gating_top_k, npu_moe_gating_top_k_softmax
+from qmoe.npu._mixing import npu_moe_finalize_routing, npu_moe_token_unpermute
 from qmoe.npu._packing import (
     Format,
     npu_convert_weight_to_int4pack,
@@ -35,6 +39,12 @@ from qmoe.npu._quant_matmul import (
     npu_weight_quant_gmm_v2,
 )
 from qmoe.npu._quantize import npu_dequant_swiglu_quant, npu_dynamic_quant, npu_swiglu_quant
+from qmoe.npu._routing import (
+    npu_moe_compute_expert_tokens,
+    npu_moe_init_routing,
+    npu_moe_init_routing_v2,
+    npu_moe_token_permute,
+)
 from qmoe.npu._training import (
     npu_gmm,
     npu_gmm_v2,
@@ -68,6 +78,14 @@ __all__ = [
     "npu_grouped_matmul_add",
     "npu_grouped_matmul_add_",
     "npu_groupmatmul_add_fp32",
+    "npu_moe_compute_expert_tokens",
+    "npu_moe_finalize_routing",
+    "npu_moe_gating_top_k",
+    "npu_moe_gating_top_k_softmax",
+    "npu_moe_init_routing",
+    "npu_moe_init_routing_v2",
+    "npu_moe_token_permute",
+    "npu_moe_token_unpermute",
     "npu_quant_gmm",
     "npu_quant_gmm_v2",
     "npu_quant_lightning_indexer",
@@ -79,3 +97,11 @@ __all__ = [
     "npu_weight_quant_gmm_v2",
     "uint8",
 ]
+
+if not TYPE_CHECKING:  # a type checker would take every name for granted
+
+    def __getattr__(name: str) -> object:
+        missing = f"module {__name__!r} has no attribute {name!r}"
+        if name.startswith("npu_moe_distribute_"):
+            missing += ": the collective operators are not supported; use qmoe.distributed"
+        raise AttributeError(missing)

@@ -88,6 +88,8 @@ def calls():
         "quantize_activations": (f.quantize_activations, (x,), {"per_token": False}),
         "route": (f.route, (x, leaf(4, 40), 2), grouped | {"scale": 2.5}),
         "sort_by_expert": (f.sort_by_expert, (x, ids, 3), {}),
+        "place_picks": (f.place_picks, (ids, 1, 2, 3, 4), {}),
+        "spread_tokens": (f.spread_tokens, (x, torch.randperm(12).view(6, 2) - 1, 9), {}),
         "rms_norm": (f.rms_norm, (x, leaf(40)), {}),
         "add_scaled": (f.add_scaled, (x, leaf(6, 40), 0.5), {}),
         "embedding": (f.embedding, (ids, leaf(3, 40)), {}),

@@ -61,6 +61,23 @@ def gate(out: Tensor, x: Tensor | None, by: Tensor, activation: str | None) -> N
     call.run("qmoe_gate", out.numel() // width, width, per_row, ACTIVATIONS.index(activation))
 
 
+def place(out: tuple[Tensor, Tensor], ids: Tensor, first: int, highest: int, capacity: int) -> None:
+    Call(*out, ids).run("qmoe_place", ids.numel(), first, len(out[1]), highest, capacity)
+
+
+def spread(out: Tensor, x: Tensor, places: Tensor) -> None:
+    call = Call()
+    call.array(out, "int8")
+    call.array(x, "int8")
+    call.arrays([places])
+    call.run("qmoe_spread", len(out), *places.shape, math.prod(x.shape[1:]) * x.itemsize)
+
+
+def mix(out: Tensor, rows: Tensor, places: Tensor, mixing: Tensor, dropping: bool = False) -> None:
+    sizes = len(rows), *places.shape, rows.shape[1]
+    Call(out, rows, places, mixing).run("qmoe_mix", *sizes, dropping)
+
+
 def _add_slots(call: Call, slots: StateSlots | None) -> None:
     call.arrays(slots or [None] * 4)
     call.fields += slots.values.shape[:2] if slots else (0, 0)

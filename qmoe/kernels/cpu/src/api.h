@@ -127,6 +127,30 @@ struct RouteArgs {
   double scale, eps;
 };
 
+// Sorts the picks of `experts` experts from `first` on. Ids must be from -1 to `highest`.
+struct PlaceArgs {
+  Array places;  // [picks], int32: each pick's row, or -1
+  Array counts;  // [experts], int64
+  Array ids;     // [picks]
+  Index picks, first, experts, highest;
+  Index capacity;  // rows of each expert; 0 means as many as it needs
+};
+
+// out[places[t, j]] = x[t] where that is a row. The other rows are zeros.
+struct SpreadArgs {
+  Array out, x;  // [rows, row_bytes] and [tokens, row_bytes]
+  Array places;  // [tokens, top_k]
+  Index rows, tokens, top_k, row_bytes;
+};
+
+// out[t] = the sum over j of mixing[t, j] * x[places[t, j]].
+struct MixArgs {
+  Array out, x;          // [tokens, width] and [rows, width]
+  Array places, mixing;  // [tokens, top_k]
+  Index rows, tokens, top_k, width;
+  Index dropping;  // skip a weight of 0, a place of -1, and places from `rows` to tokens * top_k
+};
+
 struct EmbeddingArgs {
   Array out;  // [count, k]
   Array ids;  // [count]
@@ -336,6 +360,9 @@ QMOE_EXPORT Status qmoe_outer(const void*);
 QMOE_EXPORT Status qmoe_experts(const void*);
 QMOE_EXPORT Status qmoe_map_input(const void*);
 QMOE_EXPORT Status qmoe_route(const void*);
+QMOE_EXPORT Status qmoe_place(const void*);
+QMOE_EXPORT Status qmoe_spread(const void*);
+QMOE_EXPORT Status qmoe_mix(const void*);
 QMOE_EXPORT Status qmoe_embedding(const void*);
 QMOE_EXPORT Status qmoe_round_weight(const void*);
 QMOE_EXPORT Status qmoe_quantize(const void*);
