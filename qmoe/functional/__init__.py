@@ -32,9 +32,10 @@ from qmoe.kernels import StateSlots
 from qmoe.formats import Weight
 from qmoe.functional import _ascend as ascend
 from qmoe.functional._activation import EXPERT_ACTIVATIONS, activate, check_activation
+from qmoe.functional._activation import FUNCTIONS as ACTIVATION_FUNCTIONS
 from qmoe.functional._ascend import HIFLOAT8
 from qmoe.functional._attention import NO_CACHE_GRADIENT, paged_rotary_attention
-from qmoe.functional._checks import check_expert_ids, check_indices, picks_as_rows
+from qmoe.functional._checks import check_expert_ids, check_indices, group_slices, picks_as_rows
 from qmoe.functional._dispatch import place_picks, spread_tokens
 from qmoe.functional._input_map import split_map
 from qmoe.functional._int8_cache import CACHE_DTYPES, cached_width, from_cached, to_cached

@@ -1,6 +1,7 @@
 """Checks of group lists and of the picks of a router, which several ops take."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ def check_groups(group_list: Tensor | None, device: torch.device) -> int:
     return groups
 
 
-def group_slices(group_list: Tensor | None, rows: int) -> list[slice]:
+def group_slices(group_list: Tensor | Sequence[int] | None, rows: int) -> list[slice]:
     """The rows of each group, once the values of the list have been checked."""
     if group_list is None:
         return [slice(0, rows)]

@@ -73,13 +73,23 @@ def grouped_linear(
         x_scale: ``[M]``, the dequant scale of each row of codes.
         activation: "relu", "relu2" (its square), "gelu", "gelu_tanh", "silu" or "fast_gelu"
             (``z * sigmoid(1.702 * z)``).
-        out_dtype: by default that of `x`, or fp32 for codes. int8 rounds and saturates.
+        out_dtype: by default that of `x`, or fp32 for codes. int8 rounds and saturates. int32
+            takes codes without `x_scale`, and gives their exact sums plus an int32 bias, before
+            the weight's scale: what `swiglu_quant` can dequantize.
         round_weight: as for `linear`.
         main_grad: fp32 ``[G, N, K]``. The backward pass adds a float weight's gradient to it,
             unrounded, instead of handing it to autograd.
     """
     if x.dtype != torch.uint8:
         check_width(x, weight)
+    if out_dtype == torch.int32:
+        coded = x.dtype in (torch.int8, torch.uint8) and x_scale is None and sums_exactly(weight)
+        if not coded or activation or (bias is not None and bias.dtype != torch.int32):
+            raise ValueError(
+                "out_dtype: int32 needs codes and int8 weights whose sums are exact, and takes no "
+                "x_scale, activation or float bias"
+            )
+        x_scale = x.new_ones(x.shape[:1], dtype=torch.float32)
     if round_weight and x_scale is not None:
         raise ValueError("round_weight: expected only with a float x")
     if maps_input(weight):
@@ -171,7 +181,7 @@ def _outputs(a: _Arguments) -> Tensor:
         check("x_scale", a.x_scale, (m,), FLOATS, device)
         _check_takes_codes(a.weight)
     dtype = a.out_dtype or (a.x.dtype if a.x_scale is None else torch.float32)
-    check_dtype("out_dtype", dtype, (*FLOATS, torch.int8))
+    check_dtype("out_dtype", dtype, (*FLOATS, torch.int8, *([torch.int32] if a.exact else [])))
     return new_result(a.x, (m, n), dtype)
 
 
@@ -192,7 +202,8 @@ def _check_takes_codes(weight: Weight) -> None:
 def _definition(a: _Arguments) -> Tensor:
     (_, n, k), matrices = a.weight.shape, unstack(a.weight)
     x = unpack_int4(a.x, k) if a.x.dtype == torch.uint8 else a.x
-    y = x.new_zeros((len(x), n), dtype=torch.float32)
+    raw = a.out_dtype == torch.int32
+    y = x.new_zeros((len(x), n), dtype=torch.int32 if raw else torch.float32)
     for g, rows in enumerate(group_slices(a.group_list, len(x))):
         if rows.start == rows.stop:
             continue
@@ -203,7 +214,7 @@ def _definition(a: _Arguments) -> Tensor:
             sums = x[rows].double() @ matrix.codes.double().T
             if bias is not None and bias.dtype == torch.int32:
                 sums, bias = sums + bias, None
-            part = sums.float() * matrix.scale.T * a.x_scale[rows, None]
+            part = sums.long() if raw else sums.float() * matrix.scale.T * a.x_scale[rows, None]
         else:
             part = x[rows].float() @ as_float(matrix).T * a.x_scale[rows, None]
         y[rows] = FUNCTIONS[a.activation](part if bias is None else part + bias)

@@ -23,7 +23,9 @@ from qmoe.npu._dtypes import (
     int64,
     uint8,
 )
+from qmoe.npu._gate_up import npu_grouped_matmul_swiglu_quant, npu_grouped_matmul_swiglu_quant_v2
 from qmoe.npu._gating import npu_moe_gating_top_k, npu_moe_gating_top_k_softmax
+from qmoe.npu._grouped_matmul import npu_grouped_matmul
 from qmoe.npu._mixing import npu_moe_finalize_routing, npu_moe_token_unpermute
 from qmoe.npu._packing import (
     Format,
@@ -75,8 +77,11 @@ __all__ = [
     "npu_format_cast",
     "npu_gmm",
     "npu_gmm_v2",
+    "npu_grouped_matmul",
     "npu_grouped_matmul_add",
     "npu_grouped_matmul_add_",
+    "npu_grouped_matmul_swiglu_quant",
+    "npu_grouped_matmul_swiglu_quant_v2",
     "npu_groupmatmul_add_fp32",
     "npu_moe_compute_expert_tokens",
     "npu_moe_finalize_routing",

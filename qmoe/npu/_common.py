@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from qmoe._runtime.checks import INDICES, check_choice, check_dtype, check_rank
+from qmoe._runtime.checks import INDICES, can_read, check, check_choice, check_dtype, check_rank
 
 GroupList = Tensor | Sequence[int] | None
 
@@ -21,6 +21,25 @@ def ends_of(name: str, groups: GroupList, list_type: int, like: Tensor) -> Tenso
     check_rank(name, ends, "G")
     check_dtype(name, ends.dtype, INDICES)
     return ends.cumsum(0) if list_type else ends
+
+
+def ends_of_pairs(name: str, pairs: GroupList, groups: int, like: Tensor) -> Tensor:
+    """Rows of ``[group, count]`` as ends. Those with a count of zero may name any group."""
+    if pairs is None:
+        raise ValueError(f"{name}: expected a tensor that says which rows each group has")
+    table = pairs if isinstance(pairs, Tensor) else torch.tensor(pairs, device=like.device)
+    check(name, table, (check_rank(name, table, "G", "2")[0], 2), INDICES, like.device)
+    ids, counts = table.long().unbind(1)
+    used = counts != 0
+    ordered = (ids == ids.where(used, 0).cummax(0).values) & (ids < groups) & (counts > 0)
+    good = (ordered | ~used).all()
+    if can_read(table) and not good:
+        raise ValueError(
+            f"{name}: expected groups from 0 to {groups - 1} and no negative count; any but "
+            f"ascending order is not supported, got {table.tolist()}"
+        )
+    ends = counts.new_zeros(groups).index_add(0, ids.clamp(0, groups - 1), counts).cumsum(0)
+    return ends.where(good, -1)  # which the kernels take as any other bad list
 
 
 @contextlib.contextmanager

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from qmoe import functional
 from qmoe._runtime.checks import FLOATS, check, check_choice, check_dtype, check_rank, check_rows
-from qmoe.formats import QuantWeight, Scheme, map_tensors, out_features
-from qmoe.functional import ascend, saturate_int8
-from qmoe.kernels import ACTIVATIONS
+from qmoe.formats import QuantWeight, map_tensors, out_features
+from qmoe.functional import ascend
 from qmoe.npu._common import GroupList, ends_of, renaming
-
-_INT8 = Scheme.parse("w8a16")
+from qmoe.npu._dtypes import DType, dtype_named
+from qmoe.npu._operands import Operand, operand
+from qmoe.npu._product import multiply
 
 
 def npu_quant_gmm(
@@ -24,7 +24,7 @@ def npu_quant_gmm(
     per_token_scale: Tensor | None = None,
     bias: Tensor | None = None,
     group_list: GroupList = None,
-    output_dtype: torch.dtype | None = None,
+    output_dtype: torch.dtype | int | None = None,
     act_type: int = 0,
 ) -> Tensor:
     """``act((x @ weight[g] + bias[g]) * scale[g] * per_token_scale[m])``, summed exactly.
@@ -59,7 +59,7 @@ def npu_quant_gmm_v2(
     per_token_scale: Tensor | None = None,
     bias: Tensor | None = None,
     group_list: GroupList = None,
-    output_dtype: torch.dtype | None = None,
+    output_dtype: torch.dtype | int | None = None,
     act_type: int = 0,
 ) -> Tensor:
     """`npu_quant_gmm` with counts in `group_list`."""
@@ -84,37 +84,22 @@ def _quant_gmm(
     x_scale: Tensor | None,
     bias: Tensor | None,
     ends: Tensor,
-    dtype: torch.dtype | None,
+    output_dtype: DType | None,
     act_type: int,
 ) -> Tensor:
     if offset is not None:
         raise ValueError("offset: expected None, since Ascend reserves it and gives it no meaning")
-    check_choice("act_type", act_type, (0, 1, 2, 3, 4, 5))
     m, (groups, k, n) = check_rank("x", x, "M", "K")[0], check_rank("weight", weight, "G", "K", "N")
-    check_dtype("x", x.dtype, (torch.int8,))
+    check("x", x, (m, k), (torch.int8,), x.device)
     check_dtype("weight", weight.dtype, (torch.int8,))
     check("scale", scale, (groups, n), (*FLOATS, torch.int64), x.device)
-    dtype = dtype or (torch.bfloat16 if scale.dtype == torch.bfloat16 else torch.float16)
-    if scale.dtype == torch.int64:
-        scale, offset = ascend.unpack_scales(scale)
-    shifted = offset is not None and dtype == torch.int8
-
+    usual = torch.bfloat16 if scale.dtype == torch.bfloat16 else torch.float16
+    dtype = dtype_named("output_dtype", output_dtype, (*FLOATS, torch.int8)) or usual
+    assert isinstance(dtype, torch.dtype)
     with renaming(x_scale="per_token_scale", out_dtype="output_dtype"):
-        y = functional.grouped_linear(
-            x,
-            QuantWeight(weight.mT, scale[..., None], None, _INT8, k),
-            ends,
-            bias,
-            x_scale=x.new_ones(m, dtype=torch.float32) if x_scale is None else x_scale,
-            activation=ACTIVATIONS[act_type],
-            out_dtype=torch.float32 if shifted else dtype,
-        )
-    if offset is None or not shifted:
-        return y
-    group_of_row = torch.bucketize(
-        torch.arange(m, device=x.device), ends.long().contiguous(), right=True
-    )
-    return saturate_int8(y + torch.cat([offset, offset.new_zeros(1, n)])[group_of_row])
+        check("x_scale", x_scale, (m,), FLOATS, x.device)
+        rows, stack = Operand(x, torch.int8, x_scale), Operand(weight, torch.int8, scale)
+        return multiply(rows, stack, ends, bias, dtype, act_type=act_type)
 
 
 def npu_weight_quant_gmm(
@@ -188,19 +173,15 @@ def _weight_quant_gmm(
     check_choice("act_type", act_type, (0,))
     k, groups = check_rows("x", x)[-1], check_rank("weight", weight, "G", "K", "N")[0]
     check_dtype("weight", weight.dtype, (torch.int8, torch.int32))
-    codes = _outputs_first(weight, k)
-    n, runs = out_features(codes, k), scale.shape[1] if scale.ndim == 3 else 1
+    n, runs = out_features(_outputs_first(weight, k), k), scale.shape[1] if scale.ndim == 3 else 1
     if runs == 0 or k % runs:
         raise ValueError(f"antiquant_scale: expected groups that divide K = {k}, got {runs}")
     shape = (groups, runs, n) if scale.ndim == 3 else (groups, n)
     check("antiquant_scale", scale, shape, FLOATS, x.device)
     check("antiquant_offset", offset, shape, FLOATS, x.device)
 
-    scheme = ascend.coding_of(weight.dtype, False, k // runs if runs > 1 else 0)
-    scale = scale.reshape(groups, runs, n).mT
-    offset = None if offset is None else offset.reshape(groups, runs, n).mT
-    stack = QuantWeight(codes, scale, offset, scheme, k)
-    return functional.grouped_linear(x, stack, ends, bias, round_weight=True)
+    stack = operand("weight", weight, scale=scale, offset=offset)
+    return multiply(Operand(x, x.dtype), stack, ends, bias, x.dtype)
 
 
 def npu_weight_quant_batchmatmul(

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from qmoe import functional
-from qmoe._runtime.checks import FLOATS, check, check_choice, check_rank
+from qmoe._runtime.checks import check_choice, check_rank
 from qmoe.functional import divert_weight_gradient
 from qmoe.npu._common import GroupList, ends_of, renaming
+from qmoe.npu._product import sum_by_group
 
 
 def npu_gmm(
@@ -62,7 +63,7 @@ def _gmm(
             raise ValueError("bias: expected one that needs no gradient, as on Ascend")
         if group_type != 0 and (x.requires_grad or weight.requires_grad):
             raise ValueError(f"group_type: only 0 has gradients, got {group_type}")
-    k = check_rank("x", x, "M", "K")[1]
+    check_rank("x", x, "M", "K")
 
     if group_type == -1:
         matrix = weight[0] if weight.ndim == 3 and len(weight) == 1 else weight
@@ -72,9 +73,7 @@ def _gmm(
     if group_type == 2:
         if bias is not None:
             raise ValueError("bias: expected None with a group_type of 2")
-        check("weight", weight, (k, check_rank("weight", weight, "K", "N")[1]), FLOATS, x.device)
-        with renaming(a="x"):
-            return functional.grouped_outer(x.T, weight, ends)
+        return sum_by_group(x, weight, ends)
 
     check_rank("weight", weight, "G", "K", "N")
     if not fused:

@@ -11,7 +11,7 @@ from qmoe.kernels.triton._groups import find_tile
 from qmoe.kernels.triton._inputs import Rows, encode, general_encoding
 from qmoe.kernels.triton._launch import await_inputs, dense, launch
 from qmoe.kernels.triton._numbers import activate, nan_where, nearest_int8
-from qmoe.kernels.triton._product import product
+from qmoe.kernels.triton._product import exact_sums, product
 from qmoe.kernels.triton._tiles import Tile, choose_tile
 from qmoe.kernels.triton._weights import Form, Stack, describe
 
@@ -112,7 +112,12 @@ def _linear(
     if g < W.count:
         # What hangs over an edge repeats the last row, so that the loop needs no mask for it.
         inside = n if T.width % T.outputs == 0 else tl.minimum(n, T.width - 1)
-        y = activate(product(x, tl.minimum(m, stop - 1), w, bias, g, inside, W, T), ACTIVATION)
+        if out.dtype.element_ty == tl.int32:
+            y = exact_sums(x, tl.minimum(m, stop - 1), w, bias, g, inside, W, T)
+        else:
+            y = activate(product(x, tl.minimum(m, stop - 1), w, bias, g, inside, W, T), ACTIVATION)
+    elif out.dtype.element_ty == tl.int32:
+        y = tl.zeros((T.outputs, T.rows), tl.int32)
     else:
         y = nan_where(bad, tl.zeros((T.outputs, T.rows), tl.float32))
     mask = (m < stop)[None, :] & (n < T.width)[:, None]

@@ -116,6 +116,24 @@ def _expanded(
 
 
 @triton.jit
+def exact_sums(
+    x: Rows,
+    rows: tl.tensor,
+    w: Stack,
+    bias: tl.tensor,
+    g: tl.tensor,
+    outputs: tl.tensor,
+    W: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tensor:
+    """`product` of int8 codes in int32, before any scale."""
+    sums = _factored(x, rows[None, :], w, g, outputs[:, None], W, T)
+    if bias is not None:
+        sums += tl.load(bias + g * W.n + outputs[:, None])
+    return sums
+
+
+@triton.jit
 def product(
     x: Rows,
     rows: tl.tensor,

@@ -1,5 +1,6 @@
 // The grouped linear map. A dense one is the case of a single group.
 #include <cmath>
+#include <cstring>
 
 #include "activation.h"
 #include "matmul.h"
@@ -10,6 +11,19 @@ namespace {
 Index outputs_of(const LinearArgs& a) { return a.transposed ? a.weight.k : a.window; }
 
 Array exact_bias(const LinearArgs& a) { return a.bias.dtype == DType::int32 ? a.bias : Array{}; }
+
+// Exact sums that are wanted as int32 are not scaled.
+Weight weight_of(const LinearArgs& a) {
+  Weight weight = a.weight;
+  if (a.out.dtype == DType::int32) weight.scale = {nullptr, DType::int32};
+  return weight;
+}
+
+// For an int32 result, y holds its bits.
+void store(Array out, Index first, Index count, const float* y) {
+  if (out.dtype != DType::int32) return write(out, first, count, y);
+  std::memcpy(static_cast<Byte*>(out.data) + first * sizeof *y, y, count * sizeof *y);
+}
 
 // Bias, activation and the output's type, for some columns of a batch.
 void finish(const LinearArgs& a, const Batch& batch, Index column, Index columns, float* y,
@@ -24,7 +38,7 @@ void finish(const LinearArgs& a, const Batch& batch, Index column, Index columns
     for (Index j = 0; a.out.dtype == DType::int8 && j < columns; ++j) {
       y[j] = std::isnan(y[j]) ? 0 : std::clamp(y[j], -128.0f, 127.0f);
     }
-    write(a.out, (batch.first + t) * outputs + column, columns, y);
+    store(a.out, (batch.first + t) * outputs + column, columns, y);
   }
 }
 
@@ -36,10 +50,11 @@ void compute(const LinearArgs& a, const Batch& batch, Byte* const* tokens, Index
   float* y = scratch.get((batch.count + 1) * stride);
   if (batch.count == 1) prefetch(a.out, batch.first * outputs_of(a) + column, columns);
   if (a.transposed) {
-    TransposedMatmul(a.weight, a.window, exact_bias(a))
+    TransposedMatmul(weight_of(a), a.window, exact_bias(a))
         .multiply(row, column, columns, tokens, batch.count, y, stride);
   } else {
-    Matmul(a.weight, exact_bias(a)).multiply(row + column, columns, tokens, batch.count, y, stride);
+    Matmul(weight_of(a), exact_bias(a))
+        .multiply(row + column, columns, tokens, batch.count, y, stride);
   }
   finish(a, batch, column, columns, y, stride);
 }
@@ -78,7 +93,7 @@ void run(const LinearArgs* maps, Index map_count, const TokenCoder& coder) {
 
   for_each_row(a.rows - covered, round_up(outputs, kLanes), [&](Index i, float* zeros) {
     std::fill_n(zeros, round_up(outputs, kLanes), 0.0f);
-    write(a.out, (covered + i) * outputs, outputs, zeros);
+    store(a.out, (covered + i) * outputs, outputs, zeros);
   });
 }
 

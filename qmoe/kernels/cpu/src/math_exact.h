@@ -50,7 +50,8 @@ struct ExactMath : IntegerMath<Int8> {
   }
 
   // y = (sum + bias) * scale * the token's scale, for the outputs from `first` on. Scale and bias
-  // have an entry per output of the whole stack, or are absent.
+  // have an entry per output of the whole stack, or are absent. An absent scale of type int32 asks
+  // for sum + bias as it is, in the bits of y.
   template <class AnyToken>
   static void scale_sums(Array scale, Array bias, Index first, Index columns, const AnyToken* x,
                          Index count, float* y, Index stride) {
@@ -60,6 +61,7 @@ struct ExactMath : IntegerMath<Int8> {
     float* scales = scratch.get(padded);
     scale.data ? read(scale, first, columns, scales) : std::fill(scales, scales + padded, 1.0f);
     std::vector<Index> biases = read_indices(bias, first, bias.data ? columns : 0);
+    bool raw = !scale.data && scale.dtype == DType::int32;
 
     for (Index t = 0; t < count; ++t, y += stride) {
       // The excess may have wrapped the sums around; taking it off wraps them back.
@@ -69,7 +71,10 @@ struct ExactMath : IntegerMath<Int8> {
         std::int32_t sum;
         std::memcpy(&sum, y + j, sizeof sum);
         y[j] = float(sum + biases[j]);
+        sum = std::int32_t(sum + biases[j]);
+        if (raw) std::memcpy(y + j, &sum, sizeof sum);
       }
+      if (raw) continue;
       Floats token_scale = splat(x[t].ending->scale);
       for (Index j = 0; j < padded; j += kLanes) {
         Floats sums = bias.data ? load(y + j) : to_floats(load_ints(y + j));

@@ -1,0 +1,263 @@
+"""The grouped matmul over lists of tensors, alone and followed by SwiGLU and quantization."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+
+from qmoe._runtime.checks import FLOATS, can_read, check, check_choice, check_rank
+from qmoe.functional import group_slices
+from qmoe.npu._common import GroupList, ends_of, ends_of_pairs, renaming
+from qmoe.npu._dtypes import dtype_named
+from qmoe.npu._floats import FP4
+from qmoe.npu._operands import Operand, is_mx, operand
+from qmoe.npu._product import OUTPUTS, is_a8w4, multiply, per_row, sum_by_group
+
+Tensors = Sequence[Tensor] | None
+Matrices = tuple[Operand, Tensor | None]  # weights, and their bias
+
+
+def listed(name: str, tensors: Tensors, count: int | None = None) -> Sequence[Tensor | None]:
+    """A list of `count` tensors, where an absent or empty one is as many Nones."""
+    if not isinstance(tensors, list | tuple | None):
+        raise TypeError(f"{name}: expected a list of tensors, got {type(tensors).__name__}")
+    if not tensors:
+        if count is None:
+            raise ValueError(f"{name}: expected at least one tensor")
+        return [None] * count
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name}: expected a list of tensors, got a {type(tensor).__name__}")
+    if count is not None and len(tensors) != count:
+        raise ValueError(f"{name}: expected a list of {count} tensors, got {len(tensors)}")
+    return tensors
+
+
+def npu_grouped_matmul(
+    x: Sequence[Tensor],
+    weight: Sequence[Tensor],
+    *,
+    bias: Tensors = None,
+    scale: Tensors = None,
+    offset: Tensors = None,
+    antiquant_scale: Tensors = None,
+    antiquant_offset: Tensors = None,
+    per_token_scale: Tensors = None,
+    group_list: GroupList = None,
+    activation_input: Tensors = None,
+    activation_quant_scale: Tensors = None,
+    activation_quant_offset: Tensors = None,
+    split_item: int | None = 0,
+    group_type: int | None = None,
+    group_list_type: int | None = 0,
+    act_type: int | None = 0,
+    tuning_config: Sequence[int] | None = None,
+    output_dtype: torch.dtype | int | None = None,
+    x_dtype: torch.dtype | int | None = None,
+    weight_dtype: torch.dtype | int | None = None,
+    scale_dtype: torch.dtype | int | None = None,
+    per_token_scale_dtype: torch.dtype | int | None = None,
+) -> list[Tensor]:
+    """``act(x[g] @ weight[g] + bias[g])`` for each group, in floats or from codes and scales.
+
+    Args:
+        x: one ``[M, K]`` tensor, sorted by group, or one for each group.
+        weight: one ``[G, K, N]`` tensor, or a ``[K, N]`` for each group. The shapes below then
+            lose their `G`.
+        bias: ``[G, N]``. int32 is added before the scales, and a float after them. For int8 codes
+            times int4 weights it is Ascend's correction, 8 times the scaled weight's sum along K.
+        scale: the weight's, if `x` is quantized: ``[G, N]``, ``[G, K / group, N]``, or for MX
+            ``[G, ceil(K / 64), N, 2]``.
+        antiquant_scale, antiquant_offset: for a float `x`, ``W = (weight + offset) * scale``.
+        per_token_scale: ``[M]``, or for MX ``[M, ceil(K / 64), 2]``.
+        split_item: 0 and 1 give a tensor for each group, and 2 and 3 a list of one.
+        group_type: 0 groups the rows, and -1 pairs each `x` with a weight. 2 groups the K of
+            ``[M, K]`` and ``[K, N]``, and gives ``[G, M, N]``.
+        group_list_type: `group_list` holds ends for 0, counts for 1, and rows of
+            ``[group, count]`` for 2.
+        act_type: 0 none, 1 ReLU, 2 tanh GELU, 3 erf GELU, 4 fast GELU, 5 SiLU.
+        output_dtype: that of `x` by default. int32 gives exact sums, and takes no scales.
+        x_dtype, weight_dtype, scale_dtype, per_token_scale_dtype: what bytes stand for.
+        offset, activation_input, activation_quant_scale, activation_quant_offset: must be None.
+        tuning_config: changes nothing here.
+    """
+    for name, reserved in (
+        ("offset", offset),
+        ("activation_input", activation_input),
+        ("activation_quant_scale", activation_quant_scale),
+        ("activation_quant_offset", activation_quant_offset),
+    ):
+        if isinstance(reserved, Tensor) or reserved:
+            raise ValueError(f"{name}: not supported; expected None")
+    check_choice("split_item", split_item or 0, (0, 1, 2, 3))
+    check_choice("group_list_type", group_list_type or 0, (0, 1, 2))
+    if group_type is None and isinstance(group_list, list | tuple):
+        group_type = 0
+    check_choice("group_type", group_type, (-1, 0, 2))
+    inputs, count = len(listed("x", x)), len(listed("weight", weight))
+    biases, x_scales = (
+        listed("bias", bias, count),
+        listed("per_token_scale", per_token_scale, inputs),
+    )
+    scales = listed("scale", scale, count)
+    antiquant = listed("antiquant_scale", antiquant_scale, count)
+    offsets = listed("antiquant_offset", antiquant_offset, count)
+    coded = x[0].dtype not in FLOATS
+    scale_name = "antiquant_scale" if antiquant_scale or not (coded or scale) else "scale"
+
+    with renaming(
+        x_scale="per_token_scale",
+        x_scale_dtype="per_token_scale_dtype",
+        weight_scale=scale_name,
+        weight_scale_dtype="scale_dtype",
+        weight_offset="antiquant_offset",
+        assist="bias",
+        out_dtype="output_dtype",
+    ):
+        rows = [
+            operand("x", x[i], x_dtype, x_scales[i], per_token_scale_dtype) for i in range(inputs)
+        ]
+        tables, table_dtype = (antiquant, None) if antiquant_scale else (scales, scale_dtype)
+        matrices = [
+            (
+                operand("weight", weight[i], weight_dtype, tables[i], table_dtype, offsets[i]),
+                biases[i],
+            )
+            for i in range(count)
+        ]
+        if scale and (antiquant_scale or not coded):
+            raise ValueError("scale: not supported with a float x, or beside antiquant_scale")
+        if coded and antiquant_scale and matrices[0][0].element not in FP4:
+            raise ValueError("antiquant_scale: not supported with a quantized x, except for fp4")
+        if antiquant_offset and (coded or not antiquant_scale):
+            raise ValueError("antiquant_offset: expected only with antiquant_scale and a float x")
+        default = rows[0].element
+        dtype = dtype_named("out_dtype", default if output_dtype is None else output_dtype, OUTPUTS)
+        assert isinstance(dtype, torch.dtype)
+
+        joined, list_type, act = (split_item or 0) >= 2, group_list_type or 0, act_type or 0
+        if group_type == 2:
+            if (
+                inputs > 1
+                or count > 1
+                or coded
+                or bias
+                or antiquant_scale
+                or per_token_scale
+                or act
+            ):
+                raise ValueError(
+                    "group_type: 2 is not supported, except for one float x and one float weight, "
+                    "without a bias or an activation"
+                )
+            if not joined or list_type == 2:
+                raise ValueError("group_type: 2 is not supported with this split_item or list type")
+            ends = ends_of("group_list", group_list, list_type, x[0])
+            return [sum_by_group(x[0], weight[0], ends, dtype)]
+        if group_type == -1 and group_list is not None:
+            raise ValueError("group_list: expected None with a group_type of -1")
+        if inputs == 1 and (group_list is not None or (group_type == 0 and weight[0].ndim > 2)):
+            return by_groups(rows[0], matrices, group_list, list_type, dtype, act, joined)
+
+        if inputs != count:
+            raise ValueError(
+                f"x: expected a tensor for each of {count} weights, or one with a group_list, "
+                f"got {inputs}"
+            )
+        if group_list is not None:
+            ends, sizes = _ends(group_list, list_type, count, x[0]), [len(t) for t in x]
+            if can_read(ends) and ends.tolist() != list(accumulate(sizes)):
+                raise ValueError(f"group_list: expected groups of {sizes} rows, like those of x")
+        results = [_apart(r, w, dtype, act) for r, w in zip(rows, matrices, strict=True)]
+        return [_joined(results)] if joined else results
+
+
+def _ends(group_list: GroupList, list_type: int, groups: int, like: Tensor) -> Tensor:
+    if list_type == 2:
+        return ends_of_pairs("group_list", group_list, groups, like)
+    ends = ends_of("group_list", group_list, list_type, like)
+    check("group_list", ends, (groups,), (ends.dtype,), like.device)
+    return ends
+
+
+def by_groups(
+    x: Operand,
+    matrices: Sequence[Matrices],
+    group_list: GroupList,
+    list_type: int,
+    dtype: torch.dtype,
+    act_type: int = 0,
+    joined: bool = True,
+) -> list[Tensor]:
+    """One `x`, whose rows are sorted by group, times a stack or a list of matrices."""
+    stacked = len(matrices) == 1 and matrices[0][0].data.ndim > 2
+    m = check_rank("x", x.data, "M", "K")[0]
+    ends = _ends(group_list, list_type, len(matrices[0][0].data if stacked else matrices), x.data)
+    per_group = x.scale is not None and x.scale.shape in ((len(ends),), (len(ends), 1))
+    if x.scale is not None and per_group and len(ends) != m and not is_mx(x):
+        x = x._replace(scale=per_row(x.scale, ends, m))
+
+    if joined and (stacked or not can_read(ends)):
+        return [_multiply(x, matrices[0] if stacked else _stack(matrices), ends, dtype, act_type)]
+    if isinstance(group_list, Tensor) or list_type == 2:
+        runs = group_slices(ends, m)
+    else:  # which a compiler can follow
+        assert group_list is not None
+        runs = group_slices(list(accumulate(group_list)) if list_type else group_list, m)
+    if stacked:
+        y = _multiply(x, matrices[0], ends, dtype, act_type)
+        return [y[run] for run in runs]
+
+    if x.scale is not None and x.scale.shape[:1] != (m,):
+        raise ValueError(f"x_scale: expected {m} rows, got shape {list(x.scale.shape)}")
+    parts = [
+        x._replace(data=x.data[r], scale=None if x.scale is None else x.scale[r]) for r in runs
+    ]
+    results = [_apart(p, w, dtype, act_type) for p, w in zip(parts, matrices, strict=True)]
+    if not joined:
+        return results
+    return [_joined([*results, results[0].new_zeros(m - runs[-1].stop, results[0].shape[1])])]
+
+
+def _multiply(x: Operand, stack: Matrices, ends: Tensor, dtype: torch.dtype, act: int) -> Tensor:
+    weight, bias = stack
+    if is_a8w4(x, weight):
+        return multiply(x, weight, ends, None, dtype, act_type=act, assist=bias)
+    return multiply(x, weight, ends, bias, dtype, act_type=act)
+
+
+def _apart(x: Operand, matrix: Matrices, dtype: torch.dtype, act_type: int) -> Tensor:
+    """``[..., K]`` times one ``[K, N]``."""
+    check_rank("weight", matrix[0].data, "K", "N")
+    if x.data.ndim < 2:
+        check_rank("x", x.data, "M", "K")
+    flat = x._replace(data=x.data.flatten(0, -2))
+    ends = torch.full((1,), flat.data.shape[0], device=x.data.device)
+    y = _multiply(flat, _stack([matrix]), ends, dtype, act_type)
+    return y.view(*x.data.shape[:-1], y.shape[1])
+
+
+def _stack(matrices: Sequence[Matrices]) -> Matrices:
+    """A list as one stack, which is a copy if there are several."""
+
+    def stack(name: str, tensors: list[Tensor | None]) -> Tensor | None:
+        given = [t for t in tensors if t is not None]
+        if any(t.shape != given[0].shape for t in given):
+            raise ValueError(f"{name}: expected one shape, got {[list(t.shape) for t in given]}")
+        return None if not given else given[0][None] if len(given) == 1 else torch.stack(given)
+
+    data = stack("weight", [w.data for w, _ in matrices])
+    assert data is not None
+    scale = stack("weight_scale", [w.scale for w, _ in matrices])
+    offset = stack("weight_offset", [w.offset for w, _ in matrices])
+    weight = Operand(data, matrices[0][0].element, scale, offset)
+    return weight, stack("bias", [bias for _, bias in matrices])
+
+
+def _joined(results: Sequence[Tensor]) -> Tensor:
+    for y in results:
+        check_rank("x", y, "M", "K")
+    if any(a.shape[1] != b.shape[1] for a, b in pairwise(results)):
+        raise ValueError("weight: expected the same N throughout, for a split_item of 2 or 3")
+    return torch.cat(list(results))

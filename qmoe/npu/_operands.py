@@ -1,0 +1,224 @@
+"""Ascend's codes and scales, as what qmoe's matmuls read."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qmoe._runtime.checks import FLOATS, check, check_dtype
+from qmoe.formats import (
+    BLOCK,
+    FP8_BLOCK,
+    QuantWeight,
+    Scheme,
+    Weight,
+    decode_e8m0,
+    unpack_int4,
+    words_to_bytes,
+)
+from qmoe.functional import ascend
+from qmoe.npu._dtypes import DType, dtype_named, hifloat8
+from qmoe.npu._floats import E1M2, E2M1, FP4, FP8, decode
+
+INT4 = torch.quint4x2
+_BYTE_FLOATS = (*FP8, hifloat8)
+_BYTES = (torch.uint8, torch.int8)
+# What a value can be, and the dtypes of the tensors that hold it.
+_STORAGE: dict[DType, tuple[torch.dtype, ...]] = {
+    **{dtype: (dtype,) for dtype in (*FLOATS, torch.int8)},
+    INT4: (torch.int32,),
+    torch.float8_e4m3fn: (torch.float8_e4m3fn,),
+    torch.float8_e5m2: (torch.float8_e5m2,),
+    hifloat8: _BYTES,
+    E2M1: (E2M1, *_BYTES, torch.float32),
+    E1M2: _BYTES,
+}
+_PRESETS = {torch.int8: "w8a16", INT4: "w4a16", torch.float8_e4m3fn: "fp8", hifloat8: "hif8"}
+
+
+class Operand(NamedTuple):
+    """One side of a product.
+
+    Attributes:
+        element: what one value is. Those of 4 bits are packed in `data`.
+        scale: floats, packed int64 words, or uint8 exponents for MX.
+    """
+
+    data: Tensor
+    element: DType
+    scale: Tensor | None = None
+    offset: Tensor | None = None
+
+
+def operand(
+    side: str,
+    data: Tensor,
+    dtype: DType | None = None,
+    scale: Tensor | None = None,
+    scale_dtype: DType | None = None,
+    offset: Tensor | None = None,
+) -> Operand:
+    """Read the dtype arguments of "x" or "weight", which is what errors call it."""
+    for name, tensor in ((side, data), (f"{side}_scale", scale), (f"{side}_offset", offset)):
+        if not isinstance(tensor, Tensor) and (tensor is not None or name == side):
+            raise TypeError(f"{name}: expected a tensor, got {type(tensor).__name__}")
+    element = dtype_named(f"{side}_dtype", dtype, (*_STORAGE, torch.int32)) or data.dtype
+    if element == torch.int32:
+        element = INT4
+    elif element == torch.float32 and side == "weight" and scale is not None:
+        element = E2M1
+    if element not in _STORAGE:
+        raise ValueError(f"{side}: {data.dtype} is not supported, unless its dtype is named")
+    check_dtype(side, data.dtype, _STORAGE[element])
+    if element in (*FP4, hifloat8):
+        data = data.view(torch.int32 if data.dtype == torch.float32 else torch.uint8)
+
+    exponents = torch.float8_e8m0fnu
+    named = dtype_named(f"{side}_scale_dtype", scale_dtype, (exponents, *FLOATS, torch.int64))
+    if scale is not None:
+        stored = (exponents, *_BYTES) if named == exponents else (named,)
+        usual = (*FLOATS, torch.int64, torch.uint64, torch.uint8, exponents)
+        check_dtype(f"{side}_scale", scale.dtype, stored if named else usual)
+        check(f"{side}_scale", scale, scale.shape, (scale.dtype,), data.device)
+        if scale.dtype not in FLOATS:
+            scale = scale.view(torch.uint8 if scale.element_size() == 1 else torch.int64)
+    return Operand(data, element, scale, offset)
+
+
+def is_mx(side: Operand) -> bool:
+    return side.scale is not None and side.scale.dtype == torch.uint8
+
+
+def _packed(side: Operand) -> int:
+    """How many values an entry holds."""
+    return 2 * side.data.element_size() if side.element in (INT4, *FP4) else 1
+
+
+def width(x: Operand) -> int:
+    """K, from activations that are packed along it."""
+    return x.data.shape[-1] * _packed(x)
+
+
+def outputs(weight: Operand, k: int) -> int:
+    """N, from a ``[..., K, N]`` weight that may be packed along either."""
+    rows, columns = weight.data.shape[-2:]
+    if rows != k and rows * _packed(weight) != k:
+        raise ValueError(
+            f"weight: expected shape [..., {k}, N] to match x, got {list(weight.data.shape)}"
+        )
+    return columns * _packed(weight) if rows == k else columns
+
+
+def decoded(data: Tensor, element: DType) -> Tensor:
+    """Codes as fp32. Those of 4 bits are packed along the last dimension."""
+    if element != INT4:
+        return decode(data, element)
+    return unpack_int4(words_to_bytes(data, signed=True), 8 * data.shape[-1]).float()
+
+
+def _run(name: str, count: int, size: int, given: int) -> int:
+    """How many of `size` places share each of `count` scales. A `given` of 0 splits them evenly."""
+    run = size if count == 1 else given or (size // count if count and size % count == 0 else 0)
+    if count != size and (not run or (size + run - 1) // run != count):
+        expected = f"one for each {given}" if given else "groups that divide them"
+        raise ValueError(f"{name}: expected, for {size} places, {expected}, got {count} scales")
+    return 1 if count == size else run
+
+
+def _spread(table: Tensor, run: int, size: int, dim: int) -> Tensor:
+    """An entry for each of `size` places along `dim`, or one for all."""
+    if table.shape[dim] in (1, size):
+        return table
+    return table.repeat_interleave(run, dim).narrow(dim, 0, size)
+
+
+def _exponents(name: str, table: Tensor, k: int) -> Tensor:
+    """MX scales ``[..., ceil(K / 32)]``, without the one that Ascend adds to make pairs."""
+    count = (k + BLOCK - 1) // BLOCK
+    if table.shape[-1] not in (count, count + count % 2):
+        raise ValueError(f"{name}: expected {count} MX scales along K = {k}, got {table.shape[-1]}")
+    return table[..., :count]
+
+
+def row_scales(x: Operand, blocks: tuple[int, int] = (0, 0)) -> Tensor | None:
+    """The scales of ``[M, K]`` codes, as floats of shape ``[M, 1]`` or ``[M, K]``.
+
+    Args:
+        blocks: the rows and channels that share a scale of 8-bit floats, if they are known.
+    """
+    if (table := x.scale) is None:
+        return None
+    m, k, shape = x.data.shape[0], width(x), list(table.shape)
+    if is_mx(x):
+        table = table.flatten(1) if table.ndim == 3 and shape[2] == 2 else table
+        if table.ndim != 2 or shape[0] != m:
+            raise ValueError(f"x_scale: expected shape [{m}, ceil(K / 64), 2], got {shape}")
+        return _spread(decode_e8m0(_exponents("x_scale", table, k)), BLOCK, k, 1)
+    check_dtype("x_scale", table.dtype, FLOATS)
+    if table.shape in ((m,), (m, 1), (1,)):
+        return table.reshape(-1, 1).expand(m, 1)
+    if table.ndim != 2 or x.element not in _BYTE_FLOATS:
+        raise ValueError(f"x_scale: expected shape [{m}], got {shape}")
+    rows = _run("x_scale", shape[0], m, blocks[0] or FP8_BLOCK)
+    channels = _run("x_scale", shape[1], k, blocks[1] or FP8_BLOCK)
+    return _spread(_spread(table, rows, m, 0), channels, k, 1).expand(m, -1)
+
+
+def _tables(weight: Operand, k: int, blocks: tuple[int, int]) -> tuple[Tensor, Tensor | None, int]:
+    """Scales and offsets as ``[G, N, groups]``, and the size of a group along K, or 0."""
+    table, offset, groups, n = weight.scale, weight.offset, len(weight.data), outputs(weight, k)
+    assert table is not None
+    wrong = "weight_scale: expected shape {} for each of {} matrices, got {} in all"
+    if offset is not None and weight.element not in (torch.int8, INT4):
+        raise ValueError("weight_offset: not supported, except with int8 and int4 weights")
+    check("weight_offset", offset, table.shape, FLOATS, table.device)
+    if is_mx(weight):
+        paired = table.ndim == 4 and table.shape[3] == 2
+        if offset is not None or table.ndim != 3 + paired or table.shape[:3:2] != (groups, n):
+            raise ValueError(wrong.format(f"[ceil(K / 64), {n}, 2]", groups, list(table.shape)))
+        if blocks[1] not in (0, BLOCK):
+            raise ValueError(f"group_sizes: MX groups of {blocks[1]} are not supported")
+        return _exponents("weight_scale", table.transpose(1, 2).flatten(2), k), None, BLOCK
+
+    square = weight.element in _BYTE_FLOATS and table.ndim == 3
+    per_output = table.ndim == 1 or table.shape[-1:] in ((n,), (1,))
+    if not 1 <= table.ndim <= 3 or len(table) != groups or not (per_output or square):
+        raise ValueError(wrong.format(f"[{n}] or [K / group, {n}]", groups, list(table.shape)))
+    runs, columns = (1, 1, *table.shape[1:])[-2:]
+    across = _run("weight_scale", columns, n, blocks[0] or FP8_BLOCK)
+    blocked = square and columns != n
+    down = _run("weight_scale", runs, k, blocks[1] or FP8_BLOCK * blocked)
+
+    def laid_out(t: Tensor) -> Tensor:
+        return _spread(t.reshape(groups, runs, columns).mT, across, n, 1).expand(groups, n, runs)
+
+    table = ascend.unpack_scales(table)[0] if table.dtype == torch.int64 else table
+    return laid_out(table), None if offset is None else laid_out(offset), down if runs > 1 else 0
+
+
+def as_weight(weight: Operand, k: int, blocks: tuple[int, int] = (0, 0)) -> Weight:
+    """``[G, K, N]`` as ``[G, N, K]``. It is copied only if no kernel reads its codes.
+
+    Args:
+        blocks: the outputs and input channels that share a scale, if they are known.
+    """
+    data, element, n = weight.data, weight.element, outputs(weight, k)
+    if weight.scale is None:
+        if element not in FLOATS:
+            raise ValueError("weight_scale: expected a tensor, since the weight is quantized")
+        return data.mT
+    if element in FLOATS:
+        raise ValueError("weight_scale: expected None with a float weight")
+    scale, offset, group = _tables(weight, k, blocks)
+    along_n = data.shape[-2] == k
+
+    if element == E2M1 and is_mx(weight) and (not along_n or n % 8 == 0):
+        codes = data.contiguous().view(torch.int32) if along_n else data
+        return QuantWeight(codes.mT, scale, None, Scheme.parse("mxfp4"), k)
+    scale = decode_e8m0(scale) if is_mx(weight) else scale
+    if element in _PRESETS:
+        grouping = f"g{int(group)}" if group else "channel"
+        scheme = Scheme.parse(f"{_PRESETS[element]}-{grouping}-fp32")
+        return QuantWeight(data.mT, scale, offset, scheme, k)
+    values = decoded(data, element).mT if along_n else decoded(data.mT, element)
+    return values * _spread(scale, group, k, 2)
