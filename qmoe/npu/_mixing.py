@@ -65,8 +65,8 @@ def npu_moe_finalize_routing(
         expanded_permuted_rows: ``[T * k, H]``, or ``[E, capacity, H]`` in modes 1 and 3.
         bias, export_for_source_row: ``[E, H]``, and the expert ids ``[T, k]`` that it needs.
         scales, k: ``[T, k]``, or else how many picks a token has, each with a weight of 1.
-        expanded_src_to_dst_row: the row of each pick. A row that is -1 or was cut off counts as
-            zeros.
+        expanded_src_to_dst_row: the row of each pick. A pick adds nothing, not even its bias, if
+            its row is -1 or was cut off, or if its weight is 0.
         drop_pad_mode: in 0 and 1, pick `j` of token `t` is entry ``j * T + t``, as from
             `npu_moe_init_routing`. In 2 and 3 it is ``t * k + j``, as from its second version.
     """
@@ -84,21 +84,24 @@ def npu_moe_finalize_routing(
     tokens, top_k = _check_weights("scales", scales, picks)
     if k not in (1, top_k):
         raise ValueError(f"k: expected {top_k}, as in scales, got {k}")
+    check("expanded_src_to_dst_row", places, (picks,), INDICES, rows.device)
+    check("scales", scales, (tokens, top_k), FLOATS, rows.device)
     check("skip1", skip1, (tokens, width), FLOATS, rows.device)
     check("skip2", skip2, (tokens, width), FLOATS, rows.device)
     check("export_for_source_row", ids, (tokens, top_k), INDICES, rows.device)
     places = places.view(tokens, top_k) if mode >= 2 else places.view(top_k, tokens).T
+    rows = rows.flatten(0, -2)
 
-    skips = [skip for skip in (skip1, skip2) if skip is not None]
-    dtype = torch.float32 if skips or bias is not None else None  # so as to round only once
-    with renaming(
-        rows="expanded_permuted_rows", places="expanded_src_to_dst_row", expert_weights="scales"
-    ):
-        y = mix_rows(rows.flatten(0, -2), places, scales, dtype)
+    terms = [skip for skip in (skip1, skip2) if skip is not None]
     if bias is not None:
-        y += _mixed_bias(bias, ids, scales, width)
-    for skip in skips:
-        y += skip
+        ids = _check_bias(bias, ids, rows)
+        scales = scales.where(ids >= 0, 0)
+        ids = ids.where((places >= 0) & (places < rows.shape[0]), -1)
+        terms.append(mix_rows(bias, ids, scales, torch.float32))
+    with renaming(rows="expanded_permuted_rows", places="expanded_src_to_dst_row"):
+        y = mix_rows(rows, places, scales, torch.float32 if terms else None)  # to round only once
+    for term in terms:
+        y += term
     return y.to(rows.dtype)
 
 
@@ -110,14 +113,15 @@ def _check_weights(name: str, weights: Tensor, picks: int) -> torch.Size:
     return shape
 
 
-def _mixed_bias(bias: Tensor, ids: Tensor | None, scales: Tensor, width: int) -> Tensor:
+def _check_bias(bias: Tensor, ids: Tensor | None, rows: Tensor) -> Tensor:
+    """Return the ids, with -1 for those of finished tokens."""
     if ids is None:
         raise ValueError("export_for_source_row: expected the expert ids, since there is a bias")
     check_tensor("bias", bias)
     experts = check_rank("bias", bias, "E", "H")[0]
-    check("bias", bias, (experts, width), FLOATS, scales.device)
-    check_indices("export_for_source_row", ids, 0, experts)  # the last is a finished token's
-    return mix_rows(bias, ids.where(ids < experts, -1), scales, torch.float32)
+    check("bias", bias, (experts, rows.shape[1]), FLOATS, rows.device)
+    check_indices("export_for_source_row", ids, -1, experts)
+    return ids.where(ids < experts, -1)
 
 
 def _reorder(rows: Tensor, places: Tensor) -> Tensor:

@@ -136,3 +136,16 @@ def test_ascends_scalings(card, scaling):
     options = {"gate": "none", "scaling": scaling, "bits": 8}
     results = card.and_definition(functional._swiglu.quantize_fused, x, smooth, **options)
     torch.testing.assert_close(*results, **EXACTLY)
+
+
+@pytest.mark.parametrize("capacity", [0, 2])
+def test_routing_that_drops_picks(card, capacity):
+    x, ids, mixing = torch.randn(9, 40).bfloat16(), torch.randint(-1, 7, (9, 2)), torch.rand(9, 2)
+    for picks in (ids, ids.flip(0)):  # the second call may repeat the first one's launches
+        actual, expected = card.and_definition(functional.place_picks, picks, 1, 4, 6, capacity)
+        torch.testing.assert_close(actual, expected, **EXACTLY)
+        places = actual[0].view(9, 2)
+        rows, expected = card.and_definition(functional.spread_tokens, x, places, 8)
+        torch.testing.assert_close(rows, expected, **EXACTLY)
+        rows[0], weights = torch.nan, mixing * (places != 0)
+        assert_near(*card.and_definition(functional.mix_rows, rows, places, weights, torch.float32))
