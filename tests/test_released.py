@@ -48,12 +48,17 @@ PUBLIC = {
     "qmoe.lora": "add_lora remove_lora",
     "qmoe.models": """Decoder DecoderConfig generate GenerationStep AttentionConfig LayerConfig
         DeltaNetConfig Mamba2Config ShortConvConfig""",
-    "qmoe.npu": """LinearWeightQuant hifloat8 npu_convert_weight_to_int4pack
-        npu_dequant_swiglu_quant
-        npu_dynamic_quant npu_gmm npu_gmm_v2 npu_grouped_matmul_add npu_grouped_matmul_add_
-        npu_groupmatmul_add_fp32 npu_quant_gmm npu_quant_gmm_v2 npu_quant_lightning_indexer
-        npu_sparse_flash_attention npu_swiglu_quant npu_trans_quant_param
-        npu_weight_quant_batchmatmul npu_weight_quant_gmm npu_weight_quant_gmm_v2""",
+    "qmoe.npu": """Format LinearWeightQuant bfloat16 float4_e1m2fn_x2 float4_e2m1fn_x2 float8_e4m3fn
+        float8_e5m2 float8_e8m0fnu float16 float32 hifloat8 int4 int8 int32 int64 npu_clipped_swiglu
+        npu_convert_weight_to_int4pack npu_dequant_swiglu_quant npu_dynamic_mx_quant
+        npu_dynamic_quant npu_format_cast npu_gmm npu_gmm_v2 npu_grouped_matmul
+        npu_grouped_matmul_add npu_grouped_matmul_add_ npu_grouped_matmul_swiglu_quant
+        npu_grouped_matmul_swiglu_quant_v2 npu_groupmatmul_add_fp32 npu_moe_compute_expert_tokens
+        npu_moe_finalize_routing npu_moe_gating_top_k npu_moe_gating_top_k_softmax
+        npu_moe_init_routing npu_moe_init_routing_v2 npu_moe_token_permute npu_moe_token_unpermute
+        npu_quant_gmm npu_quant_gmm_v2 npu_quant_lightning_indexer npu_sparse_flash_attention
+        npu_swiglu npu_swiglu_quant npu_trans_quant_param npu_weight_quant_batchmatmul
+        npu_weight_quant_gmm npu_weight_quant_gmm_v2 uint8""",
 }
 
 

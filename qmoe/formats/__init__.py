@@ -9,7 +9,7 @@ from qmoe.formats._weight import QuantWeight
 # For qmoe's other packages. Only `__all__` is public.
 from qmoe.formats._codings import BLOCK, CODINGS, FP8_BLOCK
 from qmoe.formats._compensation import compensate
-from qmoe.formats._minifloats import FP8_MAX, HIFLOAT8_FINEST, decode_e2m1, decode_e8m0, encode_e2m1
+from qmoe.formats._minifloats import FP8_MAX, HIFLOAT8_FINEST, decode_e2m1, decode_e8m0
 from qmoe.formats._packing import join_nibbles, split_nibbles, words_to_bytes
 from qmoe.formats._rounding import round_into, row_scales
 from qmoe.formats._update import Moments, with_update

@@ -35,10 +35,17 @@ from qmoe.functional._activation import EXPERT_ACTIVATIONS, activate, check_acti
 from qmoe.functional._activation import FUNCTIONS as ACTIVATION_FUNCTIONS
 from qmoe.functional._ascend import HIFLOAT8
 from qmoe.functional._attention import NO_CACHE_GRADIENT, paged_rotary_attention
-from qmoe.functional._checks import check_expert_ids, check_indices, group_slices, picks_as_rows
+from qmoe.functional._checks import (
+    check_expert_ids,
+    check_groups,
+    check_indices,
+    group_slices,
+    picks_as_rows,
+)
 from qmoe.functional._dispatch import place_picks, spread_tokens
 from qmoe.functional._input_map import split_map
 from qmoe.functional._int8_cache import CACHE_DTYPES, cached_width, from_cached, to_cached
+from qmoe.functional._microscale import ROUNDINGS, Minifloat, encode_minifloat, microscale
 from qmoe.functional._op import kernel_of
 from qmoe.functional._outer import divert_weight_gradient
 from qmoe.functional._paging import UNASSIGNED, CacheFullError, reserve_blocks
@@ -52,7 +59,7 @@ from qmoe.functional._sliced import sliced_linear
 from qmoe.functional._slots import NO_STATE_GRADIENT
 from qmoe.functional._sort import mix_rows
 from qmoe.functional._stepwise import dtype_between_steps, sort_run_and_mix, stepwise_experts
-from qmoe.functional._swiglu import NO_CLAMP, check_form, gate_first, quantize_fused
+from qmoe.functional._swiglu import NO_CLAMP, check_form, gate_first, quantize_fused, swiglu_fused
 from qmoe.functional._weights import as_stack
 from qmoe.kernels import ACTIVATIONS
 

@@ -120,6 +120,25 @@ def quantize_fused(
     return _op(detached(_Arguments(*tensors, gate, scaling, bits, clamp or NO_CLAMP)))
 
 
+def swiglu_fused(
+    x: Tensor,
+    smooth_scales: Tensor | None = None,
+    offsets: Tensor | None = None,
+    group_list: Tensor | None = None,
+    weight_scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    x_scale: Tensor | None = None,
+    *,
+    gate: str,
+    scaling: str = "static",
+    bits: int,
+    clamp: SwiGLUClamp | None = None,
+) -> Tensor:
+    """The floats that `quantize_fused` would quantize: fp32 for 32 `bits`, or else like `x`."""
+    tensors = x, smooth_scales, offsets, group_list, weight_scale, bias, x_scale
+    return _float_op(_Arguments(*tensors, gate, scaling, bits, clamp or NO_CLAMP))
+
+
 def gate_first(stack: Tensor) -> Tensor:
     """``[E, 2I, ...]`` whose gate and up rows alternate, with all the gate's rows first."""
     return stack.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2).contiguous()
@@ -150,7 +169,8 @@ class _Arguments(NamedTuple):
     clamp: SwiGLUClamp
 
 
-def _outputs(a: _Arguments) -> tuple[Tensor, Tensor]:
+def _check(a: _Arguments) -> tuple[list[int], int]:
+    """The leading dimensions and the width of the result."""
     *rows, both = shape = check_rows("x", a.x, (*FLOATS, torch.int32))
     if a.gate != "none":
         _check_even(shape)
@@ -173,6 +193,16 @@ def _outputs(a: _Arguments) -> tuple[Tensor, Tensor]:
             raise ValueError(f"{name}: expected only with an int32 x, got one of {a.x.dtype}")
     if a.scaling.startswith("dynamic") and a.offsets is not None:
         raise ValueError("offsets: expected None, since dynamic quantization is symmetric")
+    return rows, inner
+
+
+def _float_outputs(a: _Arguments) -> Tensor:
+    rows, inner = _check(a)
+    return new_result(a.x, (*rows, inner), torch.float32 if a.bits == 32 else a.x.dtype)
+
+
+def _outputs(a: _Arguments) -> tuple[Tensor, Tensor]:
+    rows, inner = _check(a)
     check_choice("bits", a.bits, (8, 4))
     width, dtype = (inner, torch.int8) if a.bits == 8 else ((inner + 1) // 2, torch.uint8)
     return new_result(a.x, (*rows, width), dtype), a.x.new_empty(rows, dtype=torch.float32)
@@ -191,7 +221,7 @@ def _dequantize(a: _Arguments, sums: Tensor, runs: list[slice]) -> Tensor:
     return x
 
 
-def _definition(a: _Arguments) -> tuple[Tensor, Tensor]:
+def _float_definition(a: _Arguments) -> Tensor:
     t = a.x.reshape(-1, a.x.shape[-1])
     runs = group_slices(a.group_list, len(t))
     t = _dequantize(a, t, runs) if t.dtype == torch.int32 else t.to(torch.float32, copy=True)
@@ -202,19 +232,22 @@ def _definition(a: _Arguments) -> tuple[Tensor, Tensor]:
             (t[run].div_ if a.scaling == "static_divisor" else t[run].mul_)(a.smooth_scales[g])
         if a.offsets is not None:
             t[run] += a.offsets[g]
+    return t.reshape(*a.x.shape[:-1], t.shape[1])
 
+
+def _definition(a: _Arguments) -> tuple[Tensor, Tensor]:
+    t = _float_definition(a)
     largest = 2 ** (a.bits - 1) - 1
     if a.scaling.startswith("dynamic"):
         codes, scale = quantize_rows(t, largest, invert=a.scaling == "dynamic_multiplier")
     else:
         finite = t.isfinite().all(-1)
-        codes = torch.where(finite[:, None], t.round().clamp(-largest - 1, largest), 0)
+        codes = torch.where(finite[..., None], t.round().clamp(-largest - 1, largest), 0)
         scale = torch.where(finite, 1.0, torch.nan)
-    codes = pack_int4(codes.to(torch.int8)) if a.bits == 4 else codes
-    return codes.reshape(*a.x.shape[:-1], codes.shape[1]), scale.reshape(a.x.shape[:-1])
+    return pack_int4(codes.to(torch.int8)) if a.bits == 4 else codes, scale
 
 
-def _kernel(out: tuple[Tensor, Tensor], a: _Arguments) -> None:
+def _kernel(out: tuple[Tensor, Tensor | None], a: _Arguments) -> None:
     tensors = a.smooth_scales, a.offsets, a.group_list, a.weight_scale, a.bias, a.x_scale
     ops.quantize(out, a.x, *tensors, a.gate, a.scaling, a.clamp)
 
@@ -226,4 +259,12 @@ _op = define_op(
     definition=_definition,
     kernel=_kernel,
     differentiable=False,
+)
+_float_op = define_op(
+    "swiglu",
+    _Arguments,
+    outputs=_float_outputs,
+    definition=_float_definition,
+    kernel=lambda out, a: _kernel((out, None), a),
+    only_on="cpu",
 )

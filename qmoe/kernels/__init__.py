@@ -16,6 +16,7 @@ from qmoe.kernels._arguments import (
     L2_EPS,
     MOST_GROUPED_ROWS,
     MOST_ROWS,
+    MX_ROUNDINGS,
     SPAN,
     AttentionForm,
     InputMap,

@@ -58,6 +58,7 @@ sliced_linear = _on_either(_matmuls.sliced_linear)
 argmax = _ops.argmax
 elementwise = _elementwise.elementwise
 map_input = _matmuls.map_input
+microscale = _ops.microscale
 place = _ops.place
 round_weight = _matmuls.round_weight
 spread = _ops.spread

@@ -40,13 +40,19 @@ from qmoe.npu._quant_matmul import (
     npu_weight_quant_gmm,
     npu_weight_quant_gmm_v2,
 )
-from qmoe.npu._quantize import npu_dequant_swiglu_quant, npu_dynamic_quant, npu_swiglu_quant
+from qmoe.npu._quantize import (
+    npu_dequant_swiglu_quant,
+    npu_dynamic_mx_quant,
+    npu_dynamic_quant,
+    npu_swiglu_quant,
+)
 from qmoe.npu._routing import (
     npu_moe_compute_expert_tokens,
     npu_moe_init_routing,
     npu_moe_init_routing_v2,
     npu_moe_token_permute,
 )
+from qmoe.npu._swiglu import npu_clipped_swiglu, npu_swiglu
 from qmoe.npu._training import (
     npu_gmm,
     npu_gmm_v2,
@@ -71,8 +77,10 @@ __all__ = [
     "int8",
     "int32",
     "int64",
+    "npu_clipped_swiglu",
     "npu_convert_weight_to_int4pack",
     "npu_dequant_swiglu_quant",
+    "npu_dynamic_mx_quant",
     "npu_dynamic_quant",
     "npu_format_cast",
     "npu_gmm",
@@ -95,6 +103,7 @@ __all__ = [
     "npu_quant_gmm_v2",
     "npu_quant_lightning_indexer",
     "npu_sparse_flash_attention",
+    "npu_swiglu",
     "npu_swiglu_quant",
     "npu_trans_quant_param",
     "npu_weight_quant_batchmatmul",

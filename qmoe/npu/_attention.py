@@ -7,6 +7,7 @@ from qmoe import functional
 from qmoe._runtime.checks import check_choice, check_dtype, check_rank
 from qmoe.functional import HIFLOAT8
 from qmoe.npu._common import renaming
+from qmoe.npu._dtypes import dtype_named
 
 _UNLIMITED = 2**63 - 1
 _DIMENSIONS = {"BSND": ("B", "S"), "TND": ("T",), "PA_BSND": ("blocks", "block_size")}
@@ -44,8 +45,7 @@ def _one_head(name: str, tensor: Tensor, layout: str, *trailing: str) -> Tensor:
 
 
 def _codes(name: str, tensor: Tensor, named: torch.dtype | int | None) -> Tensor:
-    check_choice(f"{name}_dtype", named, (None, HIFLOAT8, tensor.dtype))
-    if named == HIFLOAT8:
+    if dtype_named(f"{name}_dtype", named, (HIFLOAT8, tensor.dtype)) == HIFLOAT8:
         check_dtype(f"{name} (HiFloat8)", tensor.dtype, (torch.uint8, torch.int8))
         return tensor.view(torch.uint8)
     check_dtype(f"{name} (without {name}_dtype)", tensor.dtype, (torch.int8, torch.float8_e4m3fn))

@@ -7,7 +7,15 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from qmoe._runtime.checks import INDICES, can_read, check, check_choice, check_dtype, check_rank
+from qmoe._runtime.checks import (
+    INDICES,
+    can_read,
+    check,
+    check_choice,
+    check_dtype,
+    check_rank,
+    check_tensor,
+)
 
 GroupList = Tensor | Sequence[int] | None
 
@@ -40,6 +48,16 @@ def ends_of_pairs(name: str, pairs: GroupList, groups: int, like: Tensor) -> Ten
         )
     ends = counts.new_zeros(groups).index_add(0, ids.clamp(0, groups - 1), counts).cumsum(0)
     return ends.where(good, -1)  # which the kernels take as any other bad list
+
+
+def axis_of(name: str, axis: int, tensor_name: str, tensor: Tensor) -> int:
+    """One of a tensor's dimensions, counted from the first."""
+    check_tensor(tensor_name, tensor)
+    if not -tensor.ndim <= axis < tensor.ndim:
+        raise ValueError(
+            f"{name}: expected one of the {tensor.ndim} dimensions of {tensor_name}, got {axis}"
+        )
+    return axis % tensor.ndim
 
 
 @contextlib.contextmanager

@@ -4,48 +4,34 @@ fp8 has torch's dtypes. HiFloat8 and E8M0 scales are uint8, and so is fp4, with 
 the last dimension in each byte, the first in the low nibble.
 """
 
-import math
-from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from qmoe.formats import (
     decode_e2m1,
     decode_e8m0,
     decode_hifloat8,
-    encode_e2m1,
     encode_hifloat8,
     join_nibbles,
     split_nibbles,
 )
+from qmoe.functional import ROUNDINGS, Minifloat, encode_minifloat, microscale
 from qmoe.npu._dtypes import DType, float4_e1m2fn_x2, hifloat8
 
 E2M1, E1M2 = torch.float4_e2m1fn_x2, float4_e1m2fn_x2
 FP4: tuple[DType, ...] = (E2M1, E1M2)
 FP8: tuple[DType, ...] = (torch.float8_e4m3fn, torch.float8_e5m2)
 
-LARGEST: dict[DType, float] = {
-    torch.int8: 127.0,
-    torch.quint4x2: 7.0,
-    torch.float8_e4m3fn: 448.0,
-    torch.float8_e5m2: 57344.0,
-    hifloat8: 32768.0,
-    E2M1: 6.0,
-    E1M2: 1.75,
+_FORMS: dict[DType, Minifloat] = {
+    torch.float8_e4m3fn: Minifloat(8, 3, -6, 448.0),
+    torch.float8_e5m2: Minifloat(8, 2, -14, 57344.0),
+    E2M1: Minifloat(4, 1, 0, 6.0),
+    E1M2: Minifloat(4, 2, 0, 1.75),
 }
-
-_UNDER_HALF = 0.5 - 2**-25  # adding a whole half would carry this very value up to 1
-
-# In the order of Ascend's numbers for them. Ties go to even in "rint", and outwards in "round".
-ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
-    "rint": torch.round,
-    "round": lambda x: (x.abs() + _UNDER_HALF).floor().copysign(x),
-    "floor": torch.floor,
-    "ceil": torch.ceil,
-    "trunc": torch.trunc,
-}
+LARGEST: dict[DType, float] = {torch.int8: 127.0, torch.quint4x2: 7.0, hifloat8: 32768.0}
+LARGEST |= {dtype: form.largest for dtype, form in _FORMS.items()}
 
 
 def encode(values: Tensor, dtype: DType, round_mode: str = "rint") -> Tensor:
@@ -53,22 +39,15 @@ def encode(values: Tensor, dtype: DType, round_mode: str = "rint") -> Tensor:
 
     Only integers and fp4 heed `round_mode`.
     """
-    top, rounded = LARGEST[dtype], ROUNDINGS[round_mode]
-    if dtype in (torch.int8, torch.quint4x2):
-        codes = rounded(values.clamp(-top - 1, top)).to(torch.int8)
-        return codes if dtype == torch.int8 else join_nibbles(codes.view(torch.uint8) & 15)
-    values = values.clamp(-top, top)
+    top = LARGEST[dtype]
+    if dtype in FP4:
+        return join_nibbles(encode_minifloat(values, _FORMS[dtype], round_mode))
     if dtype == hifloat8:
-        return encode_hifloat8(values)
-    if dtype == E1M2:
-        sizes = rounded(4 * values).abs()
-    elif dtype == E2M1:
-        steps = (values.view(torch.int32) & 0x7F800000).view(torch.float32).clamp(min=1) / 2
-        sizes = encode_e2m1((rounded(values / steps) * steps).abs())
-    else:
-        assert isinstance(dtype, torch.dtype)
-        return values.to(dtype)
-    return join_nibbles(sizes.to(torch.uint8) | (values.signbit().to(torch.uint8) << 3))
+        return encode_hifloat8(values, saturate=True)
+    if dtype in FP8:
+        return values.clamp(-top, top).to(cast(torch.dtype, dtype))
+    codes = ROUNDINGS[round_mode](values.clamp(-top - 1, top)).to(torch.int8)
+    return codes if dtype == torch.int8 else join_nibbles(codes.view(torch.uint8) & 15)
 
 
 def decode(codes: Tensor, dtype: DType) -> Tensor:
@@ -108,40 +87,16 @@ def quantize_dynamic(
 
 
 def quantize_mx(
-    x: Tensor,
-    dtype: DType,
-    *,
-    axis: int = -1,
-    block_size: int = 32,
-    round_mode: str = "rint",
-    fit_under: float | None = None,
-    least_amax: float = 0.0,
+    x: Tensor, dtype: DType, *, axis: int = -1, **options: Any
 ) -> tuple[Tensor, Tensor]:
-    """Codes, and an E8M0 scale for each block along `axis`. Scales come in pairs of neighbours:
-    ``[..., K, ...]`` gives ``[..., ceil(K / block_size / 2), ..., 2]``.
-
-    A block of zeros has the byte 0. One with NaN or infinity has 255, which is NaN, and zero codes.
-
-    Args:
-        fit_under: take the least scale that brings `amax` down to this. Without it the scale is
-            OCP's, which gives `amax` the type's top exponent, where it may saturate.
-        least_amax: a floor under `amax`, except in a block of zeros.
-    """
-    x, axis = x.detach().float().movedim(axis, -1), axis % x.ndim
-    width, pair = x.shape[-1], 2 * block_size
-    pairs = (width + pair - 1) // pair
-    blocks = pad(x, (0, pairs * pair - width)).unflatten(-1, (pairs, 2, block_size))
-    amax = blocks.abs().amax(-1)
-    bits = torch.where(amax > 0, amax.clamp(min=least_amax), 0).view(torch.int32)
-    if fit_under is None:
-        exponents = (bits >> 23) - int(math.log2(LARGEST[dtype]))
-    else:  # the difference of two floats' bits has the exponent of their ratio
-        exponents = 127 - ((torch.full_like(amax, fit_under).view(torch.int32) - bits) >> 23)
-    scale = torch.where(amax.isfinite(), exponents.clamp(min=0), 255)
-    inverse = decode_e8m0((254 - scale) & 255)
-    values = (blocks * inverse[..., None]).nan_to_num_(0).flatten(-3)[..., :width]
-    codes = encode(values.movedim(-1, axis), dtype, round_mode)
-    return codes.contiguous(), scale.to(torch.uint8).movedim(-2, axis).contiguous()
+    """`functional.microscale` along any axis: scales are ``[..., pairs of blocks, ..., 2]``."""
+    axis %= x.ndim
+    packed = dtype in FP4 and axis == x.ndim - 1
+    codes, scale = microscale(x.movedim(axis, -1), _FORMS[dtype], packed=packed, **options)
+    codes, scale = codes.movedim(-1, axis).contiguous(), scale.movedim(-2, axis).contiguous()
+    if dtype in FP8:
+        return codes.view(cast(torch.dtype, dtype)), scale
+    return codes if packed else join_nibbles(codes), scale
 
 
 def decode_mx(

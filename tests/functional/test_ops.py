@@ -65,6 +65,8 @@ def calls():
         "scan": (f.gated_delta_rule, delta, {}),
         "stateful_scan": (f.gated_delta_rule, delta, {"state": slots(4, 8, 5)}),
         "swiglu_quant": (f.swiglu_quant, (x, ends, torch.rand(3, 20)), {"bits": 4} | clamp),
+        "swiglu": (f.swiglu_fused, (x,), {"gate": "even", "bits": 32} | clamp),
+        "microscale": (f.microscale, (x, f.Minifloat(4, 1, 0, 6.0)), {"packed": True}),
         "sliced_linear": (f.sliced_linear, (leaf(6, 9), stack, ends, (2, 9)), {"transposed": True}),
         "grouped_outer": (f.grouped_outer, (leaf(6, 5), leaf(6, 7), ends), {}),
         "add_grouped_outer_": (

@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.helpers import FLOATS, assert_near, random_weight, strided
 
-from qmoe import functional
+from qmoe import functional, npu
 from qmoe.formats import unpack_int4
 from qmoe.functional._gate import gate
 from qmoe.functional._residual import add_scaled
@@ -21,6 +21,7 @@ def test_small_steps(card, width, dtype):
         (add_scaled, x, y, 0.22),
         (add_scaled, None, x, 0.22),
         (gate, x, y, "silu"),
+        (npu.npu_swiglu, x, 0),
         (gate, x, y[..., :1], "sigmoid"),
     ):
         assert_near(*card.and_definition(op, *arguments))

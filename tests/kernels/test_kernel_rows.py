@@ -178,6 +178,40 @@ def test_swiglu_quant(seed, counts, inner, form, dtype):
     assert wrong.sum() <= 1 + 1e-4 * codes.numel()
 
 
+@given(seeds, token_counts, widths, dtypes, st.sampled_from(["first", "second", "even"]))
+def test_swiglu(seed, m, inner, dtype, gate):
+    torch.manual_seed(seed)
+    x, clamp = (3 * torch.randn(m, 2 * inner)).to(dtype), [None, functional.SwiGLUClamp(2.0)]
+    form = {"gate": gate, "clamp": clamp[seed % 2], "bits": 32 if seed % 3 else 16}
+    assert_near(*kernel_and_definition(functional.swiglu_fused, x, **form))
+
+
+@given(
+    seeds,
+    token_counts,
+    widths,
+    dtypes,
+    st.sampled_from([(8, 3, -6, 448.0), (8, 2, -14, 57344.0), (4, 1, 0, 6.0), (4, 2, 0, 1.75)]),
+    st.fixed_dictionaries(
+        {
+            "block_size": st.sampled_from([32, 96]),
+            "round_mode": st.sampled_from(["rint", "round", "floor"]),
+            "fit_under": st.sampled_from([None, 6.0, 448.0]),
+            "least_amax": st.sampled_from([0.0, 0.1]),
+        }
+    ),
+)
+def test_microscale(seed, m, width, dtype, form, options):
+    torch.manual_seed(seed)
+    x = torch.randn(m, width) * 2.0 ** torch.randint(-140, 128, (m, 1))
+    x[1::3], x[2::5, -1] = torch.randint(-64, 64, (width,)), torch.nan
+    form, packed = functional.Minifloat(*form), form[0] == 4 and width % 2 == 0
+    results = kernel_and_definition(
+        functional.microscale, x.to(dtype), form, packed=packed, **options
+    )
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("dynamic", [True, False])
 def test_swiglu_quant_on_degenerate_rows(dynamic, backend):
     x = torch.tensor(

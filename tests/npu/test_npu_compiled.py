@@ -36,6 +36,19 @@ def calls():
         "dynamic_quant": lambda g: npu.npu_dynamic_quant(
             x, smooth_scales=scale[:, :16], group_index=g
         ),
+        "float_swiglu": lambda g: (
+            npu.npu_swiglu(npu.npu_format_cast(x, npu.Format.FRACTAL_NZ)),
+            npu.npu_clipped_swiglu(x, group_index=g, limit=2.0),
+        ),
+        "mx_quant": lambda g: (
+            npu.npu_dynamic_mx_quant(x, axis=0, round_mode="round"),
+            npu.npu_dynamic_mx_quant(x, dst_type=npu.float8_e4m3fn, scale_alg=1),
+        ),
+        "float_codes": lambda g: (
+            npu.npu_dynamic_quant(x, dst_type=npu.hifloat8, quant_mode="perchannel"),
+            npu.npu_swiglu_quant(x, group_index=g, quant_mode=1, dst_type=torch.float8_e4m3fn),
+            npu.npu_dequant_swiglu_quant(x, dst_type=npu.float4_e2m1fn_x2),
+        ),
         "indexer": lambda g: npu.npu_quant_lightning_indexer(
             query,
             key,

@@ -151,7 +151,7 @@ def test_the_layer_feeds_a_grouped_linear_with_a_dequant_scale(bits, backend):
         (npu.npu_swiglu_quant, {"quant_mode": 2}, "quant_mode: "),
         (npu.npu_dequant_swiglu_quant, {"group_index": T([3, 2])}, "group_index: "),
         (npu.npu_dequant_swiglu_quant, {"quant_scale": torch.ones(4)}, "quant_scale: "),
-        (npu.npu_dequant_swiglu_quant, {"dst_type": torch.float8_e4m3fn}, "dst_type: "),
+        (npu.npu_dequant_swiglu_quant, {"dst_type": torch.float16}, "dst_type: "),
         (npu.npu_dequant_swiglu_quant, {"swiglu_mode": 1, "clamp_limit": -1.0}, "clamp_limit: "),
         (npu.npu_dynamic_quant, {"group_index": T([5])}, "group_index: "),
     ],

@@ -11,6 +11,7 @@ from torch import Tensor
 from qmoe.kernels._arguments import (
     ACTIVATIONS,
     L2_EPS,
+    MX_ROUNDINGS,
     AttentionForm,
     ScanInputs,
     SequenceLayout,
@@ -23,7 +24,7 @@ SCALINGS = ("dynamic", "dynamic_multiplier", "static", "static_divisor")
 
 
 def quantize(
-    out: tuple[Tensor, Tensor],
+    out: tuple[Tensor, Tensor | None],
     x: Tensor,
     smooth: Tensor | None = None,
     offsets: Tensor | None = None,
@@ -35,10 +36,26 @@ def quantize(
     scaling: str = "dynamic",
     clamp: Sequence[float] = (math.inf, 1, 0),
 ) -> None:
+    """Without a tensor for the scales, which only a CPU allows, the result is left as floats."""
     call = Call(*out, x, smooth, offsets, ends, weight_scale, bias, x_scale)
     width = x.shape[-1] // (1 if gate == "none" else 2)
-    sizes = out[1].numel(), width, 1 if ends is None else ends.shape[0]
+    sizes = x.numel() // x.shape[-1], width, 1 if ends is None else ends.shape[0]
     call.run("qmoe_quantize", *sizes, GATES.index(gate), SCALINGS.index(scaling), reals=clamp)
+
+
+def microscale(
+    out: tuple[Tensor, Tensor],
+    x: Tensor,
+    form: tuple[int, int, int, float],
+    packed: bool,
+    block_size: int,
+    rounding: str,
+    fit_under: float | None,
+    least_amax: float,
+) -> None:
+    width, call = x.shape[-1], Call(*out, x, bytes_are="e8m0")
+    sizes = x.numel() // width, width, block_size, packed, MX_ROUNDINGS.index(rounding)
+    call.run("qmoe_microscale", *sizes, *form[:3], reals=[form[3], fit_under or 0, least_amax])
 
 
 def rms_norm(

@@ -172,7 +172,7 @@ enum class Scaling : Index { dynamic, dynamic_multiplier, fixed, fixed_divisor }
 
 struct QuantizeArgs {
   Array codes;               // [rows, width], int8 or int4
-  Array scale;               // [rows], f32
+  Array scale;               // [rows], f32; without it nothing is rounded, and `codes` are floats
   Array x;                   // [rows, 2 * width], or [rows, width] without a gate
   Array smooth, offset;      // [groups, width]
   Array ends;                // [groups]; absent means one group of all rows
@@ -182,6 +182,19 @@ struct QuantizeArgs {
   Gate gate;
   Scaling scaling;
   Clamp clamp;
+};
+
+// Ties go to even in the first, and away from zero in the second.
+enum class Rounding : Index { rint, round, floor };
+
+struct MicroscaleArgs {
+  Array codes;  // [rows, width] bytes, or half as many if packed
+  Array scale;  // [rows, ceil(width / block) rounded up to even], e8m0
+  Array x;      // [rows, width]
+  Index rows, width, block, packed;
+  Rounding rounding;
+  Index bits, mantissa, least_exponent;   // of the codes, as is `largest`
+  double largest, fit_under, least_amax;  // a `fit_under` of 0 means OCP's scales
 };
 
 struct NormArgs {
@@ -370,6 +383,7 @@ QMOE_EXPORT Status qmoe_rms_norm(const void*);
 QMOE_EXPORT Status qmoe_add_scaled(const void*);
 QMOE_EXPORT Status qmoe_elementwise(const void*);
 QMOE_EXPORT Status qmoe_gate(const void*);
+QMOE_EXPORT Status qmoe_microscale(const void*);
 QMOE_EXPORT Status qmoe_causal_conv(const void*);
 QMOE_EXPORT Status qmoe_scan(const void*);
 QMOE_EXPORT Status qmoe_attention(const void*);

@@ -1,4 +1,4 @@
-// Quantizing rows in one pass: dequantize, SwiGLU, smooth, round. The first three are optional.
+// Quantizing rows in one pass: dequantize, SwiGLU, smooth, round. Each step is optional.
 #include <cmath>
 #include <functional>
 
@@ -51,11 +51,9 @@ struct Row {
     const float *gates = h, *ups = h + a.width;
     if (a.gate == Gate::second) std::swap(gates, ups);
     if (a.gate == Gate::even) {
-      for (Index i = 0; i < padded(); ++i) {
-        Index pair = 2 * std::min(i, a.width - 1);
-        spare[i] = h[pair], spare[padded() + i] = h[pair + 1];
-      }
-      gates = spare, ups = spare + padded();
+      Index count = padded();
+      for (Index i = 0; i < count; ++i) spare[i] = h[2 * i], spare[count + i] = h[2 * i + 1];
+      gates = spare, ups = spare + count;
     }
     SwiGLU swiglu(a.clamp);
     // Memory would stand idle during the exponentials, so they fetch the next row.
@@ -68,14 +66,17 @@ struct Row {
     std::fill(h + a.width, h + padded(), 0.0f);
   }
 
-  // Turns h into codes, and returns the row's scale.
-  float quantize() const {
+  void smooth() const {
     if (a.scaling == Scaling::fixed_divisor) {
       apply(a.smooth, a.width, std::divides<>());
     } else {
       apply(a.smooth, a.width, std::multiplies<>());
     }
     apply(a.offset, a.width, std::plus<>());
+  }
+
+  // Turns h into codes, and returns the row's scale.
+  float quantize() const {
     Index count = padded();
     float largest = largest_magnitude(h, count), top = a.codes.dtype == DType::int4 ? 7 : 127;
 
@@ -102,7 +103,8 @@ void quantize(const QuantizeArgs& a) {
     Row row{a, i, group, scratch, scratch + room};
     row.read_input();
     row.gate();
-    static_cast<float*>(a.scale.data)[i] = row.quantize();
+    row.smooth();
+    if (a.scale.data) static_cast<float*>(a.scale.data)[i] = row.quantize();
     write(a.codes, i * row_pitch(a.codes, a.width), a.width, row.h);
   });
 }
