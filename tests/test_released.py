@@ -56,9 +56,9 @@ PUBLIC = {
         npu_grouped_matmul_swiglu_quant_v2 npu_groupmatmul_add_fp32 npu_moe_compute_expert_tokens
         npu_moe_finalize_routing npu_moe_gating_top_k npu_moe_gating_top_k_softmax
         npu_moe_init_routing npu_moe_init_routing_v2 npu_moe_token_permute npu_moe_token_unpermute
-        npu_quant_gmm npu_quant_gmm_v2 npu_quant_lightning_indexer npu_sparse_flash_attention
-        npu_swiglu npu_swiglu_quant npu_trans_quant_param npu_weight_quant_batchmatmul
-        npu_weight_quant_gmm npu_weight_quant_gmm_v2 uint8""",
+        npu_quant_gmm npu_quant_gmm_v2 npu_quant_lightning_indexer npu_quant_matmul
+        npu_sparse_flash_attention npu_swiglu npu_swiglu_quant npu_trans_quant_param
+        npu_weight_quant_batchmatmul npu_weight_quant_gmm npu_weight_quant_gmm_v2 uint8""",
 }
 
 

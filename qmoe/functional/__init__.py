@@ -31,9 +31,10 @@ from qmoe.kernels import StateSlots
 # For qmoe's other packages. Only `__all__` is public.
 from qmoe.formats import Weight
 from qmoe.functional import _ascend as ascend
+from qmoe.functional import _ascend_dtypes as ascend_dtypes
 from qmoe.functional._activation import EXPERT_ACTIVATIONS, activate, check_activation
 from qmoe.functional._activation import FUNCTIONS as ACTIVATION_FUNCTIONS
-from qmoe.functional._ascend import HIFLOAT8
+from qmoe.functional._ascend_dtypes import HIFLOAT8
 from qmoe.functional._attention import NO_CACHE_GRADIENT, paged_rotary_attention
 from qmoe.functional._checks import (
     check_expert_ids,

@@ -5,9 +5,8 @@ from torch import Tensor
 
 from qmoe._runtime.checks import FLOATS, check_choice, check_dtype
 from qmoe.formats import QuantWeight, Scheme, layout, out_features
+from qmoe.functional._ascend_dtypes import HIFLOAT8
 from qmoe.functional._quantize import saturate_int8
-
-HIFLOAT8 = 290  # torch has no such dtype; this is torch_npu's number for it
 
 # What `weight_dtype` may name, and the dtype of the tensor that then holds the codes.
 STORAGE: dict[torch.dtype | int, torch.dtype] = {

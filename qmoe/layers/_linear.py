@@ -9,7 +9,7 @@ from qmoe import functional
 from qmoe._runtime.checks import check_choice, check_flag, check_positive
 from qmoe._runtime.memory import Device
 from qmoe.formats import QuantWeight, Scheme
-from qmoe.functional import ascend, quantize_weight
+from qmoe.functional import ascend, ascend_dtypes, quantize_weight
 from qmoe.layers._ascend_linear import scheme_of, zero_weight
 from qmoe.layers._base import (
     QuantModule,
@@ -79,7 +79,7 @@ class LinearWeightQuant(QuantModule):
         check_positive(in_features=in_features, out_features=out_features)
         check_flag("bias", bias)
         check_choice("inner_precise", inner_precise, (0, 1))
-        check_choice("weight_dtype", weight_dtype, (None, *ascend.STORAGE))
+        weight_dtype = ascend_dtypes.dtype_named("weight_dtype", weight_dtype, list(ascend.STORAGE))
         if quant_offset and not quant_scale:
             raise ValueError("quant_offset: expected only together with quant_scale")
         if scheme is not None and (antiquant_offset or antiquant_group_size or weight_dtype):

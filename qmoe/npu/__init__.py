@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from qmoe.layers import LinearWeightQuant
 from qmoe.npu._attention import npu_quant_lightning_indexer, npu_sparse_flash_attention
+from qmoe.npu._dense_matmul import npu_quant_matmul
 from qmoe.npu._dtypes import (
     bfloat16,
     float4_e1m2fn_x2,
@@ -102,6 +103,7 @@ __all__ = [
     "npu_quant_gmm",
     "npu_quant_gmm_v2",
     "npu_quant_lightning_indexer",
+    "npu_quant_matmul",
     "npu_sparse_flash_attention",
     "npu_swiglu",
     "npu_swiglu_quant",

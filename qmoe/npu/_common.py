@@ -39,7 +39,9 @@ def ends_of_pairs(name: str, pairs: GroupList, groups: int, like: Tensor) -> Ten
     check(name, table, (check_rank(name, table, "G", "2")[0], 2), INDICES, like.device)
     ids, counts = table.long().unbind(1)
     used = counts != 0
-    ordered = (ids == ids.where(used, 0).cummax(0).values) & (ids < groups) & (counts > 0)
+    ordered = (
+        (ids == ids.where(used, 0).cummax(0).values.clamp(min=0)) & (ids < groups) & (counts > 0)
+    )
     good = (ordered | ~used).all()
     if can_read(table) and not good:
         raise ValueError(
@@ -58,6 +60,17 @@ def axis_of(name: str, axis: int, tensor_name: str, tensor: Tensor) -> int:
             f"{name}: expected one of the {tensor.ndim} dimensions of {tensor_name}, got {axis}"
         )
     return axis % tensor.ndim
+
+
+def batch_of(x: Tensor, weight: Tensor) -> torch.Size:
+    """The leading dimensions of their product."""
+    try:
+        return torch.Size(torch.broadcast_shapes(x.shape[:-2], weight.shape[:-2]))
+    except RuntimeError:
+        raise ValueError(
+            f"weight: expected batch dimensions that broadcast with x's {list(x.shape[:-2])}, "
+            f"got {list(weight.shape[:-2])}"
+        ) from None
 
 
 @contextlib.contextmanager

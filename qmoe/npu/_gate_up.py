@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qmoe import functional
-from qmoe._runtime.checks import FLOATS, check_choice
+from qmoe._runtime.checks import FLOATS, check_choice, check_tensor
 from qmoe.npu._common import ends_of, renaming
 from qmoe.npu._dtypes import dtype_named, hifloat8
 from qmoe.npu._floats import E2M1, FP4, FP8, quantize_dynamic, quantize_mx
@@ -102,6 +102,9 @@ def npu_grouped_matmul_swiglu_quant_v2(
     if smooth_scale is not None and dtype != torch.int8:
         raise ValueError("smooth_scale: not supported, except with an int8 result")
 
+    check_tensor("x_scale", x_scale)
+    if smooth_scale is not None:
+        check_tensor("smooth_scale", smooth_scale)
     count = len(listed("weight", weight))
     scales = listed("weight_scale", weight_scale, count)
     assists = listed("weight_assist_matrix", weight_assist_matrix, count)

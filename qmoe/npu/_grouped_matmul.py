@@ -11,7 +11,7 @@ from qmoe.functional import group_slices
 from qmoe.npu._common import GroupList, ends_of, ends_of_pairs, renaming
 from qmoe.npu._dtypes import dtype_named
 from qmoe.npu._floats import FP4
-from qmoe.npu._operands import Operand, is_mx, operand
+from qmoe.npu._operands import BYTE_FLOATS, Operand, is_mx, operand
 from qmoe.npu._product import OUTPUTS, is_a8w4, multiply, per_row, sum_by_group
 
 Tensors = Sequence[Tensor] | None
@@ -224,6 +224,8 @@ def _multiply(x: Operand, stack: Matrices, ends: Tensor, dtype: torch.dtype, act
     weight, bias = stack
     if is_a8w4(x, weight):
         return multiply(x, weight, ends, None, dtype, act_type=act, assist=bias)
+    if bias is not None and x.element in BYTE_FLOATS and not is_mx(x):
+        raise ValueError("bias: not supported with 8-bit float codes, unless their scales are MX")
     return multiply(x, weight, ends, bias, dtype, act_type=act)
 
 
@@ -243,8 +245,8 @@ def _stack(matrices: Sequence[Matrices]) -> Matrices:
 
     def stack(name: str, tensors: list[Tensor | None]) -> Tensor | None:
         given = [t for t in tensors if t is not None]
-        if any(t.shape != given[0].shape for t in given):
-            raise ValueError(f"{name}: expected one shape, got {[list(t.shape) for t in given]}")
+        for tensor in given[1:]:
+            check(name, tensor, given[0].shape, (given[0].dtype,), given[0].device)
         return None if not given else given[0][None] if len(given) == 1 else torch.stack(given)
 
     data = stack("weight", [w.data for w, _ in matrices])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qmoe._runtime.checks import FLOATS, check, check_dtype
+from qmoe._runtime.checks import FLOATS, check, check_dtype, check_tensor
 from qmoe.formats import (
     BLOCK,
     FP8_BLOCK,
@@ -21,7 +21,8 @@ from qmoe.npu._dtypes import DType, dtype_named, hifloat8
 from qmoe.npu._floats import E1M2, E2M1, FP4, FP8, decode
 
 INT4 = torch.quint4x2
-_BYTE_FLOATS = (*FP8, hifloat8)
+BYTE_FLOATS = (*FP8, hifloat8)
+_BYTE_CODES = (torch.int8, *BYTE_FLOATS)  # which may have a scale for each square block
 _BYTES = (torch.uint8, torch.int8)
 # What a value can be, and the dtypes of the tensors that hold it.
 _STORAGE: dict[DType, tuple[torch.dtype, ...]] = {
@@ -59,9 +60,7 @@ def operand(
     offset: Tensor | None = None,
 ) -> Operand:
     """Read the dtype arguments of "x" or "weight", which is what errors call it."""
-    for name, tensor in ((side, data), (f"{side}_scale", scale), (f"{side}_offset", offset)):
-        if not isinstance(tensor, Tensor) and (tensor is not None or name == side):
-            raise TypeError(f"{name}: expected a tensor, got {type(tensor).__name__}")
+    check_tensor(side, data)
     element = dtype_named(f"{side}_dtype", dtype, (*_STORAGE, torch.int32)) or data.dtype
     if element == torch.int32:
         element = INT4
@@ -76,10 +75,11 @@ def operand(
     exponents = torch.float8_e8m0fnu
     named = dtype_named(f"{side}_scale_dtype", scale_dtype, (exponents, *FLOATS, torch.int64))
     if scale is not None:
-        stored = (exponents, *_BYTES) if named == exponents else (named,)
-        usual = (*FLOATS, torch.int64, torch.uint64, torch.uint8, exponents)
-        check_dtype(f"{side}_scale", scale.dtype, stored if named else usual)
-        check(f"{side}_scale", scale, scale.shape, (scale.dtype,), data.device)
+        check_tensor(f"{side}_scale", scale)
+        stored = [*FLOATS, torch.int64, torch.uint64, torch.uint8, exponents]
+        if isinstance(named, torch.dtype):
+            stored = [exponents, *_BYTES] if named == exponents else [named]
+        check(f"{side}_scale", scale, scale.shape, stored, data.device)
         if scale.dtype not in FLOATS:
             scale = scale.view(torch.uint8 if scale.element_size() == 1 else torch.int64)
     return Operand(data, element, scale, offset)
@@ -116,13 +116,8 @@ def decoded(data: Tensor, element: DType) -> Tensor:
     return unpack_int4(words_to_bytes(data, signed=True), 8 * data.shape[-1]).float()
 
 
-def _run(name: str, count: int, size: int, given: int) -> int:
-    """How many of `size` places share each of `count` scales. A `given` of 0 splits them evenly."""
-    run = size if count == 1 else given or (size // count if count and size % count == 0 else 0)
-    if count != size and (not run or (size + run - 1) // run != count):
-        expected = f"one for each {given}" if given else "groups that divide them"
-        raise ValueError(f"{name}: expected, for {size} places, {expected}, got {count} scales")
-    return 1 if count == size else run
+def _runs(size: int, run: int) -> int:
+    return (size + run - 1) // run
 
 
 def _spread(table: Tensor, run: int, size: int, dim: int) -> Tensor:
@@ -134,17 +129,17 @@ def _spread(table: Tensor, run: int, size: int, dim: int) -> Tensor:
 
 def _exponents(name: str, table: Tensor, k: int) -> Tensor:
     """MX scales ``[..., ceil(K / 32)]``, without the one that Ascend adds to make pairs."""
-    count = (k + BLOCK - 1) // BLOCK
+    count = _runs(k, BLOCK)
     if table.shape[-1] not in (count, count + count % 2):
         raise ValueError(f"{name}: expected {count} MX scales along K = {k}, got {table.shape[-1]}")
     return table[..., :count]
 
 
-def row_scales(x: Operand, blocks: tuple[int, int] = (0, 0)) -> Tensor | None:
+def row_scales(x: Operand, run: int = 0) -> Tensor | None:
     """The scales of ``[M, K]`` codes, as floats of shape ``[M, 1]`` or ``[M, K]``.
 
     Args:
-        blocks: the rows and channels that share a scale of 8-bit floats, if they are known.
+        run: how many channels share a scale, if it is known.
     """
     if (table := x.scale) is None:
         return None
@@ -153,18 +148,21 @@ def row_scales(x: Operand, blocks: tuple[int, int] = (0, 0)) -> Tensor | None:
         table = table.flatten(1) if table.ndim == 3 and shape[2] == 2 else table
         if table.ndim != 2 or shape[0] != m:
             raise ValueError(f"x_scale: expected shape [{m}, ceil(K / 64), 2], got {shape}")
+        if run not in (0, BLOCK):
+            raise ValueError(f"group_sizes: MX groups of {run} are not supported")
         return _spread(decode_e8m0(_exponents("x_scale", table, k)), BLOCK, k, 1)
     check_dtype("x_scale", table.dtype, FLOATS)
     if table.shape in ((m,), (m, 1), (1,)):
         return table.reshape(-1, 1).expand(m, 1)
-    if table.ndim != 2 or x.element not in _BYTE_FLOATS:
-        raise ValueError(f"x_scale: expected shape [{m}], got {shape}")
-    rows = _run("x_scale", shape[0], m, blocks[0] or FP8_BLOCK)
-    channels = _run("x_scale", shape[1], k, blocks[1] or FP8_BLOCK)
-    return _spread(_spread(table, rows, m, 0), channels, k, 1).expand(m, -1)
+    run = run or FP8_BLOCK
+    if table.shape != (m, _runs(k, run)) or x.element not in _BYTE_CODES:
+        raise ValueError(f"x_scale: expected shape [{m}] or [{m}, ceil(K / {run})], got {shape}")
+    return _spread(table, run, k, 1)
 
 
-def _tables(weight: Operand, k: int, blocks: tuple[int, int]) -> tuple[Tensor, Tensor | None, int]:
+def weight_scales(
+    weight: Operand, k: int, blocks: tuple[int, int]
+) -> tuple[Tensor, Tensor | None, int]:
     """Scales and offsets as ``[G, N, groups]``, and the size of a group along K, or 0."""
     table, offset, groups, n = weight.scale, weight.offset, len(weight.data), outputs(weight, k)
     assert table is not None
@@ -180,14 +178,16 @@ def _tables(weight: Operand, k: int, blocks: tuple[int, int]) -> tuple[Tensor, T
             raise ValueError(f"group_sizes: MX groups of {blocks[1]} are not supported")
         return _exponents("weight_scale", table.transpose(1, 2).flatten(2), k), None, BLOCK
 
-    square = weight.element in _BYTE_FLOATS and table.ndim == 3
-    per_output = table.ndim == 1 or table.shape[-1:] in ((n,), (1,))
-    if not 1 <= table.ndim <= 3 or len(table) != groups or not (per_output or square):
-        raise ValueError(wrong.format(f"[{n}] or [K / group, {n}]", groups, list(table.shape)))
     runs, columns = (1, 1, *table.shape[1:])[-2:]
-    across = _run("weight_scale", columns, n, blocks[0] or FP8_BLOCK)
-    blocked = square and columns != n
-    down = _run("weight_scale", runs, k, blocks[1] or FP8_BLOCK * blocked)
+    if columns == n or runs == columns == 1:
+        across, down = 1, k if runs <= 1 else blocks[1] or max(k // runs, 1)
+        fits = runs == _runs(k, down) and (blocks[1] or k % runs == 0)
+    else:
+        across, down = blocks[0] or FP8_BLOCK, blocks[1] or FP8_BLOCK
+        fits = table.ndim == 3 and weight.element in _BYTE_CODES
+        fits = fits and (runs, columns) == (_runs(k, down), _runs(n, across))
+    if not (fits and 1 <= table.ndim <= 3 and len(table) == groups):
+        raise ValueError(wrong.format(f"[{n}] or [{k} / group, {n}]", groups, list(table.shape)))
 
     def laid_out(t: Tensor) -> Tensor:
         return _spread(t.reshape(groups, runs, columns).mT, across, n, 1).expand(groups, n, runs)
@@ -209,7 +209,7 @@ def as_weight(weight: Operand, k: int, blocks: tuple[int, int] = (0, 0)) -> Weig
         return data.mT
     if element in FLOATS:
         raise ValueError("weight_scale: expected None with a float weight")
-    scale, offset, group = _tables(weight, k, blocks)
+    scale, offset, group = weight_scales(weight, k, blocks)
     along_n = data.shape[-2] == k
 
     if element == E2M1 and is_mx(weight) and (not along_n or n % 8 == 0):

@@ -5,11 +5,21 @@ from torch import Tensor
 
 from qmoe import functional
 from qmoe._runtime.checks import FLOATS, check, check_choice, check_dtype, check_rank, check_rows
-from qmoe.formats import QuantWeight, Weight
+from qmoe.formats import FP8_BLOCK
 from qmoe.functional import ACTIVATION_FUNCTIONS, ascend, saturate_int8
 from qmoe.kernels import ACTIVATIONS, sums_exactly
 from qmoe.npu._common import renaming
-from qmoe.npu._operands import INT4, Operand, as_weight, decoded, outputs, row_scales, width
+from qmoe.npu._operands import (
+    INT4,
+    Operand,
+    as_weight,
+    decoded,
+    is_mx,
+    outputs,
+    row_scales,
+    weight_scales,
+    width,
+)
 
 OUTPUTS = (*FLOATS, torch.int8, torch.int32)
 
@@ -22,19 +32,20 @@ def multiply(
     dtype: torch.dtype,
     *,
     act_type: int = 0,
+    bias_first: bool = False,
     assist: Tensor | None = None,
     shift: Tensor | None = None,
-    blocks: tuple[int, int, int] = (0, 0, 0),
+    blocks: tuple[int, int] = (0, 0),
 ) -> Tensor:
     """``act(x @ weight[g] + bias[g])`` for ``[M, K]`` and ``[G, K, N]``, each with its scales.
 
     Args:
-        bias: ``[G, N]``. int32 is added before the scales, and a float after them.
+        bias: ``[G, N]``. It is added before the scales if it is int32 or `bias_first`.
         dtype: int32 gives the sums before any scale.
         assist: ``[G, N]``, for int8 codes times int4 weights. Ascend splits each code into two
             signed nibbles, which takes 8 off it, and the caller's ``8 * W.sum(K)`` makes up for it.
         shift: ``[G, N]``, added last to an int8 result, in the place of a packed scale's offset.
-        blocks: how many rows, outputs and channels share a scale, or 0 to tell from the shapes.
+        blocks: how many outputs and channels share a scale, or 0 to tell from the shapes.
     """
     check_choice("act_type", act_type, (0, 1, 2, 3, 4, 5))
     m, device = check_rank("x", x.data, "M", "K")[0], x.data.device
@@ -56,8 +67,15 @@ def multiply(
 
     shift = _packed_offsets(weight, n) if shift is None and dtype == torch.int8 else shift
     last = dtype if shift is None else torch.float32
-    stack, activation = as_weight(weight, k, blocks[1:]), ACTIVATIONS[act_type]
-    scales = row_scales(x, blocks[::2])
+    scales, activation = row_scales(x, blocks[1]), ACTIVATIONS[act_type]
+    per_token = scales is None or scales.shape[1] == 1
+    if not (per_token or is_mx(x)):  # the two sides have the same runs of channels
+        blocks = blocks[0], blocks[1] or FP8_BLOCK
+    stack = as_weight(weight, k, blocks)
+    if bias is not None:
+        integers = x.element in (torch.int8, INT4)
+        check_dtype("bias", bias.dtype, (*FLOATS, torch.int32) if integers else FLOATS)
+        bias_first = bias_first or bias.dtype == torch.int32
 
     if x.element in FLOATS:
         if scales is not None:
@@ -68,21 +86,29 @@ def multiply(
         )
     elif weight.element in FLOATS:
         raise ValueError("weight: floats are not supported with a quantized x")
-    elif (
-        x.element == torch.int8 and sums_exactly(stack) and (scales is None or scales.shape[1] == 1)
-    ):
+    elif x.element == torch.int8 and sums_exactly(stack) and per_token:
         x_scale = x.data.new_ones(m, dtype=torch.float32) if scales is None else scales[:, 0]
         y = functional.grouped_linear(
             x.data, stack, ends, bias, x_scale=x_scale, activation=activation, out_dtype=last
         )
-    elif assist is None and (bias is None or bias.dtype != torch.int32):
+    elif assist is None and (bias is None or not bias_first):
         values = decoded(x.data, x.element)
         values = values if scales is None else values * scales
         y = functional.grouped_linear(
             values, stack, ends, bias, activation=activation, out_dtype=last
         )
-    else:
-        y = _with_inner_bias(x, scales, stack, ends, bias, assist)
+    else:  # something comes before the scales of the rows
+        values = decoded(x.data, x.element) - (0 if assist is None else 8)
+        if bias is not None:
+            channels = weight_scales(weight, k, blocks)[0]
+            if assist is not None or channels.shape[2] > 1 or is_mx(weight) or not per_token:
+                raise ValueError("bias: not supported with these codes and scales")
+            assist = bias * channels[..., 0].float()
+        elif not per_token:
+            raise ValueError("x_scale: groups along K are not supported with int4 weights")
+        y = functional.grouped_linear(values, stack, ends, assist)
+        if scales is not None:
+            y = y * scales.where(torch.arange(m, device=device)[:, None] < ends[-1], 0)
         y = ACTIVATION_FUNCTIONS[activation](y)
         y = saturate_int8(y) if last == torch.int8 else y.to(last)
     return y if shift is None else saturate_int8(y + per_row(shift, ends, m))
@@ -95,30 +121,6 @@ def _packed_offsets(weight: Operand, n: int) -> Tensor | None:
     if words.numel() not in (groups, groups * n):
         raise ValueError("out_dtype: int8 is not supported with packed scales for groups along K")
     return ascend.unpack_scales(words)[1].reshape(groups, -1)
-
-
-def _with_inner_bias(
-    x: Operand,
-    scales: Tensor | None,
-    weight: Weight,
-    ends: Tensor,
-    bias: Tensor | None,
-    assist: Tensor | None,
-) -> Tensor:
-    """In fp32, for an `assist` or an int32 `bias`, which come before the scales of the rows."""
-    both = bias is not None and assist is not None
-    if both or x.element not in (torch.int8, INT4) or (scales is not None and scales.shape[1] > 1):
-        raise ValueError("bias: not supported with these codes and scales")
-    assert isinstance(weight, QuantWeight)
-    values = decoded(x.data, x.element)
-    if bias is None:
-        y = functional.grouped_linear(values - 8, weight, ends, assist)
-    elif weight.scale.shape[2] == 1:
-        y = functional.grouped_linear(values, weight, ends, bias * weight.scale[..., 0].float())
-    else:
-        raise ValueError("bias: int32 is not supported with scales for groups along K")
-    covered = torch.arange(len(y), device=y.device)[:, None] < ends[-1]
-    return y if scales is None else y * scales.where(covered, 0)
 
 
 def sum_by_group(

@@ -9,7 +9,7 @@ from qmoe import functional
 from qmoe._runtime.checks import FLOATS, check, check_choice, check_dtype, check_rank, check_rows
 from qmoe.formats import QuantWeight, map_tensors, out_features
 from qmoe.functional import ascend
-from qmoe.npu._common import GroupList, ends_of, renaming
+from qmoe.npu._common import GroupList, batch_of, ends_of, renaming
 from qmoe.npu._dtypes import DType, dtype_named
 from qmoe.npu._operands import Operand, operand
 from qmoe.npu._product import multiply
@@ -206,7 +206,7 @@ def npu_weight_quant_batchmatmul(
         inner_precise: 0 or 1, which changes nothing here.
     """
     check_choice("inner_precise", inner_precise, (0, 1))
-    check_choice("weight_dtype", weight_dtype, (None, *ascend.STORAGE))
+    weight_dtype = dtype_named("weight_dtype", weight_dtype, list(ascend.STORAGE))
     hifloat8 = weight_dtype == ascend.HIFLOAT8
     if weight_dtype is not None and not hifloat8:
         check_dtype("weight", weight.dtype, (ascend.STORAGE[weight_dtype],))
@@ -234,13 +234,7 @@ def _batched(
     x: Tensor, weight: QuantWeight, bias: Tensor | None, dtype: torch.dtype | None
 ) -> Tensor:
     """A batch of products is a grouped one whose groups are all of a size."""
-    try:
-        batch = torch.broadcast_shapes(x.shape[:-2], weight.codes.shape[:-2])
-    except RuntimeError:
-        raise ValueError(
-            f"weight: expected batch dimensions that broadcast with x's {list(x.shape[:-2])}, "
-            f"got {list(weight.codes.shape[:-2])}"
-        ) from None
+    batch = batch_of(x, weight.codes)
     count, m, n = math.prod(batch), x.shape[-2], out_features(weight.codes, weight.in_features)
 
     def stacked(t: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from support.helpers import (
     strided,
 )
 
-from qmoe import functional
+from qmoe import functional, npu
 from qmoe._runtime.memory import allocate
 from qmoe.formats import QuantWeight, Scheme, pack_int4
 from qmoe.formats._weight import map_tensors
@@ -123,6 +123,9 @@ def test_int8_sums_are_exact(card, m):
             functional.grouped_linear, *arguments, *rest, x_scale=scale, out_dtype=dtype
         )
         assert torch.equal(*results)
+    arguments = codes, weight, torch.tensor([1, m - 1]), bias // 2
+    results = card.and_definition(functional.grouped_linear, *arguments, out_dtype=torch.int32)
+    assert torch.equal(*results)
 
 
 @pytest.mark.parametrize("scheme", ["w4a8", "w8a16-g64-asym-bf16"])
@@ -290,3 +293,30 @@ def test_a_stack_of_more_than_2_to_the_32_bytes(running, scheme):
     x, ends = running.put((torch.randn(2, 64), torch.tensor([0] * (count - 1) + [2])))
     y = functional.grouped_linear(x, map_tensors(last, far_end), ends)
     assert torch.equal(y, functional.grouped_linear(x, last, ends[-1:]))
+
+
+def test_ascend_matmuls_read_no_values(card):
+    """Lists of weights and of pairs take other ways when the group list cannot be read."""
+    x, weight = torch.randint(-9, 9, (6, 64)).char(), torch.randint(-8, 8, (3, 64, 16)).char()
+    scale, tokens, pairs = torch.rand(3, 16), torch.rand(6), torch.tensor([[0, 2], [2, 3], [0, 0]])
+
+    def grouped(x, weight, scale, tokens, pairs):
+        return npu.npu_grouped_matmul(
+            [x],
+            list(weight),
+            scale=list(scale),
+            per_token_scale=[tokens],
+            group_list=pairs,
+            split_item=2,
+            group_type=0,
+            group_list_type=2,
+            output_dtype=FP32,
+        )[0]
+
+    def dense(x, words, scale, tokens):
+        options = {"offset": scale[2], "pertoken_scale": tokens, "output_dtype": FP32}
+        return npu.npu_quant_matmul(x, words, scale[:2], **options)
+
+    assert_near(*card.and_definition(grouped, x, weight, scale, tokens, pairs))
+    words = npu.npu_convert_weight_to_int4pack(weight[0])
+    assert_near(*card.and_definition(dense, x, words, scale, tokens))

@@ -81,6 +81,22 @@ def test_grouped_linear_on_codes(seed, m, k, scheme, dtype):
 
 
 @pytest.mark.parametrize("tokens", [1, 9])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_raw_sums_keep_every_bit(transposed, tokens):
+    codes = torch.randint(100, 128, (tokens + 1, 1501), dtype=torch.int8)
+    weight, bias = random_weight((2, 19, 1501), "w8a8"), torch.randint(-99, 99, (2, 19)).int()
+    weight.codes.random_(-128, -110)
+    if transposed:
+        weight = weight._replace(codes=weight.codes.mT.contiguous().mT)
+    sums, ends = codes[:-1].long() @ weight.codes[1].long().T, torch.tensor([0, tokens])
+    for added, expected in ((None, sums), (bias, sums + bias[1])):
+        y = functional.grouped_linear(codes, weight, ends, added, out_dtype=torch.int32)
+        assert y.tolist() == [*expected.tolist(), [0] * 19]
+    with pytest.raises(ValueError, match=r"^out_dtype"):
+        functional.grouped_linear(codes, weight, ends, bias.float(), out_dtype=torch.int32)
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
 @pytest.mark.parametrize("x", [-128, 127])
 @pytest.mark.parametrize(
     ("scheme", "byte", "w"),

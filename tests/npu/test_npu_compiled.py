@@ -23,6 +23,24 @@ def calls():
         ),
         "weight_quant_gmm": lambda g: npu.npu_weight_quant_gmm_v2(x, codes, scale, group_list=g),
         "gmm": lambda g: npu.npu_gmm(x, codes.half(), group_list=g),
+        "grouped_matmul": lambda g: npu.npu_grouped_matmul(
+            [x.char()], [codes], group_list=g, group_type=0, split_item=3, output_dtype=npu.int32
+        ),
+        "grouped_matmul_lists": lambda g: npu.npu_grouped_matmul(
+            [x],
+            list(codes),
+            antiquant_scale=list(scale),
+            group_list=torch.stack([torch.arange(3), g], 1),
+            group_type=0,
+            group_list_type=2,
+            split_item=2,
+        ),
+        "grouped_matmul_swiglu": lambda g: npu.npu_grouped_matmul_swiglu_quant(
+            x.char(), codes, g, scale, x[:, 0].float()
+        ),
+        "quant_matmul": lambda g: npu.npu_quant_matmul(
+            x.char(), words, packed[:2], offset=scale[0], pertoken_scale=x[:, 0], output_dtype=5
+        ),
         "batchmatmul": lambda g: npu.npu_weight_quant_batchmatmul(
             x, words, scale[:2], antiquant_group_size=8
         ),
