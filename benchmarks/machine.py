@@ -35,5 +35,5 @@ class Limits:
         return self._read(self._pattern)
 
     def multiply_peak(self, bits: int = 4) -> float:
-        """Products of a weight of these bits and an int8, each added to a sum, per second."""
+        """Products per second, each added to a sum: int4 or int8 times int8, or two fp32."""
         return PRODUCTS / seconds(lambda: Call(None).run("qmoe_limit", PRODUCTS, 0, 0, bits))

@@ -309,7 +309,7 @@ struct LimitArgs {
   Array memory;
   Index count;
   Index runs, ahead;  // places that each thread reads side by side, and how far it prefetches
-  Index bits;         // of the weights: 4 or 8
+  Index bits;         // of the weights: 4, 8, or 32 for fp32 times fp32
 };
 
 // out[row] is the first place of that row's largest value, or -1 if that is NaN or infinite.

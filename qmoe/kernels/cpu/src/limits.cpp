@@ -37,6 +37,17 @@ Ints multiply(Ints w, Index products) {
   return sums[0];
 }
 
+// The sums stay zero, since a subnormal on the way would slow the processor down.
+Ints multiply_floats(Ints, Index products) {
+  constexpr int kSums = 12;
+  Floats sums[kSums] = {}, w = pinned(splat(0));
+  for (Index done = 0; done < products; done += kSums * kLanes) {
+    QMOE_UNROLL for (Floats& sum : sums) sum = pinned(simd::fma(w, w, pinned(sum)));
+  }
+  for (int i = 1; i < kSums; ++i) sums[0] = add(sums[0], sums[i]);
+  return as_ints(sums[0]);
+}
+
 void limit(const LimitArgs& a) {
   Index threads = thread_count(), share = a.count / threads;
   parallel(threads, kWorthWaking, [&](Index task) {
@@ -44,7 +55,9 @@ void limit(const LimitArgs& a) {
                 : a.runs == 4 ? read_runs<4>
                 : a.runs == 2 ? read_runs<2>
                               : read_runs<1>;
-    auto products = a.bits == 4 ? multiply<dot_nibbles> : multiply<dot_int8>;
+    auto products = a.bits == 4   ? multiply<dot_nibbles>
+                    : a.bits == 8 ? multiply<dot_int8>
+                                  : multiply_floats;
     Ints result = a.memory.data
                       ? read(static_cast<const Byte*>(a.memory.data) + task * share, share, a.ahead)
                       : products(splat_int(std::int32_t(task)), share);
