@@ -84,7 +84,7 @@ struct OuterArgs {
   Array a, b;  // [rows, n] and [rows, k]
   Array ends;  // [groups]
   Index rows, groups, n, k;
-  Index accumulate;  // add to what out holds
+  Index accumulate;  // add to what out holds, which is then fp32
 };
 
 // What an input goes through on its way to a weight. Each matrix has `parts` runs of rows, and each

@@ -73,13 +73,14 @@ void run(const LinearArgs* maps, Index map_count, const TokenCoder& coder) {
     Byte* prepared = token_scratch.get(count * bytes);
     coder.prepare(a.x, a.x_scale, first, count, prepared);
 
-    std::vector<Batch> batches = batches_of(ends, first, first + count);
+    std::vector<Batch> batches =
+        batches_of(ends, first, first + count, batch_height(a.weight, outputs, count));
     Index width = columns_per_task(outputs, batches.size(), count / batches.size());
     Index splits = ceil_div(outputs, width);
     parallel(batches.size() * splits, count * outputs * (a.transposed ? a.window : a.weight.k),
              [&](Index task) {
                const Batch& batch = batches[task / splits];
-               Byte* tokens[kTokenChunk];
+               Byte* tokens[kTallBatch];
                for (Index t = 0; t < batch.count; ++t)
                  tokens[t] = prepared + (batch.first - first + t) * bytes;
                Index start = task % splits * width;

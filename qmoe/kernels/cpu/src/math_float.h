@@ -7,6 +7,18 @@
 
 namespace qmoe {
 
+// Up to kPanel rows of W as a panel, [channel][kPanel], with the channels padded to whole vectors.
+// `rows` is room for kLanes of them on their way.
+inline void pack_panel(const Weight& w, const Patch& patch, float* rows, float* panel) {
+  Index width = round_up(patch.columns, kLanes);
+  for (Index first = 0; first < kPanel; first += kLanes) {
+    Index count = std::clamp<Index>(patch.rows - first, 0, kLanes);
+    dequantize(w, {patch.row + first, count, patch.column, patch.columns}, rows, width);
+    std::fill(rows + count * width, rows + kLanes * width, 0.0f);
+    transpose_rows(rows, width, panel + first);
+  }
+}
+
 struct FloatToken {
   float* values;
   float* sums;  // one per group, for weight offsets
@@ -99,14 +111,8 @@ struct FloatMath {
   }
 
   static void pack(const Reader& reader, Index row, Index all, const Panel& panel) {
-    Index width = round_up(panel.k, kLanes);
-    float* rows = panel.values + width * kPanel;
-    for (Index first = 0; first < kPanel; first += kLanes) {
-      Index count = std::clamp<Index>(all - first, 0, kLanes);
-      dequantize(reader.weight, {row + first, count, 0, panel.k}, rows, width);
-      std::fill(rows + count * width, rows + kLanes * width, 0.0f);
-      transpose_rows(rows, width, panel.values + first);
-    }
+    float* rows = panel.values + round_up(panel.k, kLanes) * kPanel;
+    pack_panel(reader.weight, {row, all, 0, panel.k}, rows, panel.values);
   }
 
   template <int Tokens>

@@ -7,12 +7,15 @@
 #include <type_traits>
 #include <utility>
 
+#include "block.h"
 #include "math_exact.h"
 #include "math_float.h"
 #include "stream.h"
 
 namespace qmoe {
 namespace {
+
+constexpr Index kTaskColumns = 256;  // at most, with many tokens
 
 // Runs the tile of the right height for the `count` tokens at x.
 template <class Math, int Tokens = Math::kTile>
@@ -57,6 +60,20 @@ void by_wide_panels(const Weight& w, Index row, Index columns, const typename Ma
   by_panels<Math>(w, row + wide, columns - wide, x, count, y + wide, stride);
 }
 
+// A tall batch would not stay in the cache while panels go by, so a block of them stays instead.
+// The sums are added up in the order of by_panels().
+void by_blocks(const Weight& w, Index row, Index columns, Byte* const* tokens, Index count,
+               float* y, Index stride) {
+  sum_blocks<simd::fma>(w.k, columns, tokens, count, y, stride,
+                        [&](Index first, const Block& block) {
+                          float rows[kLanes * kDeepestBlock];
+                          for (Index j = 0; j < columns; j += kPanel) {
+                            Patch patch{row + j, std::min(kPanel, columns - j), first, block.depth};
+                            pack_panel(w, patch, rows, block.panels + j / kPanel * block.stride());
+                          }
+                        });
+}
+
 // y[t * stride + j] *= factors[row + j]
 void scale_columns(Array factors, Index row, Index columns, Index count, float* y, Index stride) {
   if (!factors.data) return;
@@ -84,8 +101,12 @@ void multiply_with(const Weight& w, Array bias, Index row, Index columns, Byte* 
   if (count <= 2 && !Math::can_stream(w))
     return dot_rows(w, row, columns, tokens, count, y, stride);
   typename Math::Token x[kTokenChunk];
-  for (Index t = 0; t < count; ++t) x[t] = {tokens[t], w};
-  if (!Math::can_stream(w)) return by_panels<Math>(w, row, columns, x, count, y, stride);
+  auto run = [&](auto loop, const Weight& weight) {
+    if (count > kTokenChunk) return by_blocks(weight, row, columns, tokens, count, y, stride);
+    for (Index t = 0; t < count; ++t) x[t] = {tokens[t], w};
+    loop(weight, row, columns, x, count, y, stride);
+  };
+  if (!Math::can_stream(w)) return run(by_panels<Math>, w);
 
   Weight inner = w;
   bool deferred = kDefersRowScales<typename Math::Format> && w.group >= w.k && !w.offset.data;
@@ -98,7 +119,7 @@ void multiply_with(const Weight& w, Array bias, Index row, Index columns, Byte* 
   if constexpr (std::is_same_v<Math, IntegerMath<Int8>> && Products<Int8>::kMagnitudes) {
     if (count >= Math::kPanelFrom) loop = by_wide_panels<Math>;
   }
-  loop(inner, row, columns, x, count, y, stride);
+  run(loop, inner);
 
   if constexpr (std::is_same_v<Math, ExactMath>) {
     Math::scale_sums(whole_rows, bias, row, columns, x, count, y, stride);
@@ -148,7 +169,7 @@ Index columns_per_task(Index columns, Index batches, Index tokens, Index threads
   batches = std::max<Index>(batches, 1);
   Index plenty = ceil_div(4 * threads, batches);  // splits that even out whatever their number
   if (tokens >= kFewTokens) {                     // tiles want their outputs to stay in L2
-    return round_up(ceil_div(columns, std::max(plenty, ceil_div(columns, 256))), kPanel);
+    return round_up(ceil_div(columns, std::max(plenty, ceil_div(columns, kTaskColumns))), kPanel);
   }
   // Streams start cold, so they are as long as they can be while each thread gets as many.
   Index even = std::min(threads / std::gcd(threads, batches), plenty);
@@ -156,12 +177,19 @@ Index columns_per_task(Index columns, Index batches, Index tokens, Index threads
   return width <= kPanel ? kPanel : round_up(width, 2 * kPanel);
 }
 
-std::vector<Batch> batches_of(const std::vector<Index>& ends, Index first, Index last) {
+Index batch_height(const Weight& w, Index columns, Index tokens) {
+  if (w.activations != Activations::floating) return kTokenChunk;
+  Index share = tokens * ceil_div(columns, kTaskColumns) / (4 * thread_count());
+  return std::clamp(share, kTokenChunk, kTallBatch);
+}
+
+std::vector<Batch> batches_of(const std::vector<Index>& ends, Index first, Index last,
+                              Index height) {
   std::vector<Batch> batches;
   for (Index group = 0; group < Index(ends.size()); ++group) {
     Index end = std::min(ends[group], last);
     while (first < end) {
-      Index count = ceil_div(end - first, ceil_div(end - first, kTokenChunk));
+      Index count = ceil_div(end - first, ceil_div(end - first, height));
       batches.push_back({group, first, count});
       first += count;
     }

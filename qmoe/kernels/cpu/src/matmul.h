@@ -10,6 +10,9 @@ namespace qmoe {
 // Tokens given to one multiply(): their prepared rows stay in L2 while the panels go by.
 constexpr Index kTokenChunk = 128;
 
+// Floats may come in taller batches, which share the unpacking of a block of weights.
+constexpr Index kTallBatch = 512;
+
 // Tokens that a kernel prepares at once, which bounds its scratch memory.
 constexpr Index kTokenPass = 1024;
 
@@ -97,9 +100,12 @@ struct Batch {
   Index group, first, count;
 };
 
-// Cuts the part of each group that lies in rows [first, last) into even runs of at most
-// kTokenChunk.
-std::vector<Batch> batches_of(const std::vector<Index>& ends, Index first, Index last);
+// Cuts the part of each group that lies in rows [first, last) into even runs of at most `height`.
+std::vector<Batch> batches_of(const std::vector<Index>& ends, Index first, Index last,
+                              Index height = kTokenChunk);
+
+// The height for `tokens` that meet `columns` of a weight: as tall as leaves every thread work.
+Index batch_height(const Weight& weight, Index columns, Index tokens);
 
 // Several maps share one loop. They must be dense, and take the same tokens in the same form.
 void linear(const LinearArgs* maps, Index count);

@@ -8,52 +8,110 @@
 namespace qmoe {
 namespace {
 
-using PairToken = ExactToken<true>;
+// A word holds as many rows' codes as one instruction multiplies: four, or without a dot product
+// of bytes two, as int16.
+constexpr bool kPairs = Products<Int8>::kMagnitudes;
+constexpr Index kWordRows = kPairs ? 2 : 4;
+using WordToken = ExactToken<kPairs>;
 
-// Steps in a block. A few tokens keep it in L1; many spread the cost of visiting y over more.
-Index block_depth(Index tokens) { return tokens < kFewTokens ? 4 : 128; }
-
-constexpr Index kPrefetchRows = 4;
+constexpr Index kRowsTogether = 8;  // that are streamed at once, and fetched ahead
 
 Weight with_rows_of(const Weight& w, Index length) {
   return {w.codes, {}, {}, 1, length, length, 1, w.activations, DType::f32};
 }
 
-// One step of a block from rows a and b of int8 codes.
-void pack_pairs(const Byte* a, const Byte* b, Index ahead, const Block block, float* to) {
-  auto pack = [](const Byte* first, const Byte* second, float* panel) {
-    QMOE_UNROLL for (Index j = 0; j < kPanel; j += kLanes) {
-      simd::store(panel + j, simd::pair_int8(first + j, second + j));
-    }
-  };
-  Index j = 0;
-  for (; j + kPanel <= block.columns; j += kPanel, to += block.stride()) {
-    if (j % simd::kCacheLine == 0) simd::prefetch(a, j + ahead), simd::prefetch(b, j + ahead);
-    pack(a + j, b + j, to);
+// The rows of one step. A ragged end repeats the last row, which meets zeros.
+struct Step {
+  const Byte* rows[kWordRows];
+
+  // kLanes words from column j on, of which only `count` need exist.
+  QMOE_INLINE Floats words(Index j, Index count = kLanes) const {
+    using namespace simd;
+    if (count < kLanes) return last_words(j, count);
+    if constexpr (kPairs) return as_floats(pair_int8(rows[0] + j, rows[1] + j));
+    auto bytes = [&](int r) QMOE_INLINE_LAMBDA {
+      return and_bits(pair_int8(rows[r] + j, rows[r + kWordRows / 2] + j), splat_int(0x00FF00FF));
+    };
+    return as_floats(xor_bits(xor_bits(bytes(0), shift_left<8>(bytes(1))), Products<Int8>::zero()));
   }
-  if (j < block.columns) {
-    Byte tails[2][kPanel] = {};
-    std::memcpy(tails[0], a + j, block.columns - j);
-    std::memcpy(tails[1], b + j, block.columns - j);
-    pack(tails[0], tails[1], to);
+
+  QMOE_NOINLINE Floats last_words(Index j, Index count) const {
+    Byte copies[kWordRows][kLanes] = {};
+    Step padded;
+    for (int r = 0; r < kWordRows; ++r) {
+      std::memcpy(copies[r], rows[r] + j, count);
+      padded.rows[r] = copies[r];
+    }
+    return padded.words(0);
+  }
+
+  QMOE_INLINE void prefetch(Index ahead) const {
+    QMOE_UNROLL for (const Byte* row : rows) simd::prefetch(row, ahead);
+  }
+};
+
+// Some columns of a matrix of int8 codes.
+struct Codes {
+  const Byte* start;
+  Index pitch, depth, columns;
+
+  Index steps() const { return ceil_div(depth, kWordRows); }
+
+  Step step(Index i) const {
+    Step step;
+    for (int r = 0; r < kWordRows; ++r)
+      step.rows[r] = start + std::min(kWordRows * i + r, depth - 1) * pitch;
+    return step;
+  }
+
+  // Calls take(j, count) for each vector of columns, and fetches the rows after these steps.
+  template <int Steps, class Take>
+  QMOE_INLINE void for_each_vector(const Step (&steps)[Steps], const Take& take) const {
+    Index j = 0;
+    for (; j + simd::kCacheLine <= columns; j += simd::kCacheLine) {
+      QMOE_UNROLL for (const Step& step : steps) step.prefetch(j + kRowsTogether * pitch);
+      for (Index i = 0; i < simd::kCacheLine; i += kLanes) take(j + i, kLanes);
+    }
+    for (; j < columns; j += kLanes) take(j, columns - j);
+  }
+};
+
+void pack_words(const Codes& codes, Index first, const Block block) {
+  for (Index i = 0; i < block.depth; ++i) {
+    const Step steps[] = {codes.step(first + i)};
+    float* to = block.panels + i * kPanel;
+    codes.for_each_vector(steps, [&](std::size_t j, Index count) QMOE_INLINE_LAMBDA {
+      simd::store(to + j / kPanel * block.stride() + j % kPanel, steps[0].words(j, count));
+    });
   }
 }
 
-// pack(first, block) fills a block with the steps from `first` on.
-template <MultiplyAdd multiply_add, class Pack>
-void sum_blocks(Index steps, Index columns, Byte* const* tokens, Index count, float* y,
-                Index stride, const Pack& pack) {
-  thread_local Scratch<float> scratch;
-  Index depth = block_depth(count);
-  float* panels = scratch.get(Block::floats(depth, columns));
-
-  for (Index first = 0; first < steps; first += depth) {
-    Block block{panels, std::min(depth, steps - first), columns};
-    block.clear_last_panel();
-    pack(first, block);
-    const float* rows[kTokenChunk];
-    for (Index t = 0; t < count; ++t) rows[t] = reinterpret_cast<const float*>(tokens[t]) + first;
-    add_products<multiply_add>(block, rows, 1, count, y, stride);
+// A few tokens meet the words in registers.
+template <int Tokens = kFewTokens - 1>
+void stream_words(const Codes codes, Byte* const* tokens, Index count, float* y, Index stride) {
+  if constexpr (Tokens > 1) {
+    if (count < Tokens) return stream_words<Tokens - 1>(codes, tokens, count, y, stride);
+  }
+  constexpr int kSteps = kRowsTogether / kWordRows;
+  for (int t = 0; t < Tokens; ++t)
+    std::fill_n(y + t * stride, round_up(codes.columns, kPanel), 0.0f);
+  for (Index first = 0; first < codes.steps(); first += kSteps) {
+    Step steps[kSteps];
+    Floats x[Tokens][kSteps];
+    for (int i = 0; i < kSteps; ++i) {
+      steps[i] = codes.step(first + i);
+      for (int t = 0; t < Tokens; ++t)
+        x[t][i] = simd::as_floats(simd::splat_word(tokens[t] + 4 * (first + i)));
+    }
+    codes.for_each_vector(steps, [&](Index j, Index rest) QMOE_INLINE_LAMBDA {
+      Floats w[kSteps];
+      QMOE_UNROLL for (int i = 0; i < kSteps; ++i) w[i] = steps[i].words(j, rest);
+      QMOE_UNROLL for (int t = 0; t < Tokens; ++t) {
+        Floats sum = simd::load(y + t * stride + j);
+        QMOE_UNROLL for (int i = 0; i < kSteps; ++i) sum = add_word_products(w[i], x[t][i], sum);
+        simd::store(y + t * stride + j, sum);
+      }
+    });
   }
 }
 
@@ -61,19 +119,20 @@ void sum_blocks(Index steps, Index columns, Byte* const* tokens, Index count, fl
 
 TransposedMatmul::TransposedMatmul(const Weight& w, Index depth, Array bias)
     : TokenCoder(with_rows_of(w, depth)), weight_(w), bias_(bias) {
-  w.activations == Activations::floating ? code_for<FloatToken>() : code_for<PairToken>();
+  w.activations == Activations::floating ? code_for<FloatToken>() : code_for<WordToken>();
 }
 
 void TransposedMatmul::multiply(Index row, Index column, Index columns, Byte* const* tokens,
                                 Index count, float* y, Index stride) const {
   const Weight& w = weight_;
   Index depth = partner_.k;
-  for (Index t = 0; t < count; ++t) std::fill_n(y + t * stride, round_up(columns, kPanel), 0.0f);
 
   if (w.activations == Activations::floating) {
-    if (count == 1)
+    if (count == 1) {
+      std::fill_n(y, round_up(columns, kPanel), 0.0f);
       return add_scaled_rows(w, {row, depth, column, columns}, reinterpret_cast<float*>(tokens[0]),
                              y);
+    }
     auto pack = [&](Index first, const Block& block) {
       dequantize(w, {row + first, block.depth, column, columns}, block.panels, kPanel,
                  block.stride());
@@ -81,17 +140,14 @@ void TransposedMatmul::multiply(Index row, Index column, Index columns, Byte* co
     return sum_blocks<simd::fma>(depth, columns, tokens, count, y, stride, pack);
   }
 
-  const Byte* start = codes_of_row<Int8>(w, row) + column;
-  auto pack = [&](Index first, const Block& block) {
-    for (Index i = 0; i < block.depth; ++i) {
-      // An odd depth repeats the last row, which meets a zero.
-      Index a = 2 * (first + i), b = std::min(a + 1, depth - 1);
-      pack_pairs(start + a * w.k, start + b * w.k, kPrefetchRows * w.k, block,
-                 block.panels + i * kPanel);
-    }
-  };
-  sum_blocks<add_pair_products>(ceil_div(depth, 2), columns, tokens, count, y, stride, pack);
-  PairToken x[kTokenChunk];
+  Codes codes{codes_of_row<Int8>(w, row) + column, w.k, depth, columns};
+  if (count < kFewTokens) {
+    stream_words(codes, tokens, count, y, stride);
+  } else {
+    auto pack = [&](Index first, const Block& block) { pack_words(codes, first, block); };
+    sum_blocks<add_word_products>(codes.steps(), columns, tokens, count, y, stride, pack);
+  }
+  WordToken x[kTokenChunk];
   for (Index t = 0; t < count; ++t) x[t] = {tokens[t], partner_};
   ExactMath::scale_sums(w.scale, bias_, row / w.n * w.k + column, columns, x, count, y, stride);
 }

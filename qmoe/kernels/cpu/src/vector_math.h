@@ -100,10 +100,12 @@ inline void transpose_rows(const float* rows, Index width, float* to) {
   }
 }
 
-// As simd::fma, for words that are pairs of int16 and sums that are int32.
-QMOE_INLINE Floats add_pair_products(Floats w, Floats x, Floats sum) {
+// As simd::fma, for sums that are int32. Words are four bytes, or pairs of int16 where that is as
+// fast.
+QMOE_INLINE Floats add_word_products(Floats w, Floats x, Floats sum) {
   using namespace simd;
-  return as_floats(dot_int16(as_ints(sum), as_ints(w), as_ints(x)));
+  constexpr auto dot = kInt8Trick == Int8Trick::magnitudes ? dot_int16 : dot_int8;
+  return as_floats(dot(as_ints(sum), as_ints(w), as_ints(x)));
 }
 
 using MultiplyAdd = Floats (*)(Floats, Floats, Floats);
@@ -111,7 +113,7 @@ using MultiplyAdd = Floats (*)(Floats, Floats, Floats);
 template <MultiplyAdd>
 inline constexpr bool kOnIntegers = false;
 template <>
-inline constexpr bool kOnIntegers<add_pair_products> = true;
+inline constexpr bool kOnIntegers<add_word_products> = true;
 
 // The tile: sums[r][v] += the sum over i < depth of rows[r][i * step] * panel[i * stride][v].
 template <MultiplyAdd multiply_add = simd::fma, int Rows, int Vectors>
