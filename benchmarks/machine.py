@@ -19,6 +19,11 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def fp32_peak(products: int = PRODUCTS) -> float:
+    """Fused multiply-adds of fp32 per second, from registers alone."""
+    return products / seconds(lambda: Call(None).run("qmoe_limit", products, 0, 0, 32))
+
+
 class Limits:
     """Each call measures anew, so that a limit can take turns with what is held against it."""
 
@@ -35,5 +40,5 @@ class Limits:
         return self._read(self._pattern)
 
     def multiply_peak(self, bits: int = 4) -> float:
-        """Products per second, each added to a sum: int4 or int8 times int8, or two fp32."""
+        """Products of a weight of these bits and an int8, each added to a sum, per second."""
         return PRODUCTS / seconds(lambda: Call(None).run("qmoe_limit", PRODUCTS, 0, 0, bits))

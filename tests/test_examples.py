@@ -224,6 +224,16 @@ def test_finetune_peft(tiny_folder, tmp_path, monkeypatch, capsys):
     assert ours > 80 > plain
 
 
+def test_the_ascend_example_equals_the_fused_layer():
+    out = run("examples/ascend_moe.py", "--tokens=3", "--hidden=96", "--intermediate=40")
+    assert float(re.search(r"differ by ([\d.]+)%", out)[1]) < 0.5
+
+
+@needs_kernels
+def test_the_ascend_benchmark():
+    assert "Gradient accumulation" in run("benchmarks/ascend.py", "--small", "--rounds", 1)
+
+
 def test_the_operator_benchmark():
     assert "decode step" in run("benchmarks/operators.py", "--small", "--rounds", 1)
 

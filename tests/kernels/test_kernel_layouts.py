@@ -59,6 +59,18 @@ def test_weights_stored_k_first(seed, counts, n, k, kind, dtype, activation):
     assert_near(*in_place_and_definition(functional.grouped_linear, *arguments, **options))
 
 
+@pytest.mark.parametrize("kind", [torch.bfloat16, "w8a16-asym", "w4a16-g20-asym", "nvfp4", "w3a16"])
+def test_a_tall_batch_gives_the_bits_of_short_ones(kind):
+    """It takes another loop. The thread count decides which batches are tall."""
+    x, weight = torch.randn(1030, 288), random_weight((270, 288), kind)
+    for stored in (weight, stored_k_first(weight)):
+        with threads(1):
+            parts = [functional.linear(part, stored) for part in x[:1024].split(128)]
+            y = functional.linear(x, stored)
+        assert torch.equal(y[:1024], torch.cat(parts))
+        assert_near(y, x @ as_float(weight).T)
+
+
 @given(
     seeds,
     token_counts,
@@ -79,6 +91,7 @@ def test_words_packed_along_either_dimension(seed, m, n, k, scheme, along_n):
 
 @given(seeds, groups, widths, widths, st.booleans(), dtypes | st.just(torch.int8))
 @example(0, [3, 40], 600, 5001, True, torch.float32)
+@example(0, [1, 2, 4, 5, 6, 7, 8], 77, 1027, True, torch.float32)
 @example(0, [3, 40], 20, 5001, False, torch.float32)
 def test_integer_sums_are_exact(seed, counts, n, k, k_first, dtype):
     torch.manual_seed(seed)
@@ -127,6 +140,7 @@ def test_sliced_linear(seed, counts, n, k, kind, transposed, k_first, dtype):
 
 
 @given(seeds, groups, widths, widths, dtypes, dtypes)
+@example(1, [0, 193, 5], 875, 401, torch.float16, torch.float32)  # several blocks, bands and parts
 def test_grouped_outer(seed, counts, n, k, dtype, other):
     torch.manual_seed(seed)
     m, ends = sum(counts) + seed % 2, torch.tensor(counts).cumsum(0)
