@@ -84,8 +84,8 @@ def _pairs(a: _Arguments) -> int:
 def _outputs(a: _Arguments) -> tuple[Tensor, Tensor]:
     *rows, width = check_rows("x", a.x)
     check_choice("round_mode", a.round_mode, MX_ROUNDINGS)
-    if a.block_size <= 0 or a.block_size % BLOCK:
-        raise ValueError(f"block_size: expected a positive multiple of {BLOCK}, got {a.block_size}")
+    if not 0 < a.block_size <= 1024 or a.block_size % BLOCK:
+        raise ValueError(f"block_size: expected a multiple of 32 up to 1024, got {a.block_size}")
     if a.packed and width % 2:
         raise ValueError(f"x: expected an even last dimension to pack, got {list(a.x.shape)}")
     codes = new_result(a.x, (*rows, width // 2 if a.packed else width), torch.uint8)

@@ -33,6 +33,12 @@ def _only(name: str, value: object, allowed: tuple[object, ...], where: str = ""
         raise ValueError(f"{name}: {value!r} is not supported{where}; expected {expected}")
 
 
+def _check_optional(**tensors: Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None:
+            check_tensor(name, tensor)
+
+
 def _quantize(
     dtype: DType,
     *tensors: Any,
@@ -94,6 +100,7 @@ def npu_swiglu_quant(
         A matmul's `per_token_scale` is its reciprocal.
     """
     check_tensor("x", x)
+    _check_optional(smooth_scales=smooth_scales, offsets=offsets)
     check_choice("quant_mode", quant_mode, (0, 1))
     check_choice("group_list_type", group_list_type, (0, 1))
     width = check_rows("x", x)[-1] // 2
@@ -149,6 +156,8 @@ def npu_dequant_swiglu_quant(
         The codes, and each row's **dequant scale** ``amax / largest code``, or zeros if static.
     """
     check_tensor("x", x)
+    _check_optional(weight_scale=weight_scale, activation_scale=activation_scale, bias=bias)
+    _check_optional(quant_scale=quant_scale, quant_offset=quant_offset)
     check_choice("quant_mode", quant_mode, (0, 1))
     check_choice("swiglu_mode", swiglu_mode, (0, 1, 2))
     _only("activate_dim", activate_dim, (None, -1, x.ndim - 1))
@@ -213,6 +222,7 @@ def npu_dynamic_quant(
         dst_type_max: for HiFloat8, the code that `amax` gets in the place of the largest.
     """
     check_tensor("input", input)
+    _check_optional(smooth_scales=smooth_scales)
     check_choice("quant_mode", quant_mode, ("pertoken", "perchannel", "pertensor"))
     width = check_rows("input", input)[-1]
     dtype = _dst_type(dst_type, (*_INTEGERS, *FP8, hifloat8), width, 8)

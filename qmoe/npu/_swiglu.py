@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from qmoe import functional
-from qmoe._runtime.checks import FLOATS, can_read, check_dtype
+from qmoe._runtime.checks import FLOATS, check_dtype
 from qmoe._runtime.devices import on_gpu
-from qmoe.functional import SwiGLUClamp, check_groups, group_slices, swiglu_fused
+from qmoe.functional import SwiGLUClamp, check_groups, swiglu_fused
 from qmoe.npu._common import axis_of, ends_of, renaming
 
 
@@ -55,16 +55,17 @@ def npu_clipped_swiglu(
     rows, shape = _as_rows("x", x, dim)
     if not limit > 0:
         raise ValueError(f"limit: expected a positive number, got {limit}")
-    used = None if group_index is None else _rows_in_groups(group_index, rows)
-    gate, clamp = "even" if interleaved else "first", SwiGLUClamp(limit, alpha, bias)
-    y = swiglu_fused(rows, gate=gate, bits=8 * x.element_size(), clamp=clamp)
-    return (y if used is None else torch.where(used, y, 0)).view(shape)
-
-
-def _rows_in_groups(counts: Tensor, rows: Tensor) -> Tensor:
-    ends, total = ends_of("group_index", counts, 1, rows), math.prod(rows.shape[:-1])
+    ends = None if group_index is None else ends_of("group_index", group_index, 1, rows)
     with renaming(group_list="group_index"):
-        check_groups(ends, rows.device)
-        if can_read(ends):
-            group_slices(ends, total)
-    return torch.arange(total, device=rows.device).view(*rows.shape[:-1], 1) < ends[-1]
+        check_groups(ends, x.device)
+        y = swiglu_fused(
+            rows,
+            group_list=None if on_gpu(x.device) else ends,  # only to have its values checked
+            gate="even" if interleaved else "first",
+            bits=8 * x.element_size(),
+            clamp=SwiGLUClamp(limit, alpha, bias),
+        )
+    if ends is not None:
+        numbers = torch.arange(math.prod(y.shape[:-1]), device=y.device)
+        y = y.where(numbers.view(*y.shape[:-1], 1) < ends[-1], 0)
+    return y.view(shape)

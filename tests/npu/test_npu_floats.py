@@ -265,6 +265,7 @@ def test_numbers_stand_for_dtypes(dtype, numbers):
         ("clipped_swiglu", {"group_index": T([2, -1])}, "group_index: "),
         ("dynamic_mx_quant", {"axis": -3}, "axis: "),
         ("dynamic_mx_quant", {"block_size": 48}, "block_size: "),
+        ("dynamic_mx_quant", {"block_size": 2**62}, "block_size: "),
         ("dynamic_mx_quant", {"dst_type": torch.int8}, "dst_type: "),
         ("dynamic_mx_quant", {"round_mode": "ceil"}, "round_mode: .*not supported"),
         ("dynamic_mx_quant", {"round_mode": "floor", "dst_type": E4M3}, "round_mode: .*not supp"),
