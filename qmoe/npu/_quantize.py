@@ -165,6 +165,8 @@ def npu_dequant_swiglu_quant(
     dtype = _dst_type(dst_type, (torch.int8, *FP8, hifloat8, *FP4), both // 2)
     modes = (0, 1, 2, 3, 4) if dtype in FP4 else (1,) if dtype == hifloat8 else (0,)
     _only("round_mode", round_mode, (None, *modes), " with this dst_type")
+    if isinstance(group_index, Tensor) and group_index.ndim == 2:
+        raise ValueError("group_index: two dimensions are not supported; expected counts [G]")
     ends = None if group_index is None else ends_of("group_index", group_index, 1, x)
     if x.dtype != torch.int32:
         weight_scale = activation_scale = bias = None

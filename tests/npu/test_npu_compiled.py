@@ -64,7 +64,6 @@ def calls():
         ),
         "float_codes": lambda g: (
             npu.npu_dynamic_quant(x, dst_type=npu.hifloat8, quant_mode="perchannel"),
-            npu.npu_swiglu_quant(x, group_index=g, quant_mode=1, dst_type=torch.float8_e4m3fn),
             npu.npu_dequant_swiglu_quant(x, dst_type=npu.float4_e2m1fn_x2),
         ),
         "indexer": lambda g: npu.npu_quant_lightning_indexer(

@@ -255,6 +255,13 @@ def test_numbers_stand_for_dtypes(dtype, numbers):
             torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
+def test_the_indexer_takes_numbers_for_dtypes():
+    query, key = torch.ones(1, 1, 1, 8).char(), T([1, 3, 2]).char().view(1, 3, 1, 1)
+    tensors = query, key.repeat(1, 1, 1, 8), *torch.ones(2, 1, 1, 1), torch.ones(1, 3, 1)
+    options = {"sparse_count": 2, "query_dtype": 1, "key_dtype": npu.int8}
+    assert npu.npu_quant_lightning_indexer(*tensors, 0, 0, **options).flatten().tolist() == [1, 2]
+
+
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
@@ -282,6 +289,7 @@ def test_numbers_stand_for_dtypes(dtype, numbers):
         ("dequant_swiglu_quant", {"dst_type": E2M1}, "dst_type: fp4 needs .* multiple of 2"),
         ("dequant_swiglu_quant", {"round_mode": 2}, "round_mode: 2 is not supported"),
         ("dequant_swiglu_quant", {"activate_dim": 0}, "activate_dim: 0 is not supported"),
+        ("dequant_swiglu_quant", {"group_index": T([[0, 3]])}, "group_index: .*not supported"),
         ("format_cast", {"acl_format": 28}, "acl_format: "),
     ],
 )
