@@ -50,11 +50,12 @@ from qmoe.functional._microscale import ROUNDINGS, Minifloat, encode_minifloat, 
 from qmoe.functional._op import kernel_of
 from qmoe.functional._outer import divert_weight_gradient
 from qmoe.functional._paging import UNASSIGNED, CacheFullError, reserve_blocks
+from qmoe.functional._pick import PickRule, pick_experts
 from qmoe.functional._quantize import saturate_int8
 from qmoe.functional._refusal import without_gradient
 from qmoe.functional._residual import add_scaled
 from qmoe.functional._round import check_data_free, quantize_gate_up
-from qmoe.functional._route import Rule, choose_experts
+from qmoe.functional._route import Rule
 from qmoe.functional._scan import check_dt_limit
 from qmoe.functional._sliced import sliced_linear
 from qmoe.functional._slots import NO_STATE_GRADIENT
@@ -62,7 +63,7 @@ from qmoe.functional._sort import mix_rows
 from qmoe.functional._stepwise import dtype_between_steps, sort_run_and_mix, stepwise_experts
 from qmoe.functional._swiglu import NO_CLAMP, check_form, gate_first, quantize_fused, swiglu_fused
 from qmoe.functional._weights import as_stack
-from qmoe.kernels import ACTIVATIONS
+from qmoe.kernels import ACTIVATIONS, SCORINGS
 
 __all__ = [
     "SparseAttentionResult",

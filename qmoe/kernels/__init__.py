@@ -17,6 +17,7 @@ from qmoe.kernels._arguments import (
     MOST_GROUPED_ROWS,
     MOST_ROWS,
     MX_ROUNDINGS,
+    SCORINGS,
     SPAN,
     AttentionForm,
     InputMap,

@@ -11,6 +11,7 @@ from qmoe.formats import QuantWeight, Weight
 
 ACTIVATIONS = (None, "relu", "gelu_tanh", "gelu", "fast_gelu", "silu", "relu2", "sigmoid")
 MX_ROUNDINGS = ("rint", "round", "floor")  # the enum Rounding
+SCORINGS = ("softmax", "sigmoid", "sqrt_softplus")
 L2_EPS = 1e-6  # joins the sum of squares of the delta rule's queries and keys
 DEEPEST_EXACT = 2**17 - 1  # that many int8 products always fit an int32
 

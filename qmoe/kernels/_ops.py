@@ -59,6 +59,7 @@ argmax = _ops.argmax
 elementwise = _elementwise.elementwise
 map_input = _matmuls.map_input
 microscale = _ops.microscale
+pick = _ops.pick
 place = _ops.place
 round_weight = _matmuls.round_weight
 spread = _ops.spread

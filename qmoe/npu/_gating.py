@@ -2,10 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
 
 from qmoe._runtime.checks import (
-    FLOATS,
     INDICES,
     check,
     check_choice,
@@ -13,9 +11,8 @@ from qmoe._runtime.checks import (
     check_rows,
     check_tensor,
 )
-from qmoe.functional import check_indices, choose_experts
-
-_SOFTMAX, _SIGMOID, _SQRT_SOFTPLUS = range(3)
+from qmoe.functional import SCORINGS, PickRule, check_indices, pick_experts
+from qmoe.npu._common import renaming
 
 
 def npu_moe_gating_top_k(
@@ -51,35 +48,22 @@ def npu_moe_gating_top_k(
         ids, best first; and fp32 scores ``[T, E]``.
     """
     check_tensor("x", x)
-    check_rows("x", x)
-    experts = check_rank("x", x, "T", "E")[1]
-    check("bias", bias, (experts,), FLOATS, x.device)
+    if bias is not None:
+        check_tensor("bias", bias)
     check_choice("group_select_mode", group_select_mode, (0, 1))
     check_choice("renorm", renorm, (0, 1))
-    check_choice("norm_type", norm_type, (_SOFTMAX, _SIGMOID, _SQRT_SOFTPLUS))
-    if group_count < 1 or experts % group_count:
-        raise ValueError(f"group_count: expected a divisor of {experts}, got {group_count}")
-    if not 1 <= k_group <= group_count:
-        raise ValueError(f"k_group: expected 1 to {group_count}, got {k_group}")
-    _check_k(k, 1, experts // group_count * k_group)
-
-    if norm_type == _SOFTMAX:
-        scores = x.softmax(-1, dtype=torch.float32)
-    else:
-        scores = x.float().sigmoid() if norm_type == _SIGMOID else softplus(x.float()).sqrt()
+    check_choice("norm_type", norm_type, (0, 1, 2))
+    groups = group_count, k_group, group_select_mode + 1
+    weighing = bool(renorm or norm_type), float(eps), float(routed_scaling_factor)
+    rule = PickRule(k, SCORINGS[norm_type], *groups, *weighing)
+    with renaming(top_k="k", groups="group_count", top_groups="k_group"):
+        picked = pick_experts(x, bias, rule)
     if input_ids is None and tid2eid is None:
-        ranks = scores if bias is None else scores + bias
-        ids = choose_experts(ranks, k, group_count, k_group, group_select_mode + 1)
-    elif k_group < group_count:
+        return picked
+    if k_group < group_count:
         raise ValueError("tid2eid: is not supported with a choice among groups")
-    else:
-        ids = _look_up(x, k, input_ids, tid2eid)
-    weights = scores.gather(-1, ids)
-    if renorm or norm_type != _SOFTMAX:
-        weights = weights / (weights.sum(-1, keepdim=True) + eps)
-    if routed_scaling_factor != 1:
-        weights = weights * routed_scaling_factor
-    return weights.to(x.dtype), ids.int(), scores.detach()
+    ids = _look_up(x, k, input_ids, tid2eid)
+    return rule.weights(rule.scores(x), ids).to(x.dtype), ids.int(), picked[2]
 
 
 def npu_moe_gating_top_k_softmax(
@@ -97,19 +81,13 @@ def npu_moe_gating_top_k_softmax(
     check_tensor("x", x)
     *tokens, experts = check_rows("x", x)
     check("finished", finished, tuple(tokens), (torch.bool,), x.device)
-    _check_k(k, 0, experts)
-    scores = x.softmax(-1, dtype=torch.float32)
-    ids = choose_experts(scores, k)
-    weights = scores.gather(-1, ids).to(x.dtype)
+    with renaming(top_k="k"):
+        weights, ids, _ = pick_experts(x.reshape(-1, experts), None, PickRule(k))
+    weights, ids = weights.view(*tokens, k), ids.view(*tokens, k)
     if finished is not None:
         ids = ids.masked_fill(finished[..., None], experts)
     numbers = torch.arange(ids.numel(), dtype=torch.int32, device=x.device).view(k, *tokens)
-    return weights, ids.int(), numbers.movedim(0, -1).contiguous()
-
-
-def _check_k(k: int, least: int, most: int) -> None:
-    if not least <= k <= most:
-        raise ValueError(f"k: expected {least} to {most}, the experts to choose from, got {k}")
+    return weights, ids, numbers.movedim(0, -1).contiguous()
 
 
 def _look_up(x: Tensor, k: int, input_ids: Tensor | None, tid2eid: Tensor | None) -> Tensor:

@@ -90,6 +90,7 @@ def calls():
         "quantize_activations": (f.quantize_activations, (x,), {"per_token": False}),
         "route": (f.route, (x, leaf(4, 40), 2), grouped | {"scale": 2.5}),
         "sort_by_expert": (f.sort_by_expert, (x, ids, 3), {}),
+        "pick_experts": (f.pick_experts, (x, None, f.PickRule(3, "sigmoid", 4, 2)), {}),
         "place_picks": (f.place_picks, (ids, 1, 2, 3, 4), {}),
         "spread_tokens": (f.spread_tokens, (x, torch.randperm(12).view(6, 2) - 1, 9), {}),
         "rms_norm": (f.rms_norm, (x, leaf(40)), {}),

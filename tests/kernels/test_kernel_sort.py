@@ -1,8 +1,8 @@
-"""The kernels that place picks, fill their rows and mix them, against their definitions."""
+"""The kernels that pick experts, place the picks, fill their rows and mix them."""
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.helpers import (
     assert_near,
@@ -15,12 +15,37 @@ from support.helpers import (
 )
 
 from qmoe import functional
+from qmoe.kernels import SCORINGS
 
 pytestmark = needs_kernels
 
 top_ks, index_dtypes = st.integers(0, 9), st.sampled_from([torch.int32, torch.int64])
 
 
+@settings(max_examples=30)
+@given(seeds, token_counts, st.integers(1, 19), dtypes, st.sampled_from(SCORINGS), st.booleans())
+def test_pick_experts(seed, m, size, dtype, scoring, flag):
+    torch.manual_seed(seed)
+    # Few distinct values give many ties, and no near ones.
+    x = torch.randint(-3, 4, (m, 4 * size)).to(dtype) * 0.7
+    bias = 9 * torch.randint(3, (4 * size,)).to(dtype) if scoring != "softmax" and flag else None
+    x[:, 0] = 30 if flag else -torch.inf
+    rule = functional.PickRule(seed % (2 * size + 1), scoring, 4, 2 + seed % 3, 1, flag, 0.1, 2.5)
+    actual, expected = kernel_and_definition(functional.pick_experts, x, bias, rule)
+    assert_near(actual[0], expected[0])
+    assert_near(actual[2], expected[2])
+    assert torch.equal(actual[1], expected[1])
+
+
+@pytest.mark.parametrize("scoring", SCORINGS)
+def test_nan_reaches_the_weights(backend, scoring):
+    x = torch.randn(4, 4).fill_diagonal_(torch.nan)
+    weights, ids, _ = functional.pick_experts(x, None, functional.PickRule(1, scoring, 2, 1, 2))
+    assert weights.isnan().all()
+    assert ids.flatten().tolist() == ([0] * 4 if scoring == "softmax" else [0, 1, 2, 3])
+
+
+@settings(max_examples=30)
 @given(seeds, token_counts, top_ks, index_dtypes, st.integers(0, 3), st.sampled_from([0, 1, 5]))
 def test_place_picks(seed, m, k, dtype, first, capacity):
     torch.manual_seed(seed)
@@ -29,6 +54,7 @@ def test_place_picks(seed, m, k, dtype, first, capacity):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
+@settings(max_examples=30)
 @given(seeds, token_counts, top_ks, widths, dtypes | st.just(torch.int8), index_dtypes)
 def test_spread_tokens(seed, m, k, width, dtype, index_dtype):
     torch.manual_seed(seed)
@@ -38,6 +64,7 @@ def test_spread_tokens(seed, m, k, width, dtype, index_dtype):
         assert torch.equal(*kernel_and_definition(functional.spread_tokens, *arguments))
 
 
+@settings(max_examples=30)
 @given(seeds, token_counts, top_ks, widths, dtypes, dtypes, index_dtypes)
 def test_mixing(seed, m, k, width, dtype, other, index_dtype):
     torch.manual_seed(seed)

@@ -93,3 +93,28 @@ def test_compiles(name):
         with torch.compiler.set_stance(stance):
             results = (f(torch.tensor(groups)) for f in (compiled, call))
             torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def routed(x, logits):
+    """Through each of the routing operators."""
+    weights, ids, _ = npu.npu_moe_gating_top_k(logits, 2, k_group=2, group_count=4, norm_type=1)
+    options = {"expert_num": 8, "active_expert_range": [2, 6], "expert_tokens_num_type": 2}
+    codes, index, pairs, scales = npu.npu_moe_init_routing_v2(x, ids, quant_mode=1, **options)
+    x = npu.npu_moe_token_unpermute(codes * scales[:, None], index, weights)
+    rows, index, _, _ = npu.npu_moe_init_routing_v2(
+        x, ids, expert_num=8, drop_pad_mode=1, expert_capacity=2
+    )
+    x = npu.npu_moe_finalize_routing(rows, x, None, x.new_ones(8, 16), weights, index, ids, 3)
+    _, ids, numbers = npu.npu_moe_gating_top_k_softmax(logits, k=2)
+    rows, _, in_order = npu.npu_moe_init_routing(x, numbers, ids, len(x))
+    rows = npu.npu_moe_token_unpermute(*npu.npu_moe_token_permute(rows, in_order))
+    return rows, pairs, npu.npu_moe_compute_expert_tokens(in_order, 8)
+
+
+def test_routing_compiles_for_any_number_of_tokens():
+    torch.compiler.reset()
+    compiled = torch.compile(routed, fullgraph=True, dynamic=True, backend="aot_eager")
+    for tokens, stance in ((5, "default"), (11, "fail_on_recompile")):
+        inputs = torch.randn(tokens, 16), torch.randn(tokens, 8)
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(compiled(*inputs), routed(*inputs), rtol=0, atol=0)

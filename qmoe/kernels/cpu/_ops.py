@@ -12,6 +12,7 @@ from qmoe.kernels._arguments import (
     ACTIVATIONS,
     L2_EPS,
     MX_ROUNDINGS,
+    SCORINGS,
     AttentionForm,
     ScanInputs,
     SequenceLayout,
@@ -76,6 +77,23 @@ def gate(out: Tensor, x: Tensor | None, by: Tensor, activation: str | None) -> N
     call.rows(by)
     per_row = by.shape[-1] < width
     call.run("qmoe_gate", out.numel() // width, width, per_row, ACTIVATIONS.index(activation))
+
+
+def pick(
+    out: tuple[Tensor, Tensor, Tensor],
+    logits: Tensor,
+    bias: Tensor | None,
+    top_k: int,
+    scoring: str,
+    groups: int,
+    top_groups: int,
+    counted: int,
+    renormalize: bool,
+    eps: float,
+    scale: float,
+) -> None:
+    rule = top_k, SCORINGS.index(scoring), groups, top_groups, counted, renormalize
+    Call(*out, logits, bias).run("qmoe_pick", *logits.shape, *rule, reals=[eps, scale])
 
 
 def place(out: tuple[Tensor, Tensor], ids: Tensor, first: int, highest: int, capacity: int) -> None:

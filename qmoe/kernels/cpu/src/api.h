@@ -127,6 +127,19 @@ struct RouteArgs {
   double scale, eps;
 };
 
+enum class Scoring : Index { softmax, sigmoid, sqrt_softplus };
+
+// Routing from given logits. A group of experts counts by the sum of its `counted` best ranks.
+struct PickArgs {
+  Array mixing, ids;     // [tokens, top_k], floats and int32
+  Array scores, logits;  // [tokens, experts]; the first is f32
+  Array correction;      // [experts], added to the scores that are ranked
+  Index tokens, experts, top_k;
+  Scoring scoring;
+  Index groups, top_groups, counted, renormalize;
+  double eps, scale;
+};
+
 // Sorts the picks of `experts` experts from `first` on. Ids must be from -1 to `highest`.
 struct PlaceArgs {
   Array places;  // [picks], int32: each pick's row, or -1
@@ -373,6 +386,7 @@ QMOE_EXPORT Status qmoe_outer(const void*);
 QMOE_EXPORT Status qmoe_experts(const void*);
 QMOE_EXPORT Status qmoe_map_input(const void*);
 QMOE_EXPORT Status qmoe_route(const void*);
+QMOE_EXPORT Status qmoe_pick(const void*);
 QMOE_EXPORT Status qmoe_place(const void*);
 QMOE_EXPORT Status qmoe_spread(const void*);
 QMOE_EXPORT Status qmoe_mix(const void*);

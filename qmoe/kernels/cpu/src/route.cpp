@@ -30,19 +30,21 @@ void by_softmax(const RouteArgs& a, const float* logits, Index* ids, float* mixi
   for (Index i = 0; i < a.top_k; ++i) mixing[i] = odds(ids[i]) / total;
 }
 
-// Puts out of reach all but the groups whose two best ranks have the largest sums.
-void keep_best_groups(const RouteArgs& a, std::vector<float>& ranks) {
-  Index size = a.weight.n / a.groups;
-  std::vector<float> sums(a.groups), kept(ranks.size(), -kInfinity);
-  for (Index g = 0; g < a.groups; ++g) {
+// Puts out of reach all but the groups whose best ranks, one or two, have the largest sums.
+void keep_best_groups(float* ranks, Index experts, Index groups, Index top_groups, Index counted) {
+  if (top_groups == groups) return;
+  Index size = experts / groups;
+  std::vector<float> sums(groups), kept(experts, -kInfinity);
+  for (Index g = 0; g < groups; ++g) {
     Index best[2] = {};
     select(&ranks[g * size], size, 2, best);
-    sums[g] = ranks[g * size + best[0]] + (size > 1 ? ranks[g * size + best[1]] : 0);
+    sums[g] = ranks[g * size + best[0]];
+    if (size > 1 && counted > 1) sums[g] += ranks[g * size + best[1]];
   }
-  std::vector<Index> winners(a.top_groups);
-  select(sums.data(), a.groups, a.top_groups, winners.data());
+  std::vector<Index> winners(top_groups);
+  select(sums.data(), groups, top_groups, winners.data());
   for (Index g : winners) std::copy_n(&ranks[g * size], size, &kept[g * size]);
-  ranks.swap(kept);
+  std::copy(kept.begin(), kept.end(), ranks);
 }
 
 void by_sigmoid(const RouteArgs& a, float* scores, Index* ids, float* mixing) {
@@ -50,7 +52,7 @@ void by_sigmoid(const RouteArgs& a, float* scores, Index* ids, float* mixing) {
   std::vector<float> ranks(round_up(experts, kLanes));
   if (a.correction.data) read(a.correction, 0, experts, ranks.data());
   for (Index e = 0; e < experts; ++e) ranks[e] += scores[e] = 1 / (1 + std::exp(-scores[e]));
-  if (a.top_groups < a.groups) keep_best_groups(a, ranks);
+  keep_best_groups(ranks.data(), experts, a.groups, a.top_groups, 2);
   select(ranks.data(), experts, a.top_k, ids);
   float total = 0;
   for (Index i = 0; i < a.top_k; ++i) total += mixing[i] = scores[ids[i]];
@@ -77,8 +79,48 @@ void route(const RouteArgs& a) {
   });
 }
 
+void score(Scoring scoring, const float* logits, Index experts, float* scores) {
+  if (scoring == Scoring::softmax) {
+    float peak = *std::max_element(logits, logits + experts);
+    double total = 0;
+    for (Index e = 0; e < experts; ++e) total += scores[e] = std::exp(logits[e] - peak);
+    for (Index e = 0; e < experts; ++e) scores[e] /= float(total);
+    return;
+  }
+  for (Index e = 0; e < experts; ++e) {
+    float x = logits[e];
+    scores[e] = scoring == Scoring::sigmoid ? 1 / (1 + std::exp(-x))
+                                            : std::sqrt(x > 20 ? x : std::log1p(std::exp(x)));
+  }
+}
+
+void pick(const PickArgs& a) {
+  Index padded = round_up(a.experts, kLanes);
+  std::vector<float> correction(padded);
+  if (a.correction.data) read(a.correction, 0, a.experts, correction.data());
+  for_each_row(a.tokens, padded, [&](Index t, float* row) {
+    float* scores = static_cast<float*>(a.scores.data) + t * a.experts;
+    read(a.logits, t * a.experts, a.experts, row);
+    score(a.scoring, row, a.experts, scores);
+    if (a.top_k == 0) return;
+    for (Index e = 0; e < a.experts; ++e) row[e] = scores[e] + correction[e];
+    keep_best_groups(row, a.experts, a.groups, a.top_groups, a.counted);
+    thread_local Scratch<Index> scratch;
+    Index* ids = scratch.get(a.top_k);
+    select(row, a.experts, a.top_k, ids);
+
+    float total = 0;
+    for (Index i = 0; i < a.top_k; ++i) total += row[i] = scores[ids[i]];
+    total = a.renormalize ? total + float(a.eps) : 1;
+    for (Index i = 0; i < a.top_k; ++i) row[i] = row[i] / total * float(a.scale);
+    write(a.mixing, t * a.top_k, a.top_k, row);
+    std::copy_n(ids, a.top_k, static_cast<std::int32_t*>(a.ids.data) + t * a.top_k);
+  });
+}
+
 }  // namespace
 
 Status qmoe_route(const void* args) { return guarded(route, args); }
+Status qmoe_pick(const void* args) { return guarded(pick, args); }
 
 }  // namespace qmoe
