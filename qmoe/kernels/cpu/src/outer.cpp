@@ -99,6 +99,7 @@ class Part {
 
 void outer(const OuterArgs& a) {
   std::vector<Index> ends = read_group_ends(a.ends, a.groups, a.rows);
+  if (a.n == 0 || a.k == 0) return;
   Index across = ceil_div(a.k, kWidth);
   // Tall parts share the unpacking of `b`, but every thread should have several.
   Index cuts = std::max(ceil_div(a.n, kHeight), ceil_div(4 * thread_count(), a.groups * across));
