@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from qmoe._runtime.checks import FLOATS, can_read, check, check_choice, check_rank
+from qmoe._runtime.checks import FLOATS, can_read, check, check_choice, check_dtype, check_rank
 from qmoe.functional import group_slices
 from qmoe.npu._common import GroupList, ends_of, ends_of_pairs, renaming
 from qmoe.npu._dtypes import dtype_named
@@ -73,7 +73,7 @@ def npu_grouped_matmul(
         per_token_scale: ``[M]``, or for MX ``[M, ceil(K / 64), 2]``.
         split_item: 0 and 1 give a tensor for each group, and 2 and 3 a list of one.
         group_type: 0 groups the rows, and -1 pairs each `x` with a weight. 2 groups the K of
-            ``[M, K]`` and ``[K, N]``, and gives ``[G, M, N]``.
+            ``[M, K]`` and ``[K, N]``, and gives ``[G, M, N]`` or a list.
         group_list_type: `group_list` holds ends for 0, counts for 1, and rows of
             ``[group, count]`` for 2.
         act_type: 0 none, 1 ReLU, 2 tanh GELU, 3 erf GELU, 4 fast GELU, 5 SiLU.
@@ -138,23 +138,12 @@ def npu_grouped_matmul(
 
         joined, list_type, act = (split_item or 0) >= 2, group_list_type or 0, act_type or 0
         if group_type == 2:
-            if (
-                inputs > 1
-                or count > 1
-                or coded
-                or bias
-                or antiquant_scale
-                or per_token_scale
-                or act
-            ):
+            if inputs > 1 or coded or bias or antiquant_scale or per_token_scale or act:
                 raise ValueError(
-                    "group_type: 2 is not supported, except for one float x and one float weight, "
-                    "without a bias or an activation"
+                    "group_type: 2 is not supported, except for one float x, without scales, a "
+                    "bias or an activation"
                 )
-            if not joined or list_type == 2:
-                raise ValueError("group_type: 2 is not supported with this split_item or list type")
-            ends = ends_of("group_list", group_list, list_type, x[0])
-            return [sum_by_group(x[0], weight[0], ends, dtype)]
+            return _along_k(x[0], weight, group_list, list_type, dtype, joined)
         if group_type == -1 and group_list is not None:
             raise ValueError("group_list: expected None with a group_type of -1")
         if inputs == 1 and (group_list is not None or (group_type == 0 and weight[0].ndim > 2)):
@@ -179,6 +168,27 @@ def _ends(group_list: GroupList, list_type: int, groups: int, like: Tensor) -> T
     ends = ends_of("group_list", group_list, list_type, like)
     check("group_list", ends, (groups,), (ends.dtype,), like.device)
     return ends
+
+
+def _along_k(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    group_list: GroupList,
+    list_type: int,
+    dtype: torch.dtype,
+    joined: bool,
+) -> list[Tensor]:
+    check_dtype("out_dtype", dtype, FLOATS)
+    ends = ends_of("group_list", group_list, list_type, x)
+    if len(weights) != (1 if joined else len(ends)):
+        raise ValueError(
+            "weight: with a group_type of 2, expected one tensor for a split_item of 2 or 3, and "
+            f"one for each group otherwise, got {len(weights)}"
+        )
+    if joined:
+        return [sum_by_group(x, weights[0], ends, dtype)]
+    runs = group_slices(ends, check_rank("x", x, "M", "K")[1])
+    return [sum_by_group(x[:, r], w, None, dtype)[0] for r, w in zip(runs, weights, strict=True)]
 
 
 def by_groups(
@@ -211,10 +221,13 @@ def by_groups(
 
     if x.scale is not None and x.scale.shape[:1] != (m,):
         raise ValueError(f"x_scale: expected {m} rows, got shape {list(x.scale.shape)}")
-    parts = [
-        x._replace(data=x.data[r], scale=None if x.scale is None else x.scale[r]) for r in runs
-    ]
-    results = [_apart(p, w, dtype, act_type) for p, w in zip(parts, matrices, strict=True)]
+    results: list[Tensor] = []
+    first = matrices[0][0].data
+    for run, matrix in zip(runs, matrices, strict=True):
+        if joined and results and run.start == run.stop and matrix[0].data.shape == first.shape:
+            continue  # most experts are idle while decoding
+        part = x._replace(data=x.data[run], scale=None if x.scale is None else x.scale[run])
+        results.append(_apart(part, matrix, dtype, act_type))
     if not joined:
         return results
     return [_joined([*results, results[0].new_zeros(m - runs[-1].stop, results[0].shape[1])])]

@@ -12,7 +12,6 @@ from qmoe.formats import (
     QuantWeight,
     Scheme,
     Weight,
-    decode_e8m0,
     unpack_int4,
     words_to_bytes,
 )
@@ -135,6 +134,11 @@ def _exponents(name: str, table: Tensor, k: int) -> Tensor:
     return table[..., :count]
 
 
+def _as_floats(exponents: Tensor) -> Tensor:
+    """`decode_e8m0` by torch's cast, which is quick enough for all of a weight's scales."""
+    return exponents.view(torch.float8_e8m0fnu).float()
+
+
 def row_scales(x: Operand, run: int = 0) -> Tensor | None:
     """The scales of ``[M, K]`` codes, as floats of shape ``[M, 1]`` or ``[M, K]``.
 
@@ -150,7 +154,7 @@ def row_scales(x: Operand, run: int = 0) -> Tensor | None:
             raise ValueError(f"x_scale: expected shape [{m}, ceil(K / 64), 2], got {shape}")
         if run not in (0, BLOCK):
             raise ValueError(f"group_sizes: MX groups of {run} are not supported")
-        return _spread(decode_e8m0(_exponents("x_scale", table, k)), BLOCK, k, 1)
+        return _spread(_as_floats(_exponents("x_scale", table, k)), BLOCK, k, 1)
     check_dtype("x_scale", table.dtype, FLOATS)
     if table.shape in ((m,), (m, 1), (1,)):
         return table.reshape(-1, 1).expand(m, 1)
@@ -215,7 +219,7 @@ def as_weight(weight: Operand, k: int, blocks: tuple[int, int] = (0, 0)) -> Weig
     if element == E2M1 and is_mx(weight) and (not along_n or n % 8 == 0):
         codes = data.contiguous().view(torch.int32) if along_n else data
         return QuantWeight(codes.mT, scale, None, Scheme.parse("mxfp4"), k)
-    scale = decode_e8m0(scale) if is_mx(weight) else scale
+    scale = _as_floats(scale) if is_mx(weight) else scale
     if element in _PRESETS:
         grouping = f"g{int(group)}" if group else "channel"
         scheme = Scheme.parse(f"{_PRESETS[element]}-{grouping}-fp32")

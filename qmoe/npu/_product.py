@@ -124,7 +124,7 @@ def _packed_offsets(weight: Operand, n: int) -> Tensor | None:
 
 
 def sum_by_group(
-    x: Tensor, weight: Tensor, ends: Tensor, dtype: torch.dtype | None = None
+    x: Tensor, weight: Tensor, ends: Tensor | None, dtype: torch.dtype | None = None
 ) -> Tensor:
     """``[M, K]`` times ``[K, N]`` as ``[G, M, N]``, where each group is a run of K."""
     k, n = check_rank("x", x, "M", "K")[1], check_rank("weight", weight, "K", "N")[1]

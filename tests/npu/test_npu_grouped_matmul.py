@@ -140,8 +140,11 @@ def test_unrelated_products_and_their_gradients():
 
 def test_groups_along_k():
     x, weight = torch.randn(M, 5), torch.randn(M, N)
-    parts = zip(x[:11].double().split(COUNTS), weight[:11].double().split(COUNTS), strict=True)
-    assert_matches(grouped(x.T, weight, group_type=2), torch.stack([a.T @ b for a, b in parts]))
+    parts = x[:11].double().split(COUNTS), weight[:11].split(COUNTS)
+    expected = torch.stack([a.T @ b.double() for a, b in zip(*parts, strict=True)])
+    assert_matches(grouped(x.T, weight, group_type=2), expected)
+    apart = npu.npu_grouped_matmul([x.T], parts[1], group_list=ENDS, group_type=2)
+    assert_matches(torch.stack(apart), expected)
 
 
 @stacks_and_lists
