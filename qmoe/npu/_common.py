@@ -20,6 +20,11 @@ from qmoe._runtime.checks import (
 GroupList = Tensor | Sequence[int] | None
 
 
+def is_any(size: object, *options: object) -> bool:
+    """``size in options``, which torch.compile gets wrong for a fixed size among dynamic ones."""
+    return any(size == option for option in options)
+
+
 def ends_of(name: str, groups: GroupList, list_type: int, like: Tensor) -> Tensor:
     """A group list as ends. `list_type` is 0 if it holds them already, and 1 if it holds counts."""
     check_choice("group_list_type", list_type, (0, 1))

@@ -9,7 +9,7 @@ from torch import Tensor
 from qmoe._runtime.checks import FLOATS, check_dtype, check_tensor
 from qmoe.formats import FP8_BLOCK
 from qmoe.functional import ascend
-from qmoe.npu._common import batch_of, renaming
+from qmoe.npu._common import batch_of, is_any, renaming
 from qmoe.npu._dtypes import dtype_named
 from qmoe.npu._floats import FP4
 from qmoe.npu._operands import BYTE_FLOATS, INT4, Operand, is_mx, operand, outputs, width
@@ -103,7 +103,7 @@ def npu_quant_matmul(
                 t if t is None else _expanded(name, t, lead, dims).reshape(count, *t.shape[-dims:])
             )
 
-        if bias is not None and bias.shape not in ((n,), (1, n), (count, 1, n)):
+        if bias is not None and not is_any(bias.shape, (n,), (1, n), (count, 1, n)):
             expected = f"[{n}] or [batch, 1, {n}]"
             raise ValueError(f"bias: expected shape {expected}, got {list(bias.shape)}")
         data = _expanded("x", x.data, batch, 2).reshape(rows, x1.shape[-1])
@@ -158,7 +158,7 @@ def _own_dims(side: Operand) -> int:
 def _expanded(name: str, t: Tensor, batch: Sequence[int], dims: int) -> Tensor:
     """With `batch` before its last `dims` dimensions."""
     lead = t.shape[:-dims]
-    fits = all(a in (1, b) for a, b in zip(lead[::-1], batch[::-1], strict=False))
+    fits = all(is_any(a, 1, b) for a, b in zip(lead[::-1], batch[::-1], strict=False))
     if t.ndim < dims or len(lead) > len(batch) or not fits:
         raise ValueError(
             f"{name}: expected a shape for a batch of {list(batch)}, got {list(t.shape)}"
@@ -171,7 +171,7 @@ def _scales_by_row(x: Operand, batch: Sequence[int], block: int) -> Tensor | Non
     if (table := x.scale) is None:
         return None
     rows, m, given = x.data.shape[:-1], x.data.shape[-2], list(table.shape)
-    if not is_mx(x) and table.shape in (rows, (math.prod(rows),)):
+    if not is_mx(x) and is_any(table.shape, rows, (math.prod(rows),)):
         table = table.reshape(*rows, 1)
     elif table.ndim == 1 and not is_mx(x):
         table = table[:, None].expand(m if len(table) == 1 else -1, 1)

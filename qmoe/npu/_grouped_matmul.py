@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qmoe._runtime.checks import FLOATS, can_read, check, check_choice, check_dtype, check_rank
 from qmoe.functional import group_slices
-from qmoe.npu._common import GroupList, ends_of, ends_of_pairs, renaming
+from qmoe.npu._common import GroupList, ends_of, ends_of_pairs, is_any, renaming
 from qmoe.npu._dtypes import dtype_named
 from qmoe.npu._floats import FP4
 from qmoe.npu._operands import BYTE_FLOATS, Operand, is_mx, operand
@@ -204,7 +204,7 @@ def by_groups(
     stacked = len(matrices) == 1 and matrices[0][0].data.ndim > 2
     m = check_rank("x", x.data, "M", "K")[0]
     ends = _ends(group_list, list_type, len(matrices[0][0].data if stacked else matrices), x.data)
-    per_group = x.scale is not None and x.scale.shape in ((len(ends),), (len(ends), 1))
+    per_group = x.scale is not None and is_any(x.scale.shape, (len(ends),), (len(ends), 1))
     if x.scale is not None and per_group and len(ends) != m and not is_mx(x):
         x = x._replace(scale=per_row(x.scale, ends, m))
 

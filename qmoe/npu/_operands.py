@@ -16,6 +16,7 @@ from qmoe.formats import (
     words_to_bytes,
 )
 from qmoe.functional import ascend
+from qmoe.npu._common import is_any
 from qmoe.npu._dtypes import DType, dtype_named, hifloat8
 from qmoe.npu._floats import E1M2, E2M1, FP4, FP8, decode
 
@@ -121,7 +122,7 @@ def _runs(size: int, run: int) -> int:
 
 def _spread(table: Tensor, run: int, size: int, dim: int) -> Tensor:
     """An entry for each of `size` places along `dim`, or one for all."""
-    if table.shape[dim] in (1, size):
+    if is_any(table.shape[dim], 1, size):
         return table
     return table.repeat_interleave(run, dim).narrow(dim, 0, size)
 
@@ -129,7 +130,7 @@ def _spread(table: Tensor, run: int, size: int, dim: int) -> Tensor:
 def _exponents(name: str, table: Tensor, k: int) -> Tensor:
     """MX scales ``[..., ceil(K / 32)]``, without the one that Ascend adds to make pairs."""
     count = _runs(k, BLOCK)
-    if table.shape[-1] not in (count, count + count % 2):
+    if not is_any(table.shape[-1], count, count + count % 2):
         raise ValueError(f"{name}: expected {count} MX scales along K = {k}, got {table.shape[-1]}")
     return table[..., :count]
 
@@ -156,7 +157,7 @@ def row_scales(x: Operand, run: int = 0) -> Tensor | None:
             raise ValueError(f"group_sizes: MX groups of {run} are not supported")
         return _spread(_as_floats(_exponents("x_scale", table, k)), BLOCK, k, 1)
     check_dtype("x_scale", table.dtype, FLOATS)
-    if table.shape in ((m,), (m, 1), (1,)):
+    if is_any(table.shape, (m,), (m, 1), (1,)):
         return table.reshape(-1, 1).expand(m, 1)
     run = run or FP8_BLOCK
     if table.shape != (m, _runs(k, run)) or x.element not in _BYTE_CODES:

@@ -8,7 +8,7 @@ from qmoe._runtime.checks import FLOATS, check, check_choice, check_dtype, check
 from qmoe.formats import FP8_BLOCK
 from qmoe.functional import ACTIVATION_FUNCTIONS, ascend, saturate_int8
 from qmoe.kernels import ACTIVATIONS, sums_exactly
-from qmoe.npu._common import renaming
+from qmoe.npu._common import is_any, renaming
 from qmoe.npu._operands import (
     INT4,
     Operand,
@@ -118,7 +118,7 @@ def _packed_offsets(weight: Operand, n: int) -> Tensor | None:
     words, groups = weight.scale, len(weight.data)
     if words is None or words.dtype != torch.int64:
         return None
-    if words.numel() not in (groups, groups * n):
+    if not is_any(words.numel(), groups, groups * n):
         raise ValueError("out_dtype: int8 is not supported with packed scales for groups along K")
     return ascend.unpack_scales(words)[1].reshape(groups, -1)
 

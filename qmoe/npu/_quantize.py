@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qmoe._runtime.checks import FLOATS, check, check_choice, check_rows, check_tensor
 from qmoe.functional import ROUNDINGS, SwiGLUClamp, check_form, quantize_fused, swiglu_fused
-from qmoe.npu._common import axis_of, ends_of, renaming
+from qmoe.npu._common import axis_of, ends_of, is_any, renaming
 from qmoe.npu._dtypes import DType, dtype_named, float4_e2m1fn_x2, hifloat8
 from qmoe.npu._floats import E2M1, FP4, FP8, LARGEST, encode, quantize_dynamic, quantize_mx
 
@@ -71,7 +71,7 @@ def _per_group(values: Tensor | None, ends: Tensor | None, width: int) -> Tensor
     groups = 1 if ends is None else len(ends)
     if values is None:
         return None
-    if values.numel() == 1 or values.shape in ((groups,), (groups, 1)):
+    if values.numel() == 1 or is_any(values.shape, (groups,), (groups, 1)):
         return values.reshape(-1, 1).expand(groups, width)
     return values[None] if groups == 1 and values.ndim == 1 else values
 
@@ -172,7 +172,7 @@ def npu_dequant_swiglu_quant(
         weight_scale = activation_scale = bias = None
     if activation_scale is not None and activation_scale.shape == (*rows, 1):
         activation_scale = activation_scale[..., 0]
-    if bias is not None and bias.shape in ((both,), (1, both)):
+    if bias is not None and is_any(bias.shape, (both,), (1, both)):
         bias = bias.expand(1 if ends is None else len(ends), both)
     gate = "even" if swiglu_mode == 1 else "first" if activate_left else "second"
     clamp = SwiGLUClamp(clamp_limit, glu_alpha, glu_bias) if swiglu_mode else None

@@ -118,3 +118,21 @@ def test_routing_compiles_for_any_number_of_tokens():
         inputs = torch.randn(tokens, 16), torch.randn(tokens, 8)
         with torch.compiler.set_stance(stance):
             torch.testing.assert_close(compiled(*inputs), routed(*inputs), rtol=0, atol=0)
+
+
+def test_fixed_shapes_among_dynamic_ones():
+    """A parameter's shape stays fixed while that of the input does not."""
+    x, weight = (
+        torch.randn(5, 64).to(torch.float8_e4m3fn),
+        torch.randn(64, 8).to(torch.float8_e4m3fn),
+    )
+    scale = torch.nn.Parameter(torch.randint(125, 130, (1, 8, 2)).byte(), requires_grad=False)
+    bias = torch.nn.Parameter(torch.randn(8), requires_grad=False)
+
+    def call(x, weight, x_scale):
+        options = {"pertoken_scale": x_scale, "bias": bias, "output_dtype": torch.float32}
+        return npu.npu_quant_matmul(x, weight, scale, **options)
+
+    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="eager")
+    arguments = x, weight, torch.randint(125, 130, (5, 1, 2)).byte()
+    assert torch.equal(compiled(*arguments), call(*arguments))
