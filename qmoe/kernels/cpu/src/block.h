@@ -11,7 +11,8 @@ struct Block {
   float* panels;
   Index depth, columns;
 
-  // The spare step keeps a row's pieces from all falling into one set of the cache.
+  // Transposing writes kLanes steps at a time. The spare step keeps a row's pieces from all falling
+  // into one set of the cache.
   static constexpr Index stride_for(Index depth) { return (round_up(depth, kLanes) + 1) * kPanel; }
   static constexpr Index floats(Index depth, Index columns) {
     return ceil_div(columns, kPanel) * stride_for(depth);

@@ -64,14 +64,14 @@ void by_wide_panels(const Weight& w, Index row, Index columns, const typename Ma
 // The sums are added up in the order of by_panels().
 void by_blocks(const Weight& w, Index row, Index columns, Byte* const* tokens, Index count,
                float* y, Index stride) {
-  sum_blocks<simd::fma>(w.k, columns, tokens, count, y, stride,
-                        [&](Index first, const Block& block) {
-                          float rows[kLanes * kDeepestBlock];
-                          for (Index j = 0; j < columns; j += kPanel) {
-                            Patch patch{row + j, std::min(kPanel, columns - j), first, block.depth};
-                            pack_panel(w, patch, rows, block.panels + j / kPanel * block.stride());
-                          }
-                        });
+  auto pack = [&](Index first, const Block& block) {
+    float rows[kLanes * kDeepestBlock];
+    for (Index j = 0; j < columns; j += kPanel) {
+      Patch patch{row + j, std::min(kPanel, columns - j), first, block.depth};
+      pack_panel(w, patch, rows, block.panels + j / kPanel * block.stride());
+    }
+  };
+  sum_blocks<simd::fma>(w.k, columns, tokens, count, y, stride, pack);
 }
 
 // y[t * stride + j] *= factors[row + j]

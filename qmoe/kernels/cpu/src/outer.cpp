@@ -6,65 +6,70 @@ namespace qmoe {
 namespace {
 
 // A task's share of an output matrix, at most, and the rows that it takes at a time.
-constexpr Index kHeight = 768, kWidth = 384, kDepth = 192;
+constexpr Index kHeight = 576, kWidth = 1024, kDepth = 576;
 
-// Columns of `a` that are unpacked at once, into strips of [step][kStrip]. They share L2 with the
-// block of `b`. A strip has room for the excess of its last vector.
-constexpr Index kBand = 16 * kStrip, kStripFloats = kDepth * kStrip + kLanes;
+constexpr Index kBlockFloats = 1 << 15;  // of `b`, which stay in L2 while the strips of `a` go by
+
+// Steps that are packed at once, so that each strip gets whole cache lines.
+constexpr int kSteps = 8;
 
 // One task's part of a group's result. Its sums start from zero, so that a large old value is
 // rounded into only once.
 class Part {
  public:
-  Part(const OuterArgs& a, Index group, Index top, Index height, Index left)
+  Part(const OuterArgs& a, Index group, Index top, Index height, Index left, Index width)
       : a_(a),
         top_(top),
         height_(std::min(height, a.n - top)),
         left_(left),
-        width_(std::min(kWidth, a.k - left)),
-        stride_(round_up(width_, kPanel)),
+        width_(std::min(width, a.k - left)),
         corner_((group * a.n + top) * a.k + left) {}
 
   // Over rows [first, last) of `a` and `b`.
   void sum(Index first, Index last) const {
     thread_local Scratch<float> scratch;
     Index blocks = std::max<Index>(ceil_div(last - first, kDepth), 1);
-    Index kept = blocks > 1 ? stride_ : 0;  // a single block's sums are written straight away
-    Index sizes[] = {Block::floats(kDepth, width_), kBand / kStrip * kStripFloats};
-    float* panels = scratch.get(sizes[0] + sizes[1] + height_ * kept + kStrip * stride_);
-    float *strips = panels + sizes[0], *sums = strips + sizes[1];
+    Index deepest = round_up(ceil_div(last - first, blocks), kSteps);
+    Index span = round_up(kBlockFloats / std::max<Index>(deepest, 128), 2 * kPanel);  // of a block
+    Index pitch = deepest * kStrip + kLanes;  // of strips, with room for the last vector's excess
+    bool kept = blocks > 1;                   // a single block's sums are written straight away
+    Index sizes[] = {Block::floats(deepest, span),
+                     (kept ? height_ : kStrip) * round_up(width_, kPanel)};
+    float* panels = scratch.get(sizes[0] + sizes[1] + ceil_div(height_, kStrip) * pitch);
+    float *sums = panels + sizes[0], *strips = sums + sizes[1];
     Weight b{a_.b, {}, {}, a_.rows, a_.k, a_.k, 1, Activations::floating, DType::f32};
 
     for (Index done = 0; done < blocks; ++done) {
-      Block block{panels, ceil_div(last - first, blocks - done), width_};
-      block.clear_last_panel();
-      dequantize(b, {first, block.depth, left_, width_}, panels, kPanel, block.stride());
-      for (Index top = 0; top < height_; top += kStrip) {
-        if (top % kBand == 0) pack_band(first, block.depth, top, strips);
-        float* y = sums + top * kept;
-        if (!done) std::fill_n(y, rows_at(top) * stride_, 0.0f);
-        add(block, strips + top % kBand / kStrip * kStripFloats, top, done + 1 == blocks, y);
+      Index depth = ceil_div(last - first, blocks - done);
+      pack_strips(first, depth, strips, pitch);
+      for (Index j = 0; j < width_; j += span) {
+        Block block{panels, depth, std::min(span, width_ - j)};
+        block.clear_last_panel();
+        dequantize(b, {first, depth, left_ + j, block.columns}, panels, kPanel, block.stride());
+        for (Index i = 0; i < height_; i += kStrip) {
+          Index count = std::min<Index>(kStrip, height_ - i),
+                stride = round_up(block.columns, kPanel);
+          float* y = sums + (kept ? j * height_ + i * stride : 0);
+          if (!done) std::fill_n(y, count * stride, 0.0f);
+          add(block, {strips + i / kStrip * pitch}, count, y, corner_ + i * a_.k + j,
+              done + 1 == blocks);
+        }
       }
-      first += block.depth;
+      first += depth;
     }
   }
 
  private:
-  Index rows_at(Index top) const { return std::min<Index>(kStrip, height_ - top); }
-
-  // Several steps at a time, so that each strip gets whole cache lines.
-  void pack_band(Index first, Index depth, Index top, float* strips) const {
-    constexpr int kSteps = 8;
-    float rows[kSteps][kBand + kLanes] = {};
-    Index count = std::min(kBand, height_ - top);
+  void pack_strips(Index first, Index depth, float* strips, Index pitch) const {
+    float rows[kSteps][kHeight + kLanes] = {};
     for (Index step = 0; step < depth; step += kSteps) {
       for (Index i = 0; i < std::min<Index>(kSteps, depth - step); ++i) {
-        Index at = (first + step + i) * a_.n + top_ + top;
-        prefetch(a_.a, at + kSteps * a_.n, count + kBlock);
-        read(a_.a, at, count, rows[i]);
+        Index at = (first + step + i) * a_.n + top_;
+        prefetch(a_.a, at + 2 * a_.n, height_ + kBlock);
+        read(a_.a, at, height_, rows[i]);
       }
       float* to = strips + step * kStrip;
-      for (Index j = 0; j < count; j += kStrip, to += kStripFloats) {
+      for (Index j = 0; j < height_; j += kStrip, to += pitch) {
         QMOE_UNROLL for (int i = 0; i < kSteps; ++i)
             simd::store(to + i * kStrip, simd::load(rows[i] + j));
       }
@@ -72,43 +77,48 @@ class Part {
   }
 
   // After the last block the strip is written, and its place is fetched while it is being summed.
-  void add(const Block& block, const float* strip, Index top, bool is_last, float* y) const {
-    Index count = rows_at(top), whole = is_last ? count : 0, at = corner_ + top * a_.k;
+  void add(const Block& block, Interleaved strip, Index count, float* y, Index at,
+           bool is_last) const {
+    Index whole = is_last ? count : 0, stride = round_up(block.columns, kPanel);
     Index size = bytes_of(a_.out.dtype, 1);
     // Unless it is inlined, GCC drops a call that only prefetches.
-    add_strip<simd::fma>(
-        block, Interleaved{strip}, count, y, stride_, [&](Index j) QMOE_INLINE_LAMBDA {
-          for (Index t = 0, from = (at + j) * size; t < whole; ++t, from += a_.k * size) {
-            simd::prefetch_range(a_.out.data, from, from + kPanel * size);
-          }
-        });
-    for (Index t = 0; t < whole; ++t, at += a_.k, y += stride_) {
+    add_strip<simd::fma>(block, strip, count, y, stride, [&](Index j) QMOE_INLINE_LAMBDA {
+      for (Index t = 0, from = (at + j) * size; t < whole; ++t, from += a_.k * size) {
+        simd::prefetch_range(a_.out.data, from, from + kPanel * size);
+      }
+    });
+    for (Index t = 0; t < whole; ++t, at += a_.k, y += stride) {
       if (!a_.accumulate) {
-        write(a_.out, at, width_, y);
+        write(a_.out, at, block.columns, y);
         continue;
       }
       float* total = static_cast<float*>(a_.out.data) + at;
-      for (Index j = 0; j < width_; ++j) total[j] += y[j];
+      for (Index j = 0; j < block.columns; ++j) total[j] += y[j];
     }
   }
 
   const OuterArgs& a_;
-  const Index top_, height_, left_, width_, stride_;
+  const Index top_, height_, left_, width_;
   const Index corner_;  // the place of its first value in `out`
 };
 
 void outer(const OuterArgs& a) {
   std::vector<Index> ends = read_group_ends(a.ends, a.groups, a.rows);
   if (a.n == 0 || a.k == 0) return;
-  Index across = ceil_div(a.k, kWidth);
-  // Tall parts share the unpacking of `b`, but every thread should have several.
-  Index cuts = std::max(ceil_div(a.n, kHeight), ceil_div(4 * thread_count(), a.groups * across));
-  Index height = round_up(ceil_div(a.n, cuts), kBand), parts = ceil_div(a.n, height) * across;
+  // Large parts share the most unpacking, but every thread should have several.
+  auto size = [](Index all, Index cuts, Index unit) { return round_up(ceil_div(all, cuts), unit); };
+  Index height = size(a.n, ceil_div(a.n, kHeight), kStrip),
+        width = size(a.k, ceil_div(a.k, kWidth), kPanel);
+  while (a.groups * ceil_div(a.n, height) * ceil_div(a.k, width) < 4 * thread_count() &&
+         std::max(height, width) > 128) {
+    height > width ? height = size(height, 2, kStrip) : width = size(width, 2, kPanel);
+  }
+  Index across = ceil_div(a.k, width), parts = ceil_div(a.n, height) * across;
   parallel(a.groups * parts, (a.rows + a.groups) * a.n * a.k, [&](Index task) {
     Index group = task / parts, first = group ? ends[group - 1] : 0;
-    Index top = task % parts / across * height, left = task % across * kWidth;
+    Index top = task % parts / across * height, left = task % across * width;
     if (a.accumulate && first == ends[group]) return;
-    Part(a, group, top, height, left).sum(first, ends[group]);
+    Part(a, group, top, height, left, width).sum(first, ends[group]);
   });
 }
 
