@@ -11,7 +11,7 @@ from qmoe.functional import group_slices
 from qmoe.npu._common import GroupList, ends_of, ends_of_pairs, is_any, renaming
 from qmoe.npu._dtypes import dtype_named
 from qmoe.npu._floats import FP4
-from qmoe.npu._operands import BYTE_FLOATS, Operand, is_mx, operand
+from qmoe.npu._operands import BYTE_FLOATS, INT4, Operand, is_mx, operand
 from qmoe.npu._product import OUTPUTS, is_a8w4, multiply, per_row, sum_by_group
 
 Tensors = Sequence[Tensor] | None
@@ -20,7 +20,7 @@ Matrices = tuple[Operand, Tensor | None]  # weights, and their bias
 
 def listed(name: str, tensors: Tensors, count: int | None = None) -> Sequence[Tensor | None]:
     """A list of `count` tensors, where an absent or empty one is as many Nones."""
-    if not isinstance(tensors, list | tuple | None):
+    if tensors is not None and not isinstance(tensors, (list, tuple)):
         raise TypeError(f"{name}: expected a list of tensors, got {type(tensors).__name__}")
     if not tensors:
         if count is None:
@@ -70,7 +70,8 @@ def npu_grouped_matmul(
         scale: the weight's, if `x` is quantized: ``[G, N]``, ``[G, K / group, N]``, or for MX
             ``[G, ceil(K / 64), N, 2]``.
         antiquant_scale, antiquant_offset: for a float `x`, ``W = (weight + offset) * scale``.
-        per_token_scale: ``[M]``, or for MX ``[M, ceil(K / 64), 2]``.
+        per_token_scale: ``[M]``, ``[1]``, ``[G]`` unless G is M, or for MX
+            ``[M, ceil(K / 64), 2]``.
         split_item: 0 and 1 give a tensor for each group, and 2 and 3 a list of one.
         group_type: 0 groups the rows, and -1 pairs each `x` with a weight. 2 groups the K of
             ``[M, K]`` and ``[K, N]``, and gives ``[G, M, N]`` or a list.
@@ -92,8 +93,9 @@ def npu_grouped_matmul(
             raise ValueError(f"{name}: not supported; expected None")
     check_choice("split_item", split_item or 0, (0, 1, 2, 3))
     check_choice("group_list_type", group_list_type or 0, (0, 1, 2))
-    if group_type is None and isinstance(group_list, list | tuple):
-        group_type = 0
+    if isinstance(group_list, (list, tuple)) and group_type in (None, -1):
+        # Ascend has an overload for Python lists, which does not read group_type.
+        group_list, group_type = (group_list, 0) if group_list else (None, -1)
     check_choice("group_type", group_type, (-1, 0, 2))
     inputs, count = len(listed("x", x)), len(listed("weight", weight))
     biases, x_scales = (
@@ -132,7 +134,12 @@ def npu_grouped_matmul(
             raise ValueError("antiquant_scale: not supported with a quantized x, except for fp4")
         if antiquant_offset and (coded or not antiquant_scale):
             raise ValueError("antiquant_offset: expected only with antiquant_scale and a float x")
+        if scale and matrices[0][0].element == INT4 and any(s.element_size() == 2 for s in scale):
+            # Ascend takes packed words here, and a cast of those would pass for scales.
+            raise ValueError("scale: 16 bits are not supported with int4; expected int64 or fp32")
         default = rows[0].element
+        if output_dtype is None and default not in OUTPUTS:
+            raise ValueError("output_dtype: a result in the codes of x is not supported; name one")
         dtype = dtype_named("out_dtype", default if output_dtype is None else output_dtype, OUTPUTS)
         assert isinstance(dtype, torch.dtype)
 
@@ -203,10 +210,13 @@ def by_groups(
     """One `x`, whose rows are sorted by group, times a stack or a list of matrices."""
     stacked = len(matrices) == 1 and matrices[0][0].data.ndim > 2
     m = check_rank("x", x.data, "M", "K")[0]
-    ends = _ends(group_list, list_type, len(matrices[0][0].data if stacked else matrices), x.data)
-    per_group = x.scale is not None and is_any(x.scale.shape, (len(ends),), (len(ends), 1))
-    if x.scale is not None and per_group and len(ends) != m and not is_mx(x):
-        x = x._replace(scale=per_row(x.scale, ends, m))
+    groups = matrices[0][0].data.shape[0] if stacked else len(matrices)
+    ends = _ends(group_list, list_type, groups, x.data)
+    if (table := x.scale) is not None and table.shape[:1] != (m,) and not is_mx(x):
+        if is_any(table.shape, (groups,), (groups, 1)):
+            x = x._replace(scale=per_row(table, ends, m))
+        elif table.shape == (1,):
+            x = x._replace(scale=table.expand(m))
 
     if joined and (stacked or not can_read(ends)):
         return [_multiply(x, matrices[0] if stacked else _stack(matrices), ends, dtype, act_type)]

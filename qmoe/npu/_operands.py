@@ -15,7 +15,6 @@ from qmoe.formats import (
     unpack_int4,
     words_to_bytes,
 )
-from qmoe.functional import ascend
 from qmoe.npu._common import is_any
 from qmoe.npu._dtypes import DType, dtype_named, hifloat8
 from qmoe.npu._floats import E1M2, E2M1, FP4, FP8, decode
@@ -141,7 +140,7 @@ def _as_floats(exponents: Tensor) -> Tensor:
 
 
 def row_scales(x: Operand, run: int = 0) -> Tensor | None:
-    """The scales of ``[M, K]`` codes, as floats of shape ``[M, 1]`` or ``[M, K]``.
+    """The scales of ``[M, K]`` codes, as floats of shape ``[M]`` or ``[M, K]``.
 
     Args:
         run: how many channels share a scale, if it is known.
@@ -155,10 +154,12 @@ def row_scales(x: Operand, run: int = 0) -> Tensor | None:
             raise ValueError(f"x_scale: expected shape [{m}, ceil(K / 64), 2], got {shape}")
         if run not in (0, BLOCK):
             raise ValueError(f"group_sizes: MX groups of {run} are not supported")
-        return _spread(_as_floats(_exponents("x_scale", table, k)), BLOCK, k, 1)
+        return _spread(_as_floats(_exponents("x_scale", table, k)), BLOCK, k, 1).squeeze(1)
     check_dtype("x_scale", table.dtype, FLOATS)
-    if is_any(table.shape, (m,), (m, 1), (1,)):
-        return table.reshape(-1, 1).expand(m, 1)
+    if table.shape == (m,):
+        return table
+    if is_any(table.shape, (m, 1), (1,)):
+        return table.flatten().expand(m)
     run = run or FP8_BLOCK
     if table.shape != (m, _runs(k, run)) or x.element not in _BYTE_CODES:
         raise ValueError(f"x_scale: expected shape [{m}] or [{m}, ceil(K / {run})], got {shape}")
@@ -169,7 +170,7 @@ def weight_scales(
     weight: Operand, k: int, blocks: tuple[int, int]
 ) -> tuple[Tensor, Tensor | None, int]:
     """Scales and offsets as ``[G, N, groups]``, and the size of a group along K, or 0."""
-    table, offset, groups, n = weight.scale, weight.offset, len(weight.data), outputs(weight, k)
+    table, offset, groups, n = weight.scale, weight.offset, weight.data.shape[0], outputs(weight, k)
     assert table is not None
     wrong = "weight_scale: expected shape {} for each of {} matrices, got {} in all"
     if offset is not None and weight.element not in (torch.int8, INT4):
@@ -189,15 +190,19 @@ def weight_scales(
         fits = runs == _runs(k, down) and (blocks[1] or k % runs == 0)
     else:
         across, down = blocks[0] or FP8_BLOCK, blocks[1] or FP8_BLOCK
-        fits = table.ndim == 3 and weight.element in _BYTE_CODES
+        # A checkpoint's [N, 1] has the shape of blocks too, if N is ceil(K / 128).
+        fits = table.ndim == 3 and weight.element in _BYTE_CODES and (blocks[1] or runs != n)
         fits = fits and (runs, columns) == (_runs(k, down), _runs(n, across))
-    if not (fits and 1 <= table.ndim <= 3 and len(table) == groups):
+    if not (fits and 1 <= table.ndim <= 3 and table.shape[0] == groups):
         raise ValueError(wrong.format(f"[{n}] or [{k} / group, {n}]", groups, list(table.shape)))
 
     def laid_out(t: Tensor) -> Tensor:
+        if columns == n:
+            return t.mT if t.ndim == 3 else t.reshape(groups, n, 1)
         return _spread(t.reshape(groups, runs, columns).mT, across, n, 1).expand(groups, n, runs)
 
-    table = ascend.unpack_scales(table)[0] if table.dtype == torch.int64 else table
+    if table.dtype == torch.int64:  # the low halves, in one pass, since idle experts have them too
+        table = table.int().view(torch.float32)
     return laid_out(table), None if offset is None else laid_out(offset), down if runs > 1 else 0
 
 

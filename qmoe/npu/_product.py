@@ -68,7 +68,7 @@ def multiply(
     shift = _packed_offsets(weight, n) if shift is None and dtype == torch.int8 else shift
     last = dtype if shift is None else torch.float32
     scales, activation = row_scales(x, blocks[1]), ACTIVATIONS[act_type]
-    per_token = scales is None or scales.shape[1] == 1
+    per_token = scales is None or scales.ndim == 1
     if not (per_token or is_mx(x)):  # the two sides have the same runs of channels
         blocks = blocks[0], blocks[1] or FP8_BLOCK
     stack = as_weight(weight, k, blocks)
@@ -87,13 +87,14 @@ def multiply(
     elif weight.element in FLOATS:
         raise ValueError("weight: floats are not supported with a quantized x")
     elif x.element == torch.int8 and sums_exactly(stack) and per_token:
-        x_scale = x.data.new_ones(m, dtype=torch.float32) if scales is None else scales[:, 0]
+        x_scale = x.data.new_ones(m, dtype=torch.float32) if scales is None else scales
         y = functional.grouped_linear(
             x.data, stack, ends, bias, x_scale=x_scale, activation=activation, out_dtype=last
         )
     elif assist is None and (bias is None or not bias_first):
         values = decoded(x.data, x.element)
-        values = values if scales is None else values * scales
+        if scales is not None:
+            values = values * (scales[:, None] if per_token else scales)
         y = functional.grouped_linear(
             values, stack, ends, bias, activation=activation, out_dtype=last
         )
@@ -108,7 +109,7 @@ def multiply(
             raise ValueError("x_scale: groups along K are not supported with int4 weights")
         y = functional.grouped_linear(values, stack, ends, assist)
         if scales is not None:
-            y = y * scales.where(torch.arange(m, device=device)[:, None] < ends[-1], 0)
+            y = y * scales.where(torch.arange(m, device=device) < ends[-1], 0)[:, None]
         y = ACTIVATION_FUNCTIONS[activation](y)
         y = saturate_int8(y) if last == torch.int8 else y.to(last)
     return y if shift is None else saturate_int8(y + per_row(shift, ends, m))

@@ -123,6 +123,8 @@ def test_lists_in_and_out(split_item):
         (parts, list(weight), {"group_type": -1}),
         (parts, list(weight), {"group_type": 0, "group_list": ENDS}),
         (whole, list(weight), {"group_list": ENDS.tolist()}),
+        (whole, list(weight), {"group_type": -1, "group_list": ENDS.tolist()}),
+        (parts, list(weight), {"group_list": []}),
         (whole, [weight], {"group_type": 0, "group_list": ENDS}),
     ):
         results = npu.npu_grouped_matmul(rows, matrices, split_item=split_item, **options)
@@ -162,6 +164,21 @@ def test_int8_with_one_scale_for_each_group():
     x, weight, a, b = codes("int8", M, K), codes("int8", G, K, N), torch.rand(G), torch.rand(G)
     y = grouped(x.stored, weight.stored, scale=a, per_token_scale=b, output_dtype=FP32)
     assert_matches(y, product(x.values, weight.values * (a * b)[:, None, None]))
+
+
+@stacks_and_lists
+def test_int8_with_one_scale_for_all_rows(apart):
+    x, weight, scale = codes("int8", M, K), codes("int8", G, K, N), torch.rand(G, N)
+    options = {"scale": scale, "per_token_scale": T([0.25]), "output_dtype": FP32}
+    y = grouped(x.stored, weight.stored, apart, **options)
+    assert_matches(y, product(x.values / 4, weight.values * scale[:, None]))
+
+
+def test_packed_scales_may_be_negative_and_hold_offsets():
+    x, weight, scale = codes("int8", M, K), codes("int8", G, K, N), torch.randn(G, N).bfloat16()
+    packed = npu.npu_trans_quant_param(scale, torch.full((G, N), -3.0))
+    y = grouped(x.stored, weight.stored, scale=packed, output_dtype=FP32)
+    assert_matches(y, product(x.values, weight.values * scale[:, None]))
 
 
 def test_int8_result_with_packed_offsets():
@@ -500,6 +517,8 @@ def refusals():
         ("scale", int8(scale=torch.rand(G, 7, N))),
         ("scale", int8(scale=s, scale_dtype=npu.float8_e8m0fnu)),
         ("scale", int8(x=x.to(E4M3), w=w.to(E4M3), scale=mx[:, :2])),
+        ("scale", int8(w=w[..., :2], scale=s[:, :2, None])),  # the shape of blocks too
+        ("scale: .*not supported", int8(w=w4, bias=s, scale=words(s).bfloat16())),
         ("scale: not supported", int8(x=f)),
         ("scale: not supported", int8(output_dtype=torch.int32)),
         ("antiquant_scale", int8(x=f, scale=None)),
@@ -511,6 +530,7 @@ def refusals():
         ("bias", int8(w=w4)),
         ("bias: not supported", int8(x=x.to(E4M3), w=w.to(E4M3), bias=s)),
         ("output_dtype", int8(output_dtype=torch.int64)),
+        ("output_dtype: .*not supported", int8(x=x.to(E4M3), w=w.to(E4M3), output_dtype=None)),
         ("x1", dense(x=f)),
         ("x2", dense(w=w[0, 1:])),
         ("x2", dense(x=x.expand(3, M, K), w=w)),
