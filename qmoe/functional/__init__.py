@@ -51,7 +51,7 @@ from qmoe.functional._op import kernel_of
 from qmoe.functional._outer import divert_weight_gradient
 from qmoe.functional._paging import UNASSIGNED, CacheFullError, reserve_blocks
 from qmoe.functional._pick import PickRule, pick_experts
-from qmoe.functional._quantize import saturate_int8
+from qmoe.functional._quantize import saturate_int8, scale_to_fit
 from qmoe.functional._refusal import without_gradient
 from qmoe.functional._residual import add_scaled
 from qmoe.functional._round import check_data_free, quantize_gate_up

@@ -29,8 +29,12 @@ _NAMES: dict[DType, str] = {HIFLOAT8: "hifloat8", FLOAT4_E1M2: "float4_e1m2fn_x2
 
 def dtype_named(name: str, given: DType | None, allowed: Sequence[DType]) -> DType | None:
     """The dtype that an argument names: torch's, or a number if torch has none. None stays None."""
-    found = given if given is None else _DTYPES.get(given, given)
-    if found is not None and found not in allowed:
+    if given is None:
+        return None
+    if isinstance(given, list | torch.Tensor):
+        raise TypeError(f"{name}: expected a dtype or its number, got {type(given).__name__}")
+    found = _DTYPES.get(given, given)
+    if found not in allowed:
         *expected, got = (_NAMES.get(dtype, repr(dtype)) for dtype in (*allowed, found))
         raise ValueError(f"{name}: expected {' or '.join(expected) or None}, got {got}")
     return found

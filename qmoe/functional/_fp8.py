@@ -15,6 +15,7 @@ from qmoe._runtime.devices import on_gpu
 from qmoe._runtime.memory import new_result
 from qmoe.formats import CODINGS, FP8_BLOCK, FP8_MAX, QuantWeight, Weight
 from qmoe.functional._op import define_op
+from qmoe.functional._quantize import scale_to_fit
 
 
 def quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -24,13 +25,8 @@ def quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
     """
     k = x.shape[-1]
     runs = pad(x, (0, -k % FP8_BLOCK)).unflatten(-1, (-1, FP8_BLOCK))
-    amax = runs.abs().amax(-1, keepdim=True)
-    top = torch.full_like(amax, FP8_MAX)  # a Python scalar would be divided by way of a reciprocal
-    multiplier = top / amax
-    usable = multiplier.isfinite() & amax.isfinite()
-    codes = CODINGS["fp8"].encode(torch.where(usable, runs * multiplier, 0))
-    scale = torch.where(usable, amax / top, torch.where(amax.isfinite(), 1.0, torch.nan))
-    return codes.flatten(-2)[..., :k], scale.squeeze(-1)
+    values, scale = scale_to_fit(runs, FP8_MAX)
+    return CODINGS["fp8"].encode(values).flatten(-2)[..., :k], scale
 
 
 def round_fp8(x: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch.nn.functional import softplus
 from qmoe._runtime.checks import FLOATS, check, check_choice, check_rank, check_rows
 from qmoe._runtime.memory import new_result
 from qmoe.functional._op import define_op
-from qmoe.functional._route import choose_experts
+from qmoe.functional._route import check_top_k, choose_experts
 from qmoe.kernels import SCORINGS, ops
 
 
@@ -72,12 +72,7 @@ def _outputs(a: _Arguments) -> tuple[Tensor, Tensor, Tensor]:
     check_choice("counted", rule.counted, (1, 2))
     if rule.groups < 1 or experts % rule.groups:
         raise ValueError(f"groups: expected a divisor of {experts}, got {rule.groups}")
-    if not 1 <= rule.top_groups <= rule.groups:
-        raise ValueError(f"top_groups: expected 1 to {rule.groups}, got {rule.top_groups}")
-    if not 0 <= rule.top_k <= (most := experts // rule.groups * rule.top_groups):
-        raise ValueError(
-            f"top_k: expected at most the {most} experts to choose from, got {rule.top_k}"
-        )
+    check_top_k(rule.top_k, 0, experts, rule.groups, rule.top_groups)
     picks = tokens, rule.top_k
     scores = new_result(x, x.shape, torch.float32)
     return new_result(x, picks), new_result(x, picks, torch.int32), scores

@@ -33,16 +33,27 @@ def saturate_int8(y: Tensor) -> Tensor:
     return y.nan_to_num(0).round().clamp(-128, 127).to(torch.int8)
 
 
-def quantize_rows(x: Tensor, largest: int = 127, invert: bool = False) -> tuple[Tensor, Tensor]:
-    """Codes, and each row's dequant scale or, with `invert`, its multiplier."""
-    amax = x.abs().amax(-1, keepdim=True)
+def scale_to_fit(
+    x: Tensor, largest: float, dim: int | tuple[int, ...] = -1, invert: bool = False
+) -> tuple[Tensor, Tensor]:
+    """fp32 `x` with `amax` over `dim` brought to `largest`: dynamic quantization, before rounding.
+
+    Also returns the dequant scales or, with `invert`, the multipliers. Zeros, NaN and infinity are
+    treated as in `quantize_activations`.
+    """
+    amax = x.abs().amax(dim, keepdim=True)
     top = torch.full_like(amax, largest)  # a Python scalar would be divided by way of a reciprocal
     multiplier = top / amax
     usable = multiplier.isfinite() & amax.isfinite()
-    codes = torch.where(usable, (x * multiplier).round(), 0)
     scale = multiplier if invert else amax / top
     scale = torch.where(usable, scale, torch.where(amax.isfinite(), 1.0, torch.nan))
-    return codes.to(torch.int8), scale.squeeze(-1)
+    return torch.where(usable, x * multiplier, 0), scale.squeeze(dim)
+
+
+def quantize_rows(x: Tensor, largest: int = 127, invert: bool = False) -> tuple[Tensor, Tensor]:
+    """Codes, and each row's dequant scale or, with `invert`, its multiplier."""
+    values, scale = scale_to_fit(x, largest, invert=invert)
+    return values.round().to(torch.int8), scale
 
 
 def round_activations(x: Tensor, per_token: bool) -> Tensor:

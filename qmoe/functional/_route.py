@@ -79,14 +79,17 @@ class Rule(NamedTuple):
                 f"num_groups: expected 1, or with sigmoid scoring a divisor of {experts}, "
                 f"got {self.groups}"
             )
-        if not 1 <= self.top_groups <= self.groups:
-            raise ValueError(f"top_groups: expected 1 to {self.groups}, got {self.top_groups}")
-        most = experts // self.groups * self.top_groups
-        if not 1 <= self.top_k <= most:
-            raise ValueError(
-                f"top_k: expected 1 to {most}, the number of experts to choose from, "
-                f"got {self.top_k}"
-            )
+        check_top_k(self.top_k, 1, experts, self.groups, self.top_groups)
+
+
+def check_top_k(top_k: int, least: int, experts: int, groups: int, top_groups: int) -> None:
+    if not 1 <= top_groups <= groups:
+        raise ValueError(f"top_groups: expected 1 to {groups}, got {top_groups}")
+    most = experts // groups * top_groups
+    if not least <= top_k <= most:
+        raise ValueError(
+            f"top_k: expected {least} to {most}, the number of experts to choose from, got {top_k}"
+        )
 
 
 class _Arguments(NamedTuple):

@@ -25,12 +25,43 @@ def is_any(size: object, *options: object) -> bool:
     return any(size == option for option in options)
 
 
+def check_integers(**values: object) -> None:
+    """Each must be what torch takes for an int. Its own errors would name no argument."""
+    for name, value in values.items():
+        if not _is_scalar(value, int, "__index__"):
+            raise TypeError(f"{name}: expected an int, got {value!r}")
+        if isinstance(value, int) and not -(2**63) <= value < 2**63:
+            raise ValueError(f"{name}: expected an int of 64 bits, got {value}")
+
+
+def check_reals(**values: object) -> None:
+    for name, value in values.items():
+        if not _is_scalar(value, (int, float), "__float__"):
+            raise TypeError(f"{name}: expected a number, got {value!r}")
+
+
+def _is_scalar(value: object, kinds: type | tuple[type, ...], conversion: str) -> bool:
+    """Python's own, or one of NumPy's or torch's."""
+    return isinstance(value, kinds) or (
+        hasattr(value, conversion) and not getattr(value, "ndim", 0)
+    )
+
+
+def _as_tensor(name: str, groups: GroupList, like: Tensor) -> Tensor:
+    if groups is None:
+        raise ValueError(f"{name}: expected a tensor that says which rows each group has")
+    if isinstance(groups, Tensor):
+        return groups
+    try:
+        return torch.tensor(groups, device=like.device)
+    except (TypeError, ValueError, RuntimeError):
+        raise ValueError(f"{name}: expected a tensor or a list of ints, got {groups!r}") from None
+
+
 def ends_of(name: str, groups: GroupList, list_type: int, like: Tensor) -> Tensor:
     """A group list as ends. `list_type` is 0 if it holds them already, and 1 if it holds counts."""
     check_choice("group_list_type", list_type, (0, 1))
-    if groups is None:
-        raise ValueError(f"{name}: expected a tensor that says which rows each group has")
-    ends = groups if isinstance(groups, Tensor) else torch.tensor(groups, device=like.device)
+    ends = _as_tensor(name, groups, like)
     check_rank(name, ends, "G")
     check_dtype(name, ends.dtype, INDICES)
     return ends.cumsum(0) if list_type else ends
@@ -38,9 +69,7 @@ def ends_of(name: str, groups: GroupList, list_type: int, like: Tensor) -> Tenso
 
 def ends_of_pairs(name: str, pairs: GroupList, groups: int, like: Tensor) -> Tensor:
     """Rows of ``[group, count]`` as ends. Those with a count of zero may name any group."""
-    if pairs is None:
-        raise ValueError(f"{name}: expected a tensor that says which rows each group has")
-    table = pairs if isinstance(pairs, Tensor) else torch.tensor(pairs, device=like.device)
+    table = _as_tensor(name, pairs, like)
     check(name, table, (check_rank(name, table, "G", "2")[0], 2), INDICES, like.device)
     ids, counts = table.long().unbind(1)
     used = counts != 0
@@ -53,6 +82,7 @@ def ends_of_pairs(name: str, pairs: GroupList, groups: int, like: Tensor) -> Ten
             f"{name}: expected groups from 0 to {groups - 1} and no negative count; any but "
             f"ascending order is not supported, got {table.tolist()}"
         )
+    counts = counts.clamp(max=2**40)  # still too many, but no sum of them wraps around
     ends = counts.new_zeros(groups).index_add(0, ids.clamp(0, groups - 1), counts).cumsum(0)
     return ends.where(good, -1)  # which the kernels take as any other bad list
 
@@ -60,6 +90,7 @@ def ends_of_pairs(name: str, pairs: GroupList, groups: int, like: Tensor) -> Ten
 def axis_of(name: str, axis: int, tensor_name: str, tensor: Tensor) -> int:
     """One of a tensor's dimensions, counted from the first."""
     check_tensor(tensor_name, tensor)
+    check_integers(**{name: axis})
     if not -tensor.ndim <= axis < tensor.ndim:
         raise ValueError(
             f"{name}: expected one of the {tensor.ndim} dimensions of {tensor_name}, got {axis}"

@@ -17,7 +17,7 @@ from qmoe.formats import (
     join_nibbles,
     split_nibbles,
 )
-from qmoe.functional import ROUNDINGS, Minifloat, encode_minifloat, microscale
+from qmoe.functional import ROUNDINGS, Minifloat, encode_minifloat, microscale, scale_to_fit
 from qmoe.npu._dtypes import DType, float4_e1m2fn_x2, hifloat8
 
 E2M1, E1M2 = torch.float4_e2m1fn_x2, float4_e1m2fn_x2
@@ -76,14 +76,8 @@ def quantize_dynamic(
     `amax` is taken over `dim`, and a `largest` of 0 means the type's own. Zeros, NaN and infinity
     are treated as in `functional.quantize_activations`.
     """
-    x = x.detach().float()
-    amax = x.abs().amax(dim, keepdim=True)
-    top = torch.full_like(amax, largest or LARGEST[dtype])  # a scalar would divide less exactly
-    multiplier = top / amax
-    usable = multiplier.isfinite() & amax.isfinite()
-    scale = multiplier if invert else amax / top
-    scale = torch.where(usable, scale, torch.where(amax.isfinite(), 1.0, torch.nan))
-    return encode(torch.where(usable, x * multiplier, 0), dtype, round_mode), scale.squeeze(dim)
+    values, scale = scale_to_fit(x.detach().float(), largest or LARGEST[dtype], dim, invert)
+    return encode(values, dtype, round_mode), scale
 
 
 def quantize_mx(

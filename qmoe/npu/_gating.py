@@ -12,7 +12,7 @@ from qmoe._runtime.checks import (
     check_tensor,
 )
 from qmoe.functional import SCORINGS, PickRule, check_indices, pick_experts
-from qmoe.npu._common import renaming
+from qmoe.npu._common import check_integers, check_reals, renaming
 
 
 def npu_moe_gating_top_k(
@@ -50,6 +50,8 @@ def npu_moe_gating_top_k(
     check_tensor("x", x)
     if bias is not None:
         check_tensor("bias", bias)
+    check_integers(k=k, k_group=k_group, group_count=group_count, norm_type=norm_type)
+    check_reals(routed_scaling_factor=routed_scaling_factor, eps=eps)
     check_choice("group_select_mode", group_select_mode, (0, 1))
     check_choice("renorm", renorm, (0, 1))
     check_choice("norm_type", norm_type, (0, 1, 2))
@@ -62,8 +64,9 @@ def npu_moe_gating_top_k(
         return picked
     if k_group < group_count:
         raise ValueError("tid2eid: is not supported with a choice among groups")
-    ids = _look_up(x, k, input_ids, tid2eid)
-    return rule.weights(rule.scores(x), ids).to(x.dtype), ids.int(), picked[2]
+    ids, valid = _look_up(x, k, input_ids, tid2eid)
+    weights = rule.weights(rule.scores(x), ids).where(valid, torch.nan)
+    return weights.to(x.dtype), ids.int(), picked[2]
 
 
 def npu_moe_gating_top_k_softmax(
@@ -79,6 +82,7 @@ def npu_moe_gating_top_k_softmax(
         `npu_moe_init_routing`, which numbers pick `j` of token `t` as ``j * T + t``.
     """
     check_tensor("x", x)
+    check_integers(k=k)
     *tokens, experts = check_rows("x", x)
     check("finished", finished, tuple(tokens), (torch.bool,), x.device)
     with renaming(top_k="k"):
@@ -90,7 +94,10 @@ def npu_moe_gating_top_k_softmax(
     return weights, ids, numbers.movedim(0, -1).contiguous()
 
 
-def _look_up(x: Tensor, k: int, input_ids: Tensor | None, tid2eid: Tensor | None) -> Tensor:
+def _look_up(
+    x: Tensor, k: int, input_ids: Tensor | None, tid2eid: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The ids, forced into range where they cannot be checked, and which of them were in it."""
     if input_ids is None or tid2eid is None:
         missing = "input_ids" if input_ids is None else "tid2eid"
         raise ValueError(f"{missing}: expected a tensor, since input_ids and tid2eid go together")
@@ -98,7 +105,11 @@ def _look_up(x: Tensor, k: int, input_ids: Tensor | None, tid2eid: Tensor | None
     vocabulary = check_rank("tid2eid", tid2eid, "V", "k")[0]
     check("input_ids", input_ids, x.shape[:1], INDICES, x.device)
     check("tid2eid", tid2eid, (vocabulary, k), INDICES, x.device)
+    if not vocabulary:
+        raise ValueError("tid2eid: expected a row for at least one token id")
     check_indices("input_ids", input_ids, 0, vocabulary - 1)
-    ids = tid2eid.index_select(0, input_ids).long()
-    check_indices("tid2eid", ids, 0, x.shape[1] - 1)
-    return ids
+    rows = input_ids.clamp(0, vocabulary - 1)
+    found = tid2eid.index_select(0, rows).long()
+    check_indices("tid2eid", found, 0, x.shape[1] - 1)
+    ids = found.clamp(0, x.shape[1] - 1)
+    return ids, (ids == found) & (rows == input_ids)[:, None]

@@ -17,7 +17,7 @@ from qmoe._runtime.checks import (
     check_tensor,
 )
 from qmoe.functional import check_indices, mix_rows
-from qmoe.npu._common import renaming
+from qmoe.npu._common import check_integers, is_any, renaming
 
 
 def npu_moe_token_unpermute(
@@ -77,12 +77,13 @@ def npu_moe_finalize_routing(
     dimensions = ("E", "capacity", "H") if mode % 2 else ("T * k", "H")
     width = check_rank("expanded_permuted_rows", rows, *dimensions)[-1]
     picks, k = check_rank("expanded_src_to_dst_row", places, "T * k")[0], 1 if k is None else k
+    check_integers(k=k)
     if scales is None:
         if k < 1 or picks % k:
             raise ValueError(f"k: expected a divisor of the {picks} picks, got {k}")
         scales = rows.new_ones((picks // k, k), dtype=torch.float32)
     tokens, top_k = _check_weights("scales", scales, picks)
-    if k not in (1, top_k):
+    if not is_any(k, 1, top_k):
         raise ValueError(f"k: expected {top_k}, as in scales, got {k}")
     check("expanded_src_to_dst_row", places, (picks,), INDICES, rows.device)
     check("scales", scales, (tokens, top_k), FLOATS, rows.device)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qmoe._runtime.checks import FLOATS, check, check_choice, check_rows, check_tensor
 from qmoe.functional import ROUNDINGS, SwiGLUClamp, check_form, quantize_fused, swiglu_fused
-from qmoe.npu._common import axis_of, ends_of, is_any, renaming
+from qmoe.npu._common import axis_of, check_integers, check_reals, ends_of, is_any, renaming
 from qmoe.npu._dtypes import DType, dtype_named, float4_e2m1fn_x2, hifloat8
 from qmoe.npu._floats import E2M1, FP4, FP8, LARGEST, encode, quantize_dynamic, quantize_mx
 
@@ -160,6 +160,9 @@ def npu_dequant_swiglu_quant(
     _check_optional(quant_scale=quant_scale, quant_offset=quant_offset)
     check_choice("quant_mode", quant_mode, (0, 1))
     check_choice("swiglu_mode", swiglu_mode, (0, 1, 2))
+    check_integers(round_mode=round_mode or 0)
+    if swiglu_mode:
+        check_reals(clamp_limit=clamp_limit, glu_alpha=glu_alpha, glu_bias=glu_bias)
     _only("activate_dim", activate_dim, (None, -1, x.ndim - 1))
     *rows, both = check_rows("x", x, (*FLOATS, torch.int32))
     dtype = _dst_type(dst_type, (torch.int8, *FP8, hifloat8, *FP4), both // 2)
@@ -226,6 +229,7 @@ def npu_dynamic_quant(
     check_tensor("input", input)
     _check_optional(smooth_scales=smooth_scales)
     check_choice("quant_mode", quant_mode, ("pertoken", "perchannel", "pertensor"))
+    check_reals(dst_type_max=dst_type_max)
     width = check_rows("input", input)[-1]
     dtype = _dst_type(dst_type, (*_INTEGERS, *FP8, hifloat8), width, 8)
     if dtype != hifloat8:
@@ -290,6 +294,8 @@ def npu_dynamic_mx_quant(
         neighbouring blocks: ``[..., K, ...]`` gives ``[..., ceil(K / block_size / 2), ..., 2]``.
     """
     axis = axis_of("axis", axis, "input", input)
+    check_integers(block_size=block_size)
+    check_reals(dst_type_max=dst_type_max, max_low_bound=max_low_bound)
     dtype = _dst_type(E2M1 if dst_type is None else dst_type, (*FP4, *FP8), input.shape[-1])
     algorithms = (0, 1) if dtype in FP8 else (0, 2) if dtype == E2M1 else (0,)
     _only("scale_alg", scale_alg or 0, algorithms, " with this dst_type")

@@ -16,7 +16,7 @@ from qmoe._runtime.checks import (
     check_tensor,
 )
 from qmoe.functional import check_indices, place_picks, spread_tokens
-from qmoe.npu._common import renaming
+from qmoe.npu._common import check_integers, renaming
 from qmoe.npu._dtypes import DType
 from qmoe.npu._routing_quant import quantize_and_spread
 
@@ -63,18 +63,18 @@ def npu_moe_init_routing_v2(
         active experts' int64 group list; and the rows' dequant scales, or zeros.
     """
     picks = _check_picks("x", x, "expert_idx", expert_idx)
+    check_integers(active_num=active_num, expert_num=expert_num, quant_mode=quant_mode)
     check_choice("drop_pad_mode", drop_pad_mode, (0, 1))
     check_choice("expert_tokens_num_type", expert_tokens_num_type, (_ENDS, _COUNTS, _PAIRS))
     check_choice("row_idx_type", row_idx_type, (0, 1))
     first, end = _active_experts(active_expert_range, expert_num)
     if active_num < -1:
         raise ValueError(f"active_num: expected -1 or more, got {active_num}")
-    if expert_tokens_num_type == _PAIRS and expert_num < 1:
-        raise ValueError(f"expert_num: expected a positive int, got {expert_num}")
+    if expert_tokens_num_type == _PAIRS:
+        _check_count("expert_num", expert_num)
     capacity, size = 0, min(active_num, picks) if active_num > 0 else picks
     if drop_pad_mode:
-        if expert_capacity < 1:
-            raise ValueError(f"expert_capacity: expected a positive int, got {expert_capacity}")
+        _check_count("expert_capacity", expert_capacity)
         for name, used in (
             ("active_expert_range", first != 0 or end != expert_num),
             ("active_num", size < picks),
@@ -129,12 +129,14 @@ def npu_moe_init_routing(
     tokens, top_k = expert_idx.shape
     check_tensor("row_idx", row_idx)
     check("row_idx", row_idx, (tokens, top_k), INDICES, x.device)
+    check_integers(active_num=active_num)
     if active_num < 0:
         raise ValueError(f"active_num: expected 0 or more, got {active_num}")
-    check_indices("expert_idx", expert_idx, 0, _LAST)
+    ids = _checked_ids("expert_idx", expert_idx)
     check_indices("row_idx", row_idx, 0, picks - 1)
-    in_order, order = expert_idx.flatten().sort(stable=True)
-    places = _inverse(row_idx.flatten()[order])
+    in_order, order = ids.flatten().sort(stable=True)
+    numbers = row_idx.flatten()[order]
+    places = _inverse(numbers.where((numbers >= 0) & (numbers < picks), picks))
     if can_read(places) and (places < 0).any():
         raise ValueError(f"row_idx: expected each number from 0 to {picks - 1} once")
     rows = spread_tokens(x, places.view(top_k, tokens).T, min(active_num, tokens) * top_k)
@@ -147,13 +149,14 @@ def npu_moe_compute_expert_tokens(sorted_expert_for_source_row: Tensor, num_expe
     check_tensor(name, ids)
     check_rank(name, ids, "T * k")
     check_dtype(name, ids.dtype, INDICES)
-    if num_expert < 1:
-        raise ValueError(f"num_expert: expected a positive int, got {num_expert}")
+    _check_count("num_expert", num_expert)
     check_indices(name, ids, 0, num_expert)
-    if can_read(ids) and (ids[1:] < ids[:-1]).any():
+    disordered = (ids[1:] < ids[:-1]).any()
+    if can_read(ids) and disordered:
         raise ValueError(f"{name}: expected ids in rising order")
     experts = torch.arange(num_expert, dtype=ids.dtype, device=ids.device)
-    return torch.searchsorted(ids.contiguous(), experts, right=True).to(ids.dtype)
+    ends = torch.searchsorted(ids.contiguous(), experts, right=True).to(ids.dtype)
+    return ends.masked_fill(disordered | (ids[:1] < 0).any(), -1)  # no matmul takes such a list
 
 
 def npu_moe_token_permute(
@@ -173,11 +176,12 @@ def npu_moe_token_permute(
         raise ValueError("padded_mode: True is not supported")
     check_tensor("indices", indices)
     ids = indices[:, None] if indices.ndim == 1 else indices
-    picks, wanted = _check_picks("tokens", tokens, "indices", ids), num_out_tokens or 0
+    picks = _check_picks("tokens", tokens, "indices", ids)
+    wanted = 0 if num_out_tokens is None else num_out_tokens
+    check_integers(num_out_tokens=wanted)
     if wanted < -picks:
         raise ValueError(f"num_out_tokens: cannot drop {-wanted} of {picks} rows")
-    check_indices("indices", ids, 0, _LAST)
-    places = _inverse(ids.flatten().argsort(stable=True))
+    places = _inverse(_checked_ids("indices", ids).flatten().argsort(stable=True))
     size = min(wanted, picks) if wanted > 0 else picks + wanted
     return spread_tokens(tokens, places.view(ids.shape), size), places
 
@@ -193,12 +197,27 @@ def _check_picks(name: str, x: Tensor, ids_name: str, ids: Tensor) -> int:
     return tokens * top_k
 
 
+def _check_count(name: str, count: int) -> None:
+    check_integers(**{name: count})
+    if not 1 <= count <= _LAST:
+        raise ValueError(f"{name}: expected a positive int of 32 bits, got {count}")
+
+
+def _checked_ids(name: str, ids: Tensor) -> Tensor:
+    """Where a bad id cannot be refused it sorts last, so that it shifts no expert's rows."""
+    check_indices(name, ids, 0, _LAST)
+    return ids if can_read(ids) else ids.where(ids >= 0, _LAST).clamp(max=_LAST)
+
+
 def _active_experts(given: Sequence[int] | None, expert_num: int) -> tuple[int, int]:
+    if given is not None and not isinstance(given, list | tuple):
+        raise TypeError(f"active_expert_range: expected a list [first, end], got {given!r}")
     if not given:
-        if expert_num < 1:
-            raise ValueError(f"expert_num: expected a positive int, got {expert_num}")
+        _check_count("expert_num", expert_num)
         return 0, expert_num
-    if len(given) != 2 or not 0 <= given[0] < given[1] or 0 < expert_num < given[1]:
+    for expert in given:
+        check_integers(active_expert_range=expert)
+    if len(given) != 2 or not 0 <= given[0] < given[1] <= _LAST or 0 < expert_num < given[1]:
         raise ValueError(
             "active_expert_range: expected [first, end] with 0 <= first < end <= expert_num, "
             f"got {list(given)}"
@@ -207,9 +226,10 @@ def _active_experts(given: Sequence[int] | None, expert_num: int) -> tuple[int, 
 
 
 def _inverse(order: Tensor) -> Tensor:
-    """Of a permutation, as int32. A number that it lacks gets -1."""
-    steps = torch.arange(order.shape[0], dtype=torch.int32, device=order.device)
-    return torch.full_like(steps, -1).scatter_(0, order.long(), steps)
+    """Of a permutation, as int32. A number that it lacks gets -1; its length stands for none."""
+    count = order.shape[0]
+    steps = torch.arange(count, dtype=torch.int32, device=order.device)
+    return steps.new_full((count + 1,), -1).scatter_(0, order.long(), steps)[:count]
 
 
 def _as_pairs(counts: Tensor, first: int, expert_num: int) -> Tensor:

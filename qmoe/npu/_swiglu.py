@@ -9,7 +9,7 @@ from qmoe import functional
 from qmoe._runtime.checks import FLOATS, check_dtype
 from qmoe._runtime.devices import on_gpu
 from qmoe.functional import SwiGLUClamp, check_groups, swiglu_fused
-from qmoe.npu._common import axis_of, ends_of, renaming
+from qmoe.npu._common import axis_of, check_reals, ends_of, renaming
 
 
 def _as_rows(name: str, x: Tensor, dim: int) -> tuple[Tensor, list[int]]:
@@ -53,6 +53,7 @@ def npu_clipped_swiglu(
         interleaved: `a` is a row's even elements and `b` its odd ones, or else they are its halves.
     """
     rows, shape = _as_rows("x", x, dim)
+    check_reals(alpha=alpha, limit=limit, bias=bias)
     if not limit > 0:
         raise ValueError(f"limit: expected a positive number, got {limit}")
     ends = None if group_index is None else ends_of("group_index", group_index, 1, rows)

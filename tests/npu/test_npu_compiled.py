@@ -136,3 +136,12 @@ def test_fixed_shapes_among_dynamic_ones():
     compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="eager")
     arguments = x, weight, torch.randint(125, 130, (5, 1, 2)).byte()
     assert torch.equal(compiled(*arguments), call(*arguments))
+
+
+def test_a_fixed_k_beside_dynamic_weights():
+    def call(rows, weights, places):
+        return npu.npu_moe_finalize_routing(rows, None, None, None, weights, places, None, k=2)
+
+    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="eager")
+    arguments = torch.randn(10, 4), torch.rand(5, 2), torch.randperm(10)
+    assert torch.equal(compiled(*arguments), call(*arguments))

@@ -305,3 +305,28 @@ def test_refusals(name, options, message):
 def test_a_weight_that_fp4_does_not_hold_is_refused(value):
     with pytest.raises(ValueError, match=f"^weight: expected fp4 values.* got {value}"):
         npu.npu_convert_weight_to_int4pack(T([[1.0] * 7 + [value]]))
+
+
+@pytest.mark.parametrize(
+    ("op", "changes"),
+    [
+        (npu.npu_swiglu, {"dim": None}),
+        (npu.npu_clipped_swiglu, {"alpha": None}),
+        (npu.npu_clipped_swiglu, {"group_index": [1, None]}),
+        (npu.npu_dynamic_mx_quant, {"block_size": 32.0}),
+        (npu.npu_dynamic_quant, {"dst_type_max": None, "dst_type": npu.hifloat8}),
+        (npu.npu_dequant_swiglu_quant, {"clamp_limit": None, "swiglu_mode": 1}),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_named(op, changes):
+    with pytest.raises((TypeError, ValueError), match=f"^{next(iter(changes))}: "):
+        op(torch.ones(2, 8), **changes)
+
+
+def test_counts_do_not_wrap_around():
+    pairs = torch.tensor([[0, 2**63 - 1], [0, 2**63 - 1], [0, 4]])
+    options = {"group_type": 0, "group_list_type": 2, "split_item": 2}
+    with pytest.raises(ValueError, match=r"^group_list: "):
+        npu.npu_grouped_matmul(
+            [torch.ones(2, 8)], [torch.ones(1, 8, 8)], group_list=pairs, **options
+        )

@@ -356,6 +356,9 @@ PADDED = {"drop_pad_mode": 1, "expert_capacity": 2}
     ("op", "changes"),
     [
         ("gating_top_k", {"k": 7}),
+        ("gating_top_k", {"k": -1}),
+        ("gating_top_k", {"k": 2**70}),
+        ("gating_top_k", {"tid2eid": T([[0, 5]])[:0]}),
         ("gating_top_k", {"k": 3, "group_count": 3}),
         ("gating_top_k", {"group_count": 4}),
         ("gating_top_k", {"k_group": 2}),
@@ -373,6 +376,8 @@ PADDED = {"drop_pad_mode": 1, "expert_capacity": 2}
         ("init_routing_v2", {"expert_idx": IDS - 1}),
         ("init_routing_v2", {"expert_idx": IDS[:6]}),
         ("init_routing_v2", {"expert_num": -1}),
+        ("init_routing_v2", {"expert_num": 2**40}),
+        ("init_routing_v2", {"active_expert_range": [0, 2**40], "expert_num": -1}),
         ("init_routing_v2", {"active_expert_range": [3, 7]}),
         ("init_routing_v2", {"active_expert_range": [3, 3]}),
         ("init_routing_v2", {"active_expert_range": [0, 3]} | PADDED),
@@ -404,6 +409,51 @@ PADDED = {"drop_pad_mode": 1, "expert_capacity": 2}
 def test_a_bad_value_is_named(backend, op, changes):
     with pytest.raises(ValueError, match=f"^{next(iter(changes))}: "):
         getattr(npu, f"npu_moe_{op}")(**good_calls()[op] | changes)
+
+
+@pytest.mark.parametrize(
+    ("op", "changes"),
+    [
+        ("gating_top_k", {"k": 2.0}),
+        ("gating_top_k", {"eps": None}),
+        ("gating_top_k_softmax", {"k": None}),
+        ("init_routing", {"active_num": None}),
+        ("init_routing_v2", {"active_num": 3.5}),
+        ("init_routing_v2", {"expert_capacity": 1.25 * 2, "drop_pad_mode": 1}),
+        ("init_routing_v2", {"active_expert_range": 3}),
+        ("init_routing_v2", {"active_expert_range": [0, 6 / 2]}),
+        ("init_routing_v2", {"x_dtype": [1]}),
+        ("compute_expert_tokens", {"num_expert": 14.5}),
+        ("token_permute", {"num_out_tokens": 2.0}),
+        ("finalize_routing", {"k": "2"}),
+    ],
+)
+def test_a_number_of_the_wrong_type_is_named(op, changes):
+    with pytest.raises(TypeError, match=f"^{next(iter(changes))}: "):
+        getattr(npu, f"npu_moe_{op}")(**good_calls()[op] | changes)
+
+
+@pytest.mark.parametrize("wild", [-1, 2**32, -(2**63)])
+def test_bad_indices_that_cannot_be_read(wild):
+    """Under a compiler, as on a GPU."""
+
+    def unchecked(op, *arguments, **options):
+        torch.compiler.reset()
+        return torch.compile(op, fullgraph=True, backend="eager")(*arguments, **options)
+
+    x, ids, numbers = torch.randn(3, 4), T([[1], [wild], [0]]), T([[0], [1], [2]])
+    table = {"input_ids": T([wild, 1, 0]), "tid2eid": T([[2], [wild]])}
+    weights, picks, _ = unchecked(npu.npu_moe_gating_top_k, x, 1, **table)
+    assert weights.isnan().flatten().tolist() == [True, True, False]
+    assert picks[2] == 2
+
+    same(unchecked(npu.npu_moe_token_permute, x, ids)[0], x[[2, 0, 1]])
+    rows, _, in_order = unchecked(npu.npu_moe_init_routing, x, numbers, ids, 3)
+    same(rows, x[[2, 0, 1]])
+    assert unchecked(npu.npu_moe_compute_expert_tokens, in_order, 2).tolist() == [1, 2]
+    assert unchecked(npu.npu_moe_init_routing, x, ids, numbers, 3)[1].tolist() == [2, 0, -1]
+    ends = unchecked(npu.npu_moe_compute_expert_tokens, T([wild, 0, 1]), 2)
+    assert ends.tolist() == [-1, -1]
 
 
 def test_the_collective_operators_point_to_distributed():
