@@ -114,7 +114,7 @@ def renaming(**names: str) -> Iterator[None]:
     """An error starts with the name of an op's argument. Put in the name that the caller used."""
     try:
         yield
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         pattern = rf"^({'|'.join(names)})(?=:| \()".replace("_", "[_ ]")
         message = re.sub(pattern, lambda found: names[found[0].replace(" ", "_")], str(error))
-        raise ValueError(message) from None
+        raise (TypeError if isinstance(error, TypeError) else ValueError)(message) from None

@@ -323,6 +323,12 @@ def test_an_argument_of_the_wrong_type_is_named(op, changes):
         op(torch.ones(2, 8), **changes)
 
 
+def test_a_type_error_has_the_callers_name_too():
+    codes = torch.ones(8, 8, dtype=torch.int8)
+    with pytest.raises(TypeError, match=r"^x2_dtype: "):
+        npu.npu_quant_matmul(codes, codes, torch.ones(8), x2_dtype=[npu.int8])
+
+
 def test_counts_do_not_wrap_around():
     pairs = torch.tensor([[0, 2**63 - 1], [0, 2**63 - 1], [0, 4]])
     options = {"group_type": 0, "group_list_type": 2, "split_item": 2}

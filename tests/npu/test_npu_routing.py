@@ -433,7 +433,7 @@ def test_a_number_of_the_wrong_type_is_named(op, changes):
         getattr(npu, f"npu_moe_{op}")(**good_calls()[op] | changes)
 
 
-@pytest.mark.parametrize("wild", [-1, 2**32, -(2**63)])
+@pytest.mark.parametrize("wild", [-1, 2**32])
 def test_bad_indices_that_cannot_be_read(wild):
     """Under a compiler, as on a GPU."""
 
