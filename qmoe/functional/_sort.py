@@ -96,7 +96,7 @@ def _mix_outputs(a: _MixArguments) -> Tensor:
 
 def _rows_at(a: _MixArguments, place: Tensor) -> Tensor:
     """With zeros where there is no such row."""
-    if not a.dropping:
+    if not (a.dropping or on_gpu(place.device)):  # there the places have not been checked
         return a.rows.index_select(0, place)
     if not len(a.rows):
         return a.rows.new_zeros((len(place), a.rows.shape[1]))
@@ -132,10 +132,12 @@ def _mix_gradient(grad: Tensor, wanted: Collection[str], a: _MixArguments) -> Gr
     """A pick at a time, so that no temporary is as large as the rows."""
     grad, found = grad.float(), {}
     if "rows" in wanted:
-        (count, width), places = a.rows.shape, a.places
-        if a.dropping:  # to a spare row
-            places = places.where((places >= 0) & (places < count) & (a.expert_weights != 0), count)
-        total = new_result(grad, (count + a.dropping, width)).zero_()
+        count, width = a.rows.shape
+        used = (a.places >= 0) & (a.places < count)
+        if a.dropping:
+            used &= a.expert_weights != 0
+        places = a.places.where(used, count)  # a spare row
+        total = new_result(grad, (count + 1, width)).zero_()
         for place, weight in zip(places.T, a.expert_weights.T, strict=True):
             total.index_add_(0, place, grad * weight[:, None])
         found["rows"] = total[:count]

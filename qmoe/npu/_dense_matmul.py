@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qmoe._runtime.checks import FLOATS, check_dtype, check_tensor
+from qmoe._runtime.checks import FLOATS, check, check_dtype, check_tensor
 from qmoe.formats import FP8_BLOCK
 from qmoe.functional import ascend
-from qmoe.npu._common import batch_of, is_any, renaming
+from qmoe.npu._common import batch_of, check_integers, is_any, renaming
 from qmoe.npu._dtypes import dtype_named
 from qmoe.npu._floats import FP4
 from qmoe.npu._operands import BYTE_FLOATS, INT4, Operand, is_mx, operand, outputs, width
@@ -62,7 +62,12 @@ def npu_quant_matmul(
     for name, tensor in optional.items():
         if tensor is not None:
             check_tensor(name, tensor)
+            check(name, tensor, tensor.shape, (tensor.dtype,), x1.device)
+    if not isinstance(group_sizes, list | tuple | None):
+        raise TypeError(f"group_sizes: expected a list of three ints, got {group_sizes!r}")
     sizes = tuple(group_sizes or (0, 0, 0))
+    for size in sizes:
+        check_integers(group_sizes=size)
     if len(sizes) != 3 or min(sizes) < 0:
         raise ValueError(f"group_sizes: expected three sizes of 0 or more, got {group_sizes}")
     dtype = dtype_named("output_dtype", output_dtype, OUTPUTS) or torch.int8

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qmoe._runtime.checks import FLOATS, can_read, check, check_choice, check_dtype, check_rank
 from qmoe.functional import group_slices
-from qmoe.npu._common import GroupList, ends_of, ends_of_pairs, is_any, renaming
+from qmoe.npu._common import GroupList, check_integers, ends_of, ends_of_pairs, is_any, renaming
 from qmoe.npu._dtypes import dtype_named
 from qmoe.npu._floats import FP4
 from qmoe.npu._operands import BYTE_FLOATS, INT4, Operand, is_mx, operand
@@ -91,6 +91,13 @@ def npu_grouped_matmul(
     ):
         if isinstance(reserved, Tensor) or reserved:
             raise ValueError(f"{name}: not supported; expected None")
+    modes = {
+        "split_item": split_item,
+        "group_type": group_type,
+        "group_list_type": group_list_type,
+        "act_type": act_type,
+    }
+    check_integers(**{name: mode for name, mode in modes.items() if mode is not None})
     check_choice("split_item", split_item or 0, (0, 1, 2, 3))
     check_choice("group_list_type", group_list_type or 0, (0, 1, 2))
     if isinstance(group_list, (list, tuple)) and group_type in (None, -1):
@@ -162,7 +169,8 @@ def npu_grouped_matmul(
                 f"got {inputs}"
             )
         if group_list is not None:
-            ends, sizes = _ends(group_list, list_type, count, x[0]), [len(t) for t in x]
+            ends = _ends(group_list, list_type, count, x[0])
+            sizes = [check_rank("x", t, "M", "K")[0] for t in x]
             if can_read(ends) and ends.tolist() != list(accumulate(sizes)):
                 raise ValueError(f"group_list: expected groups of {sizes} rows, like those of x")
         results = [_apart(r, w, dtype, act) for r, w in zip(rows, matrices, strict=True)]

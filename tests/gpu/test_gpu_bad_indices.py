@@ -33,6 +33,18 @@ def test_a_bad_place_is_skipped(running, wild):
     )
 
 
+def test_a_bad_place_has_no_gradient(running):
+    def gradients(rows, places, weights):
+        rows, weights = rows.detach().requires_grad_(), weights.detach().requires_grad_()
+        y = functional.unsort_and_mix(rows, places, weights)
+        return torch.autograd.grad(y.sum(), (rows, weights))
+
+    rows, weights = running.run(
+        gradients, torch.ones(2, 8), torch.tensor([[9, 1]]), torch.ones(1, 2)
+    )
+    assert (rows.sum(1).tolist(), weights.tolist()) == ([0, 8], [[0, 8]])
+
+
 @pytest.mark.parametrize("wild", [*WILD, 11])
 def test_a_bad_token_id_gives_nan(running, wild):
     rows = running.run(

@@ -569,6 +569,12 @@ def test_what_is_not_a_list_of_tensors():
         npu.npu_grouped_matmul(x, [weight], **GROUPED)
     with pytest.raises(TypeError, match=r"^bias: expected a list"):
         npu.npu_grouped_matmul([x], [weight], bias=[None], **GROUPED)
+    with pytest.raises(TypeError, match=r"^act_type: expected an int"):
+        npu.npu_grouped_matmul([x], [weight], act_type=2.0, **GROUPED)
+    with pytest.raises(ValueError, match=r"^x: expected shape"):
+        npu.npu_grouped_matmul([x, x[0, 0]], list(weight[:2]), group_list=[M, M])
+    with pytest.raises(TypeError, match=r"^group_sizes: expected a list"):
+        npu.npu_quant_matmul(x.char(), weight.char(), x[0, :1], group_sizes=32)
     with pytest.raises(TypeError, match=r"^x2: expected a tensor"):
         npu.npu_quant_matmul(x.char(), [weight], x[0])
     with pytest.raises(TypeError, match=r"^bias: expected a tensor"):

@@ -8,7 +8,7 @@ namespace {
 // A task's share of an output matrix, at most, and the rows that it takes at a time.
 constexpr Index kHeight = 576, kWidth = 1024, kDepth = 576;
 
-constexpr Index kBlockFloats = 1 << 15;  // of `b`, which stay in L2 while the strips of `a` go by
+constexpr Index kBlockFloats = 3 << 14;  // of `b`, which stay in L2 while the strips of `a` go by
 
 // Steps that are packed at once, so that each strip gets whole cache lines.
 constexpr int kSteps = 8;
