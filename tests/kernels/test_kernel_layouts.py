@@ -140,7 +140,7 @@ def test_sliced_linear(seed, counts, n, k, kind, transposed, k_first, dtype):
 
 
 @given(seeds, groups, widths, widths, dtypes, dtypes)
-@example(1, [0, 577, 5], 589, 301, torch.float16, torch.float32)  # several blocks and parts
+@example(1, [0, 577, 5], 1061, 301, torch.float16, torch.float32)  # several blocks and parts
 @example(1, [1200], 7, 2100, torch.bfloat16, torch.float16)
 def test_grouped_outer(seed, counts, n, k, dtype, other):
     torch.manual_seed(seed)

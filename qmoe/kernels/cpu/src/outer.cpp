@@ -6,7 +6,9 @@ namespace qmoe {
 namespace {
 
 // A task's share of an output matrix, at most, and the rows that it takes at a time.
-constexpr Index kHeight = 576, kWidth = 1024, kDepth = 576;
+constexpr Index kHeight = 1056, kWidth = 1024, kDepth = 576;
+
+constexpr Index kSmall = 192;  // a part with no longer side is not cut
 
 constexpr Index kBlockFloats = 3 << 14;  // of `b`, which stay in L2 while the strips of `a` go by
 
@@ -17,16 +19,34 @@ constexpr int kSteps = 8;
 // rounded into only once.
 class Part {
  public:
-  Part(const OuterArgs& a, Index group, Index top, Index height, Index left, Index width)
-      : a_(a),
-        top_(top),
-        height_(std::min(height, a.n - top)),
-        left_(left),
-        width_(std::min(width, a.k - left)),
-        corner_((group * a.n + top) * a.k + left) {}
+  // Its sums run over rows [first, last) of `a` and `b`.
+  Part(const OuterArgs& a, Index group, Index first, Index last)
+      : a_(a), group_(group), first_(first), last_(last), height_(a.n), width_(a.k) {}
 
-  // Over rows [first, last) of `a` and `b`.
-  void sum(Index first, Index last) const {
+  Index work() const { return (last_ - first_ + 1) * height_ * width_; }
+
+  // Large parts share the most unpacking. They shrink as the `remaining` work does, so that the
+  // threads end together.
+  void cut_into(std::vector<Part>& parts, Index& remaining) const {
+    bool fair =
+        work() <= remaining / (2 * thread_count() - 1) || std::max(height_, width_) <= kSmall;
+    if (fair && height_ <= kHeight && width_ <= kWidth) {
+      remaining -= work();
+      return parts.push_back(*this);
+    }
+    Part one = *this, other = *this;
+    if (height_ > kHeight || (width_ <= kWidth && height_ > width_)) {
+      one.height_ = round_up(height_ / 2, kStrip);
+      other.top_ += one.height_, other.height_ -= one.height_;
+    } else {
+      one.width_ = round_up(width_ / 2, kPanel);
+      other.left_ += one.width_, other.width_ -= one.width_;
+    }
+    one.cut_into(parts, remaining), other.cut_into(parts, remaining);
+  }
+
+  void sum() const {
+    Index first = first_, last = last_, corner = (group_ * a_.n + top_) * a_.k + left_;
     thread_local Scratch<float> scratch;
     Index blocks = std::max<Index>(ceil_div(last - first, kDepth), 1);
     Index deepest = round_up(ceil_div(last - first, blocks), kSteps);
@@ -51,7 +71,7 @@ class Part {
                 stride = round_up(block.columns, kPanel);
           float* y = sums + (kept ? j * height_ + i * stride : 0);
           if (!done) std::fill_n(y, count * stride, 0.0f);
-          add(block, {strips + i / kStrip * pitch}, count, y, corner_ + i * a_.k + j,
+          add(block, {strips + i / kStrip * pitch}, count, y, corner + i * a_.k + j,
               done + 1 == blocks);
         }
       }
@@ -98,28 +118,21 @@ class Part {
   }
 
   const OuterArgs& a_;
-  const Index top_, height_, left_, width_;
-  const Index corner_;  // the place of its first value in `out`
+  Index group_, first_, last_, height_, width_, top_ = 0, left_ = 0;
 };
 
 void outer(const OuterArgs& a) {
   std::vector<Index> ends = read_group_ends(a.ends, a.groups, a.rows);
   if (a.n == 0 || a.k == 0) return;
-  // Large parts share the most unpacking, but every thread should have several.
-  auto size = [](Index all, Index cuts, Index unit) { return round_up(ceil_div(all, cuts), unit); };
-  Index height = size(a.n, ceil_div(a.n, kHeight), kStrip),
-        width = size(a.k, ceil_div(a.k, kWidth), kPanel);
-  while (a.groups * ceil_div(a.n, height) * ceil_div(a.k, width) < 4 * thread_count() &&
-         std::max(height, width) > 128) {
-    height > width ? height = size(height, 2, kStrip) : width = size(width, 2, kPanel);
+  std::vector<Part> groups, parts;
+  Index work = 0;
+  for (Index group = 0, first = 0; group < a.groups; first = ends[group++]) {
+    if (a.accumulate && first == ends[group]) continue;
+    work += groups.emplace_back(a, group, first, ends[group]).work();
   }
-  Index across = ceil_div(a.k, width), parts = ceil_div(a.n, height) * across;
-  parallel(a.groups * parts, (a.rows + a.groups) * a.n * a.k, [&](Index task) {
-    Index group = task / parts, first = group ? ends[group - 1] : 0;
-    Index top = task % parts / across * height, left = task % across * width;
-    if (a.accumulate && first == ends[group]) return;
-    Part(a, group, top, height, left, width).sum(first, ends[group]);
-  });
+  Index remaining = work;
+  for (const Part& whole : groups) whole.cut_into(parts, remaining);
+  parallel(parts.size(), work, [&](Index task) { parts[task].sum(); });
 }
 
 }  // namespace
