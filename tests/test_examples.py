@@ -188,7 +188,9 @@ def test_the_threads_benchmark(monkeypatch, capsys):
     import threads
 
     assert threads.Stage(0, "", 1, [3, 1, 1, 2], repeats=2).time_on(2, barrier=1) == 10
-    small = dataclasses.replace(threads.MODELS["Granite"], vocab_size=256, intermediate_size=64)
+    # With AVX-512, a router of 32 experts would be one task, and so need no barrier.
+    sizes = {"vocab_size": 256, "intermediate_size": 64, "num_experts": 64}
+    small = dataclasses.replace(threads.MODELS["Granite"], **sizes)
     monkeypatch.setattr(threads, "MODELS", {"Small": small})
     monkeypatch.setattr(sys, "argv", ["", "--contexts", "64", "--rounds", "1", "--calls"])
     threads.main()

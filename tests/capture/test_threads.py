@@ -81,11 +81,12 @@ def test_linear_maps_that_differ_in_their_tokens_do_not():
 
 @pytest.mark.parametrize("role", ["weight", "bias"])
 def test_a_linear_map_waits_for_a_result_that_it_reads(role):
-    x, weight = torch.randn(64, 256), torch.randn(256, 256)
+    # With any width of vector, 60 tokens are prepared without a loop, and 48 outputs need one.
+    x, weight = torch.randn(60, 256), torch.randn(256, 256)
 
     def compute():
         first, second = functional.linear(x, weight), functional.linear(x, weight)
-        arguments = (first[32:],) if role == "weight" else (weight, first[-1])
+        arguments = (first[12:],) if role == "weight" else (weight, first[-1])
         return first, second, functional.linear(x, *arguments)
 
     assert len(tasks_by_loop(assert_tape_repeats(compute), 2)) == 2
