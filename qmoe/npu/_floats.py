@@ -11,7 +11,6 @@ from torch import Tensor
 
 from qmoe.formats import (
     decode_e2m1,
-    decode_e8m0,
     decode_hifloat8,
     encode_hifloat8,
     join_nibbles,
@@ -91,12 +90,3 @@ def quantize_mx(
     if dtype in FP8:
         return codes.view(cast(torch.dtype, dtype)), scale
     return codes if packed else join_nibbles(codes), scale
-
-
-def decode_mx(
-    codes: Tensor, scale: Tensor, dtype: DType, *, axis: int = -1, block_size: int = 32
-) -> Tensor:
-    """The fp32 values that the results of `quantize_mx` stand for."""
-    values, axis = decode(codes, dtype), axis % codes.ndim
-    scales = decode_e8m0(scale.view(torch.uint8)).movedim(-1, axis + 1).flatten(axis, axis + 1)
-    return values * scales.repeat_interleave(block_size, axis).narrow(axis, 0, values.shape[axis])

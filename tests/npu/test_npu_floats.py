@@ -8,7 +8,6 @@ from torch.nn.functional import silu
 
 from qmoe import npu
 from qmoe.formats import decode_hifloat8
-from qmoe.npu._floats import decode_mx
 
 T = torch.tensor
 NAN, INF = math.nan, math.inf
@@ -131,18 +130,14 @@ def test_mx_scales_and_their_layout(axis, size, dtype, options, backend):
     )
     top, axis = options.get("dst_type_max", GRIDS[dtype][-1].item()), axis % 3
     shape = [*x.shape[:axis], math.ceil(134 / size / 2), *x.shape[axis + 1 :], 2]
-    expected, restored = torch.zeros(shape, dtype=torch.uint8), []
+    expected = torch.zeros(shape, dtype=torch.uint8)
     blocks = (t.split(size, axis) for t in (x.double(), values_of(codes, dtype)))
     for i, (block, found) in enumerate(zip(*blocks, strict=True)):
         amax = block.abs().amax(axis, keepdim=True).clamp(min=options.get("max_low_bound", 0))
         power = (amax / top).log2().ceil() if options else amax.log2().floor() - int(math.log2(top))
         expected[..., i % 2].narrow(axis, i // 2, 1).copy_(power + 127)
         assert torch.equal(found, rounded(block / 2**power, dtype))
-        restored.append(found * 2**power)
     torch.testing.assert_close(scale, expected, check_stride=True)
-    named = torch.float4_e2m1fn_x2 if dtype == E2M1 else dtype
-    decoded = decode_mx(codes, scale, named, axis=axis, block_size=size)
-    assert torch.equal(decoded.double(), torch.cat(restored, axis))
 
 
 def test_mx_on_degenerate_blocks(backend):
