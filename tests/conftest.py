@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -43,6 +44,15 @@ def pytest_configure(config):
     # Triton reads this when it is imported, which torch and transformers may do at any time.
     interpret = not (torch.cuda.is_available() or config.getoption("compile_for"))
     os.environ["TRITON_INTERPRET"] = str(int(interpret))
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection walks all of torch, transformers and the collected tests.
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report leaks at exit
 
 
 def pytest_generate_tests(metafunc):

@@ -87,12 +87,13 @@ def extent(tensor):
 
 def call(executor, *args, **kwargs):
     extents[:] = [extent(t) for t in tree_leaves(args) if isinstance(t, torch.Tensor) and t.numel()]
-    patched = []
+    patched = set()
 
     def patch_once(function):
         """It would patch all of the language again at each call of a helper."""
-        if function.__module__ not in patched:
-            patched.append(function.__module__)
+        visible = {id(value) for value in function.__globals__.values()} & {id(tl), id(tl.core)}
+        if not visible <= patched:
+            patched.update(visible)
             return _patch_lang(function)
 
     with (
