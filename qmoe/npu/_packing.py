@@ -46,8 +46,8 @@ _FORMATS = tuple(map(int, Format))
 def npu_format_cast(
     input: Tensor,
     acl_format: int | Tensor,
-    *,
     customize_dtype: DType | None = None,
+    *,
     input_dtype: DType | None = None,
 ) -> Tensor:
     """`input` itself. Ascend retiles its memory, which changes no value, shape or dtype.

@@ -236,6 +236,7 @@ def test_format_cast_returns_its_input():
     x, types = torch.ones(4, 6).byte().T, {"customize_dtype": E4M3, "input_dtype": E2M1}
     for layout in (29, npu.Format.FRACTAL_NZ, npu.Format.ND, x.T):
         assert npu.npu_format_cast(x, layout, **types) is x
+    assert npu.npu_format_cast(x, 29, E4M3) is x  # as in Ascend's manual
 
 
 @pytest.mark.parametrize(
